@@ -1,0 +1,22 @@
+"""The dictionary type that snapshots hold their options in."""
+
+from typing import Any
+
+
+class EasyDict(dict[str, Any]):
+    """A dict whose keys can also be read and written as attributes."""
+
+    __module__ = "dnnlib.util"  # the name that pickles must record
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(key)
+        return self[key]
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        self[key] = value
+
+    def __delattr__(self, key: str) -> None:
+        if key not in self:
+            raise AttributeError(key)
+        del self[key]

@@ -1,0 +1,19 @@
+"""Failures that are told to the user in one message, without a traceback."""
+
+
+class ReportedError(Exception):
+    """A failure whose message says all that the user needs."""
+
+    exit_status = 1
+
+
+class InputError(ReportedError, ValueError):
+    """A wrong flag, file or setting."""
+
+    exit_status = 2
+
+
+class NoCardError(ReportedError):
+    """The request is sound, but no card can serve it now."""
+
+    exit_status = 75  # EX_TEMPFAIL

@@ -1,0 +1,44 @@
+"""Files that appear whole or not at all, and the folder for those that can be made again."""
+
+import atexit
+import functools
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write under a temporary name, then sync and rename. A failure leaves `path` as it was."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def cache_folder(name: str) -> Path:
+    """A writable folder in the user's cache, or a temporary one where that is read-only."""
+    home_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get("SG2_CACHE_DIR") or Path(home_cache, "stylegan2-hetero")).absolute() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return _temporary_cache(name)
+    return folder if os.access(folder, os.W_OK) else _temporary_cache(name)
+
+
+@functools.cache
+def _temporary_cache(name: str) -> Path:
+    folder = tempfile.mkdtemp(prefix=f"sg2-{name}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

@@ -1,0 +1,74 @@
+"""What is known of one card, and of all the cards of a machine."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+Capability = tuple[int, int]
+
+MIG_PROBLEM = "split by MIG, which is not supported"
+PROHIBITED_PROBLEM = "closed by its compute mode, Prohibited"
+
+_BUSY_UTILIZATION = 50
+
+
+def gib(mib: float) -> str:
+    return f"{mib / 1024:.1f}".removesuffix(".0")
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int  # nvidia-smi's
+    name: str
+    uuid: str | None  # None only for a card with a problem
+    memory_mib: int
+    free_mib: int
+    utilization: int | None = None  # percent
+    capability: Capability | None = None
+    speed: float = 1.0
+    cuda_index: int | None = None  # CUDA's, with nothing hidden
+    position: int | None = None  # in CUDA_VISIBLE_DEVICES, when that is set and lists the card
+    problem: str | None = None  # why nobody can use the card; completes "it is ..."
+
+    @property
+    def number(self) -> int:
+        """What `--gpus` and `--master-gpu` call this card."""
+        return self.index if self.position is None else self.position
+
+    @property
+    def used_mib(self) -> int:
+        return self.memory_mib - self.free_mib
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the card is not free, or None if it is."""
+        if self.problem:
+            return self.problem
+        if 2 * self.free_mib < self.memory_mib:
+            return f"busy: {gib(self.used_mib)} of {gib(self.memory_mib)} GiB in use"
+        if (self.utilization or 0) > _BUSY_UTILIZATION:
+            return f"busy: {self.utilization}% load"
+        return None
+
+    def __str__(self) -> str:
+        place = "" if self.position is None else f", position {self.position}"
+        return f"card {self.index} ({self.name}{place})"
+
+
+@dataclass(frozen=True)
+class Inventory:
+    cards: tuple[Card, ...]  # in nvidia-smi's order, hidden ones included
+    simulated: bool = False
+    restricted: bool = False  # by CUDA_VISIBLE_DEVICES
+    absence: str = "no NVIDIA card was found"  # the reason, if no card is visible
+    notes: tuple[str, ...] = ()
+
+    @property
+    def visible(self) -> list[Card]:
+        return sorted((card for card in self.cards if not self.hides(card)), key=lambda card: card.number)
+
+    def hides(self, card: Card) -> bool:
+        return self.restricted and card.position is None
+
+
+def with_uuid_prefix(cards: Iterable[Card], prefix: str) -> list[Card]:
+    return [card for card in cards if card.uuid and card.uuid.lower().startswith(prefix.lower())]

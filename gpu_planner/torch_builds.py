@@ -1,0 +1,69 @@
+"""Which build of PyTorch suits which cards. Needs only the standard library, so that set-up can use it."""
+
+import re
+import shlex
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from dnnlib.errors import InputError
+from gpu_planner.cards import Capability
+
+_PYTORCH_INDEX = "https://download.pytorch.org/whl"
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str
+    sources: tuple[tuple[str, ...], ...]  # arguments of `pip install`, to be tried in order
+
+    @property
+    def install_line(self) -> str:
+        return shlex.join(["pip", "install", *self.sources[0]])
+
+
+# A wheelhouse or mirror that pip is set up with comes first. PyPI's own wheel, last, is a CUDA download.
+CPU = Build("cpu", (("torch==2.13.0+cpu",), ("torch==2.13.0", "--index-url", f"{_PYTORCH_INDEX}/cpu"), ("torch==2.13.0",)))
+# The last builds with code for Pascal and Volta: 2.14.1 on PyTorch's index, 2.7.1 on PyPI.
+_CUDA_126 = Build("cu126", (("torch==2.14.1+cu126", "--index-url", f"{_PYTORCH_INDEX}/cu126"), ("torch==2.7.1",)))
+_CUDA_128 = Build("cu128", (("torch==2.9.1",),))
+_CUDA_130 = Build("cu130", (("torch==2.14.1+cu130", "--index-url", f"{_PYTORCH_INDEX}/cu130"), ("torch==2.14.1",)))
+
+_MAXWELL, _TURING, _BLACKWELL = (5, 0), (7, 5), (10, 0)
+
+
+def suitable_build(capabilities: Collection[Capability], driver_cuda: tuple[int, int] | None) -> Build:
+    """The build with code for all those cards that runs on a driver for CUDA `driver_cuda`."""
+    if not capabilities:
+        return CPU
+    oldest, newest = min(capabilities), max(capabilities)
+    if oldest < _MAXWELL:
+        raise InputError("No supported build of torch has code for capability {}.{}; it takes 5.0.".format(*oldest))
+    if oldest < _TURING and newest >= _BLACKWELL:
+        raise InputError(
+            "No build of torch has code for both capability {}.{} and {}.{}. ".format(*oldest, *newest)
+            + "Choose one kind of card with CUDA_VISIBLE_DEVICES."
+        )
+    if driver_cuda and driver_cuda < (12, 0):
+        raise InputError(
+            "The NVIDIA driver supports CUDA {}.{}, and torch needs CUDA 12. ".format(*driver_cuda)
+            + "Install driver 525.60.13 or newer (for Pascal, 580 at most)."
+        )
+    if oldest >= _TURING and (driver_cuda is None or driver_cuda >= (13, 0)):
+        return _CUDA_130
+    return _CUDA_128 if newest >= _BLACKWELL else _CUDA_126
+
+
+def has_code_for(architectures: Iterable[str], capability: Capability) -> bool:
+    """Whether a build with those `torch.cuda.get_arch_list()` entries runs on such a card."""
+    for entry in architectures:
+        if match := re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", entry):
+            built = int(match[2]), int(match[3])
+            if match[4] == "a":  # for that one architecture
+                fits = built == capability
+            elif match[1] == "compute" and not match[4]:  # PTX, which the driver compiles for any later card
+                fits = built <= capability
+            else:
+                fits = built[0] == capability[0] and built <= capability
+            if fits:
+                return True
+    return False

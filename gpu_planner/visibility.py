@@ -1,0 +1,63 @@
+"""Reads CUDA_VISIBLE_DEVICES, which NVML ignores."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from dnnlib.errors import InputError
+from gpu_planner.cards import Card, Inventory, with_uuid_prefix
+
+_VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+def asks_for_cpu(environment: Mapping[str, str]) -> bool:
+    value = environment.get(_VARIABLE)
+    return value is not None and (not value.strip() or value.split(",")[0].strip() == "-1")
+
+
+def restrict(inventory: Inventory, environment: Mapping[str, str]) -> Inventory:
+    """Give each card that the variable lists its position, and so hide the rest."""
+    value = environment.get(_VARIABLE)
+    if asks_for_cpu(environment):
+        return replace(inventory, restricted=True, absence=f"{_VARIABLE}={value} hides every card")
+    if value is None or not inventory.cards:
+        return inventory
+
+    setting, cards, notes = f"{_VARIABLE}={value}", inventory.cards, list(inventory.notes)
+    smi_numbers = {card.index: card for card in cards}
+    cuda_numbers = {card.cuda_index: card for card in cards if card.cuda_index is not None}
+    order = environment.get("CUDA_DEVICE_ORDER")
+    if order and order != "PCI_BUS_ID" and not cuda_numbers and "GPU-" not in value:
+        raise InputError(f"{setting} uses CUDA's numbering, which is unknown here. Name the cards by UUID.")
+    numbers = cuda_numbers if order and cuda_numbers else smi_numbers
+
+    listed, invalid = _read_list(value, cards, numbers)
+    if not listed:
+        why = "MIG instances are not supported" if (invalid or "").startswith("MIG-") else f"'{invalid}' names no card"
+        known = ", ".join(f"{number} {card.name}" for number, card in sorted(numbers.items()))
+        raise InputError(f"{setting}: {why}. This machine has: {known}.")
+    if len(set(listed)) < len(listed):
+        raise InputError(f"{setting} lists a card twice.")
+    if invalid not in (None, "", "-1"):
+        notes.append(f"{setting}: '{invalid}' names no card, so the list ends before it.")
+    if not order and cuda_numbers and (theirs := _read_list(value, cards, cuda_numbers)[0]) != listed:
+        notes.append(
+            f"{setting} is read in nvidia-smi's numbering. Other CUDA programs would take it for nvidia-smi's "
+            f"{','.join(str(card.index) for card in theirs) or 'none'}, unless CUDA_DEVICE_ORDER=PCI_BUS_ID is set."
+        )
+    positions = {card.index: position for position, card in enumerate(listed)}
+    placed = tuple(replace(card, position=positions.get(card.index)) for card in cards)
+    return replace(inventory, cards=placed, restricted=True, notes=tuple(notes))
+
+
+def _read_list(value: str, cards: tuple[Card, ...], numbers: dict[int, Card]) -> tuple[list[Card], str | None]:
+    """The cards up to the first invalid entry, as CUDA does it, and that entry."""
+    listed: list[Card] = []
+    for entry in map(str.strip, value.split(",")):
+        if re.fullmatch(r"[0-9]{1,9}", entry) and int(entry) in numbers:
+            listed.append(numbers[int(entry)])
+        elif entry.startswith("GPU-") and len(matches := with_uuid_prefix(cards, entry)) == 1:
+            listed.append(matches[0])
+        else:
+            return listed, entry
+    return listed, None
