@@ -1,0 +1,78 @@
+"""What an op hands to a backend: one struct of arguments, which the CUDA and the C++ kernel both take."""
+
+import ctypes
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from dnnlib.errors import ReportedError
+
+THREADS = 256  # in every CUDA block
+SCALAR_NAMES = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32", torch.float64: "Float64"}
+
+# The kernels index in 32 bits: 64-bit division is a slow subroutine on a GPU.
+_MAX_ELEMENTS = 2**31 - 1
+
+Defines = tuple[tuple[str, int | str], ...]
+
+
+class KernelError(ReportedError):
+    """The kernels cannot be built, loaded or launched, or they compute wrongly."""
+
+
+class Number(ctypes.Structure):
+    """A real argument in both precisions. See scalars.h."""
+
+    _fields_ = (("f64", ctypes.c_double), ("f32", ctypes.c_float))
+
+
+class Launch(NamedTuple):
+    entry: str
+    blocks: int
+    defines: Defines = ()
+
+
+class Call(ctypes.Structure):
+    """Subclasses mirror a struct of csrc/SOURCE.h. Tensors become addresses, and floats become `Number`s."""
+
+    source: ClassVar[str]
+    variants: ClassVar[tuple[Defines, ...]] = ((),)  # every `Launch.defines` that the op can ask for
+
+    def __init__(self, dtype: torch.dtype, **fields: Any) -> None:
+        self.dtype = dtype
+        self.tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+        for name, tensor in self.tensors.items():
+            fields[name] = tensor.data_ptr()
+        super().__init__(**{name: (value, value) if type(value) is float else value for name, value in fields.items()})
+
+    def cuda_launch(self) -> Launch:
+        raise NotImplementedError
+
+
+class Backend(Protocol):
+    def run(self, call: Call) -> None: ...
+
+
+def check_size(*sizes: int) -> None:
+    """Call before allocating anything."""
+    if max(sizes) > _MAX_ELEMENTS:
+        raise KernelError(
+            f"A tensor of {max(sizes):,} elements is past the kernels' limit of 2^31 - 1. "
+            "Pass fewer samples at once (in training: --batch-gpu)."
+        )
+
+
+def divide_up(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type that arithmetic on `dtype` is done in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def layout_of(x: Tensor) -> torch.memory_format:
+    """The layout that `x` has, or is closest to."""
+    channels_last = x.ndim == 4 and x.stride(1) == 1 and not x.is_contiguous()
+    return torch.channels_last if channels_last else torch.contiguous_format

@@ -1,0 +1,14 @@
+// Threads for the CPU kernels: OpenMP, and so the pool that torch already has.
+#pragma once
+#include "scalars.h"
+
+// Calls body(begin, end) on consecutive parts of 0..count. `cost` is about the values touched for one item.
+template <class Body>
+static void in_parallel(int threads, i64 count, i64 cost, Body body) {
+    const i64 worthwhile = count * cost / 32768;
+    const int parts = worthwhile < 2 ? 1 : worthwhile < threads ? int(worthwhile) : threads;
+    if (parts == 1) return body(i64(0), count);
+    // The team keeps its full size: shrinking it would make OpenMP end threads and start them again.
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int part = 0; part < parts; ++part) body(count * part / parts, count * (part + 1) / parts);
+}

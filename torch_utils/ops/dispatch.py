@@ -1,0 +1,68 @@
+"""Decides, for each device and dtype, between the kernels and plain PyTorch.
+
+Kernels are used only once they have passed their check. Outside training that happens on first use.
+"""
+
+import functools
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from torch_utils.ops.calls import SCALAR_NAMES, Backend, KernelError
+from torch_utils.ops.cpu_backend import CpuBackend
+from torch_utils.ops.cuda_backend import CudaBackend
+
+_Choices = dict[tuple[torch.device, torch.dtype], Backend | None]  # None is plain PyTorch
+_chosen: _Choices = {}
+
+
+def backend_for(device: torch.device, dtype: torch.dtype) -> Backend | None:
+    if (device, dtype) not in _chosen:
+        _chosen[device, dtype] = None
+        if device.type in ("cpu", "cuda") and dtype in SCALAR_NAMES:
+            try:
+                enable_kernels(device, [dtype])
+            except KernelError as error:
+                warnings.warn(f"Using plain PyTorch on {device}, which is slower: {error}", stacklevel=2)
+    return _chosen[device, dtype]
+
+
+def enable_kernels(device: torch.device, dtypes: Iterable[torch.dtype]) -> None:
+    """Build the kernels and check them against the plain versions. On a KernelError the device is left plain."""
+    from torch_utils.ops.selfcheck import check_backend  # it runs the ops, which import this module
+
+    try:
+        backend = _native_backend(device)
+        for dtype in dtypes:
+            check_backend(backend, device, dtype)
+            _chosen[device, dtype] = backend
+    except (KernelError, OSError) as error:
+        disable_kernels(device)
+        raise KernelError(str(error)) from error
+
+
+def disable_kernels(device: torch.device) -> None:
+    _chosen.update(_for_every_dtype(device, None))
+
+
+@contextmanager
+def using(backend: Backend | None, device: torch.device) -> Iterator[None]:
+    """Run the ops on `device` through `backend`, unchecked, in every thread."""
+    before = dict(_chosen)
+    _chosen.update(_for_every_dtype(device, backend))
+    try:
+        yield
+    finally:
+        _chosen.clear()
+        _chosen.update(before)
+
+
+def _for_every_dtype(device: torch.device, backend: Backend | None) -> _Choices:
+    return {(device, dtype): backend for dtype in SCALAR_NAMES}
+
+
+@functools.cache
+def _native_backend(device: torch.device) -> Backend:
+    return CudaBackend.on(device) if device.type == "cuda" else CpuBackend()

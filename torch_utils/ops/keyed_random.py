@@ -1,0 +1,63 @@
+"""Random values that depend only on a key, the sample and their place: Philox4x32-10. See keyed_random.h."""
+
+import math
+from ctypes import c_uint32, c_uint64, c_void_p
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_utils.ops.calls import THREADS, Call, Launch, check_size, divide_up, real_dtype
+from torch_utils.ops.dispatch import backend_for
+
+_WORD = 0xFFFFFFFF
+
+
+class Key(NamedTuple):
+    seed: int  # 64 bits
+    step: int  # 32 bits
+    stream: int  # 32 bits
+
+
+def keyed_random(key: Key, samples: Tensor, columns: int, dtype: torch.dtype, *, normal: bool) -> Tensor:
+    """[len(samples), columns] draws from N(0, 1) or U(0, 1), on the device of `samples`, an int64 vector.
+
+    Uniform values are the same in float32 and float64 on every device, and normal ones are equal to rounding.
+    """
+    if samples.dtype != torch.int64 or samples.ndim != 1:
+        raise ValueError("`samples` must be a vector of int64.")
+    backend = backend_for(samples.device, dtype)
+    if backend is None or len(samples) * columns == 0:
+        return _plain(key, samples, columns, dtype, normal)
+    check_size(len(samples) * columns)
+    out = torch.empty(len(samples), columns, dtype=dtype, device=samples.device)
+    fields = {"samples": samples.contiguous(), "out": out, "rows": len(samples), "columns": columns, "normal": normal}
+    backend.run(KeyedRandomCall(dtype, **fields, **key._asdict()))
+    return out
+
+
+def _plain(key: Key, samples: Tensor, columns: int, dtype: torch.dtype, normal: bool) -> Tensor:
+    c0, c1 = torch.broadcast_tensors(torch.arange(divide_up(columns, 4), device=samples.device), samples[:, None] & _WORD)
+    c2, c3 = torch.full_like(c0, key.step & _WORD), torch.full_like(c0, key.stream & _WORD)
+    key0, key1 = key.seed & _WORD, key.seed >> 32 & _WORD
+    for _ in range(10):
+        even, odd = c0 * 0xD2511F53, c2 * 0xCD9E8D57  # these wrap, which leaves all 64 bits right
+        c0, c1, c2, c3 = (odd >> 32 & _WORD) ^ c1 ^ key0, odd & _WORD, (even >> 32 & _WORD) ^ c3 ^ key1, even & _WORD
+        key0, key1 = (key0 + 0x9E3779B9) & _WORD, (key1 + 0xBB67AE85) & _WORD
+    values = (torch.stack([c0, c1, c2, c3], dim=2) >> 8 | 1).to(real_dtype(dtype)) * 2.0**-24
+    if normal:
+        radius, angle = (-2 * values[..., 0::2].log()).sqrt(), 2 * math.pi * values[..., 1::2]
+        values = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=3)
+    return values.flatten(1)[:, :columns].to(dtype).contiguous()
+
+
+class KeyedRandomCall(Call):
+    source = "keyed_random"
+    _fields_ = (
+        *((name, c_void_p) for name in ("samples", "out")),
+        ("seed", c_uint64),
+        *((name, c_uint32) for name in ("step", "stream", "rows", "columns", "normal")),
+    )
+
+    def cuda_launch(self) -> Launch:
+        return Launch("keyed_random", divide_up(self.rows * divide_up(self.columns, 4), THREADS))

@@ -1,0 +1,52 @@
+"""The kernels' source files, and the cache of what is built from them."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from dnnlib.files import atomic_write, cache_folder
+from torch_utils.ops.calls import Defines
+
+_WAIT_SECONDS = 120
+
+
+@functools.cache
+def source_files() -> dict[str, str]:
+    paths = sorted(Path(__file__).with_name("csrc").iterdir())
+    return {path.name: path.read_text(encoding="utf-8") for path in paths if path.suffix in (".h", ".cu", ".cpp")}
+
+
+def with_defines(name: str, defines: Defines) -> str:
+    lines = [f"#define {macro} {value}" for macro, value in defines]
+    return "\n".join([*lines, f'#line 1 "{name}"', source_files()[name]])
+
+
+def cached_build(name: str, settings: object, build: Callable[[], bytes]) -> Path:
+    """The file that `build` makes from today's sources and those settings, built only if it is missing or damaged."""
+    key = hashlib.sha256(repr((source_files(), settings)).encode()).hexdigest()[:20]
+    path = cache_folder("kernels") / f"{key}-{name}"
+    if _is_whole(path):
+        return path
+    with ExitStack() as stack:
+        # The lock only spares ranks from building the same file at once. The system frees it when its holder dies,
+        # and since the file appears by a rename, going on without the lock is safe too.
+        with suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(f"{path}.lock", timeout=_WAIT_SECONDS))
+        if not _is_whole(path):
+            content = build()
+            with atomic_write(path) as file:
+                file.write(content + hashlib.sha256(content).digest())  # ELF loaders ignore what follows the file
+    return path
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a truncated library kills the process, so look first."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(data[:-32]).digest() == data[-32:]
