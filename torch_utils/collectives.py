@@ -1,0 +1,59 @@
+"""The ranks of a run, and what they do together. A team of one does all of it without torch.distributed."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_T = TypeVar("_T")
+
+
+class Team:
+    """Tensors on the cards travel by the main group. Host data travels by Gloo, and so never waits for a card."""
+
+    def __init__(self, rank: int = 0, size: int = 1, host_group: Any = None) -> None:
+        self.rank, self.size, self._host = rank, size, host_group
+
+    @classmethod
+    def join(cls, rank: int, size: int, meeting_file: Path, nccl_device: torch.device | None) -> "Team":
+        """Meet through a file, so that runs on one machine cannot clash over a port."""
+        if size == 1:
+            return cls()
+        store = dist.FileStore(str(meeting_file), size)
+        backend = "nccl" if nccl_device else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=nccl_device)
+        return cls(rank, size, dist.new_group(backend="gloo"))
+
+    def leave(self) -> None:
+        if self.size > 1:
+            dist.barrier(self._host)
+            dist.destroy_process_group()
+
+    def sum_(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
+    def copy_from_master_(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(tensor, src=0)
+
+    def largest(self, value: int) -> int:
+        values = torch.tensor([value])
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX, self._host)
+        return int(values)
+
+    def gather(self, value: _T) -> list[_T]:
+        """Every rank gets every rank's value, which must hold no tensor on a card."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._host)
+        return values
+
+    def start_sending(self, host_tensor: Tensor, rank: int) -> Any:
+        return dist.isend(host_tensor, rank, self._host)
+
+    def start_receiving(self, host_tensor: Tensor, rank: int) -> Any:
+        return dist.irecv(host_tensor, rank, self._host)

@@ -1,0 +1,32 @@
+"""The colour transforms, as one affine map for each sample."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from training.augment.parameters import Parameters
+from training.draws import Array, upload
+
+_IDENTITY = np.eye(3)
+_LUMA = np.full((3, 3), 1 / 3)  # projects on the grey axis
+_CROSS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)  # the cross product with that axis
+
+
+def recolour(images: Tensor, parameters: Parameters) -> Tensor:
+    def value(name: str, neutral: float) -> Array:
+        return parameters.get(name, np.full((len(images), 1), neutral))[:, :, None]
+
+    hue = value("hue", 0)
+    linear = (
+        (_LUMA + value("saturation", 1) * (_IDENTITY - _LUMA))
+        @ (_LUMA + np.cos(hue) * (_IDENTITY - _LUMA) + np.sin(hue) * _CROSS)
+        @ (_IDENTITY - 2 * value("lumaflip", 0) * _LUMA)
+        * value("contrast", 1)
+    )
+    on_grey = linear.sum(2, keepdims=True)
+    if images.shape[1] == 1:  # hue and saturation leave grey as it is
+        linear = on_grey = on_grey.mean(1, keepdims=True)
+    affine = upload(np.concatenate([linear, on_grey * value("brightness", 0)], axis=2), images)
+    return torch.baddbmm(affine[:, :, -1:], affine[:, :, :-1], images.flatten(2)).view(images.shape)

@@ -1,0 +1,46 @@
+"""Band filtering and cutout."""
+
+import functools
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional as F
+
+from training.draws import Array, upload
+
+_BAND_POWER = np.array([10, 1, 1, 1]) / 13  # of natural images, roughly
+
+
+@functools.cache
+def filter_bank() -> Array:
+    """[4, 43]: octave bands, the lowest first, that sum to the identity.
+
+    Each round moves the bands down an octave, and gives the top octave to the next band.
+    """
+    half_band = np.array([-1, 0, 9, 16, 9, 0, -1]) / 32  # the autocorrelation of the four-tap Daubechies filter
+    bands = [np.ones(1)]
+    for _ in range(3):
+        bands = [np.convolve(np.kron(band, [1, 0])[:-1], half_band) for band in bands]
+        bands.append(np.pad(np.eye(7)[3] - half_band, (len(bands[0]) - 7) // 2))
+    return np.stack(bands)
+
+
+def filter_bands(images: Tensor, gains: Array) -> Tensor:
+    """Amplify each of four bands by `gains` [N, 4], keeping the expected power."""
+    batch, channels, side, _ = images.shape
+    norms = np.sqrt(1 + _BAND_POWER * (gains**2 - 1))
+    taps = upload(np.repeat(gains / norms.prod(1, keepdims=True) @ filter_bank(), channels, axis=0), images)
+    x, missing = images.reshape(1, batch * channels, side, side), taps.shape[1] // 2
+    while missing:  # small images take several reflections; whole ones first, so that each mirrors at a true edge
+        width = min(missing, side - 1)
+        x, missing = F.pad(x, [width] * 4, mode="reflect"), missing - width
+    x = F.conv2d(x, taps[:, None, None, :], groups=batch * channels)
+    return F.conv2d(x, taps[:, None, :, None], groups=batch * channels).reshape(images.shape)
+
+
+def cut_out(images: Tensor, centres: Array) -> Tensor:
+    """Zero a square of half the side around each of `centres` [N, 2], which are in units of the side."""
+    side = images.shape[-1]
+    covered = np.abs((np.arange(side) + 0.5) / side - centres[:, :, None]) < 0.25
+    columns, rows = upload(covered, images).unbind(1)
+    return images * (1 - rows[:, None, :, None] * columns[:, None, None, :])

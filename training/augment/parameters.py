@@ -1,0 +1,53 @@
+"""Draws each sample's augmentation. This is done on the host, in double: the same on every card, and no launches."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from training.augment.transforms import TRANSFORMS
+from training.draws import Array, Draws
+
+Parameters = dict[str, Array]  # by transform, [samples, values]; neutral where the transform does not apply
+
+
+class _Rule(NamedTuple):
+    width: int
+    neutral: float
+    value: Callable[[Array, Array, int], Array]  # from uniform draws, normal draws and the image's side
+
+
+def _angle(uniform: Array) -> Array:
+    return (2 * uniform - 1) * math.pi
+
+
+_RULES = {
+    "xflip": _Rule(1, 0, lambda u, n, side: np.floor(2 * u)),
+    "rotate90": _Rule(1, 0, lambda u, n, side: np.floor(4 * u)),
+    "xint": _Rule(2, 0, lambda u, n, side: np.round((2 * u - 1) / 8 * side)),
+    "scale": _Rule(1, 1, lambda u, n, side: np.exp2(0.2 * n)),
+    "rotate": _Rule(2, 0, lambda u, n, side: _angle(u)),
+    "aniso": _Rule(1, 1, lambda u, n, side: np.exp2(0.2 * n)),
+    "xfrac": _Rule(2, 0, lambda u, n, side: n / 8 * side),
+    "brightness": _Rule(1, 0, lambda u, n, side: 0.2 * n),
+    "contrast": _Rule(1, 1, lambda u, n, side: np.exp2(0.5 * n)),
+    "lumaflip": _Rule(1, 0, lambda u, n, side: np.floor(2 * u)),
+    "hue": _Rule(1, 0, lambda u, n, side: _angle(u)),
+    "saturation": _Rule(1, 1, lambda u, n, side: np.exp2(n)),
+    "imgfilter": _Rule(4, 1, lambda u, n, side: np.exp2(n)),
+    "noise": _Rule(1, 0, lambda u, n, side: np.abs(0.1 * n)),
+    "cutout": _Rule(2, -1, lambda u, n, side: u),  # the neutral centre lies outside the image
+}
+
+
+def draw_parameters(transforms: Iterable[str], p: float, side: int, draws: Draws) -> Parameters:
+    gates, uniform = draws.host_uniform("augment/uniform", len(TRANSFORMS), 2, 4).transpose(2, 1, 0, 3)
+    normal = draws.host_normal("augment/normal", len(TRANSFORMS), 4).transpose(1, 0, 2)
+    parameters = {}
+    for name in transforms:
+        place, (width, neutral, value) = TRANSFORMS.index(name), _RULES[name]
+        chance = 1 - math.sqrt(1 - p) if name == "rotate" else p  # so that either angle applies with probability p
+        applies = gates[place, :, : width if name in ("rotate", "imgfilter") else 1] < chance
+        parameters[name] = np.where(applies, value(uniform[place, :, :width], normal[place, :, :width], side), neutral)
+    return parameters

@@ -1,0 +1,1 @@
+"""Datasets, and the way of their images to the ranks."""

@@ -1,0 +1,49 @@
+"""Hands each rank its range of every batch, as bytes and one step ahead of need."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_utils.collectives import Team
+from training.data.dataset import Dataset
+from training.data.loader import Loader
+from training.data.order import batch_indices
+from training.losses import Reals
+from training.recipe import Recipe
+
+
+class Feed:
+    """Rank 0 has the loader. All ranks must take the same number of batches."""
+
+    def __init__(
+        self, dataset: Dataset, recipe: Recipe, shares: Sequence[int], loader: Loader | None, team: Team, device: torch.device
+    ) -> None:
+        self._shares, self._team, self._device = list(shares), team, device
+        self._shape = shares[team.rank], dataset.channels, dataset.resolution, dataset.resolution
+        self._indices = functools.partial(batch_indices, recipe.seed, batch=recipe.batch, dataset_size=len(dataset))
+        self._batches = loader.read(map(self._indices, range(recipe.steps))) if loader else None
+        self._step, self._steps = 0, recipe.steps
+        self._pixels, self._transfers = self._start()
+
+    def take(self) -> Reals:
+        self.finish_transfers()
+        reals = Reals(self._pixels.to(self._device, non_blocking=True), self._indices(self._step))
+        self._step += 1
+        if self._step < self._steps:
+            self._pixels, self._transfers = self._start()
+        return reals
+
+    def finish_transfers(self) -> None:
+        while self._transfers:
+            self._transfers.pop().wait()
+
+    def _start(self) -> tuple[Tensor, list[Any]]:
+        # Pinning uses the current device, which is this rank's own card.
+        pixels = torch.empty(self._shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+        if self._batches is None:
+            return pixels, [self._team.start_receiving(pixels, 0)]
+        own, *others = torch.from_numpy(next(self._batches)).split(self._shares)
+        return pixels.copy_(own), [self._team.start_sending(part, rank) for rank, part in enumerate(others, 1)]

@@ -1,0 +1,69 @@
+"""The one pool of processes that decode images. Rank 0 starts it before importing torch, so no worker can touch a card."""
+
+import collections
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dnnlib.errors import ReportedError
+from training.data.dataset import Dataset
+
+_BATCHES_AHEAD = 2
+_TASK_BYTES = 1 << 20  # smaller tasks would cost more to hand out than to do
+
+_dataset: Dataset  # in a worker
+
+
+class Loader:
+    def __init__(self, dataset: Dataset, workers: int) -> None:
+        self._task_size = max(1, _TASK_BYTES // (dataset.channels * dataset.resolution**2))
+        self._tasks_ahead = workers
+        # Forked workers share the list of names, and leave no named semaphores behind if the rank is killed.
+        self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (dataset,))
+        self._pool.submit(int).result()  # the first task forks them all
+
+    def read(self, batches: Iterable[NDArray[np.int64]]) -> Iterator[NDArray[np.uint8]]:
+        """The pixels of each batch of indices, in order, decoded ahead of need."""
+        pending: collections.deque[list[Future[NDArray[np.uint8]]]] = collections.deque()
+        try:
+            for indices in batches:
+                starts = range(0, len(indices), self._task_size)
+                pending.append([self._pool.submit(_read, indices[at : at + self._task_size].tolist()) for at in starts])
+                if len(pending) > max(_BATCHES_AHEAD, self._tasks_ahead // len(starts)):
+                    yield _collect(pending.popleft())
+            while pending:
+                yield _collect(pending.popleft())
+        except BrokenProcessPool:
+            raise ReportedError("A loader worker died, perhaps for lack of memory. Try fewer --workers.") from None
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _collect(tasks: list[Future[NDArray[np.uint8]]]) -> NDArray[np.uint8]:
+    return np.concatenate([task.result() for task in tasks])
+
+
+def _start_worker(dataset: Dataset) -> None:
+    global _dataset
+    _dataset = dataset
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process, and the step must still finish
+    threading.Thread(target=_exit_with_rank, daemon=True).start()
+
+
+def _exit_with_rank() -> None:
+    rank = multiprocessing.parent_process()
+    assert rank is not None
+    rank.join()
+    os._exit(1)
+
+
+def _read(indices: list[int]) -> NDArray[np.uint8]:
+    return _dataset.read(indices)

@@ -1,0 +1,147 @@
+"""The four phases. Each adds `scale` times the gradient of its loss, summed over this rank's samples, to `.grad`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torch_utils.collectives import Team
+from torch_utils.ops.conv import input_gradients_only
+from training.cut import CutDiscriminator
+from training.data.labels import LabelTable
+from training.draws import Array, Draws, Samples, index_tensor, upload
+from training.networks.numerics import Numerics
+from training.recipe import Recipe
+from training.schedule import Schedule
+from training.state import State
+from training.statistics import Statistics
+
+
+@dataclass(frozen=True)
+class Reals:
+    pixels: Tensor  # uint8, on the card: this rank's range of the batch
+    indices: Array  # in the dataset, for the whole batch
+
+
+class Sums:
+    """What a phase sums over its samples besides the gradient, as views of the optimiser's passengers."""
+
+    def __init__(self, passengers: Tensor) -> None:
+        self.w, self.length, self.real_sign = passengers[:-2], passengers[-2], passengers[-1]
+
+
+class Losses:
+    def __init__(
+        self, state: State, recipe: Recipe, labels: LabelTable, schedule: Schedule, team: Team, numerics: Numerics
+    ) -> None:
+        self.statistics = Statistics()
+        self._state, self._recipe, self._labels, self._schedule, self._numerics = state, recipe, labels, schedule, numerics
+        self._cut = CutDiscriminator(state.D, schedule, team, numerics)
+
+    def g_main(self, reals: Reals, sums: Sums, scale: float) -> None:
+        fakes = self._fakes("Gmain", sums)
+        logits = self._cut.backward(fakes, self._fake_labels("Gmain"), lambda logits: F.softplus(-logits), scale)
+        self._report_scores("fake", logits)
+        self.statistics.add("Loss/G/loss", F.softplus(-logits))
+
+    def g_reg(self, reals: Reals, sums: Sums, scale: float) -> None:
+        for samples in self._schedule.path_length_turns:
+            length = self._path_length(self._draws("Greg", samples), sums)
+            penalty = (length - self._state.pl_mean).square()
+            (penalty.sum() * (self._recipe.pl_weight * scale)).backward()
+            sums.length += length.detach().sum()
+            self.statistics.add("Loss/pl_penalty", penalty)
+            self.statistics.add("Loss/G/reg", penalty.detach() * self._recipe.pl_weight)
+
+    def d_main(self, reals: Reals, sums: Sums, scale: float) -> None:
+        # Remembered for one bundle, so that running the trunk again does not run the generator again.
+        remember = functools.lru_cache(max(len(bundle.turns) for bundle in self._schedule.bundles))
+        fakes = remember(torch.no_grad()(self._fakes("Dmain", sums)))
+        fake_logits = self._cut.backward(fakes, self._fake_labels("Dmain"), F.softplus, scale)
+        fakes.cache_clear()
+
+        def images(samples: Samples) -> Tensor:
+            return self._augment("Dmain/real", self._pixels(reals, samples), samples)
+
+        real_logits = self._cut.backward(images, self._real_labels(reals), lambda logits: F.softplus(-logits), scale)
+        sums.real_sign += real_logits.sign().sum()
+        self._report_scores("fake", fake_logits)
+        self._report_scores("real", real_logits)
+        self.statistics.add("Loss/D/loss", F.softplus(fake_logits) + F.softplus(-real_logits))
+
+    def d_reg(self, reals: Reals, sums: Sums, scale: float) -> None:
+        weight = self._recipe.gamma / 2
+        pixels, augment = functools.partial(self._pixels, reals), functools.partial(self._augment, "Dreg")
+        logits, penalty = self._cut.backward_r1(pixels, augment, self._real_labels(reals), weight * scale)
+        sums.real_sign += logits.sign().sum()
+        self._report_scores("real", logits)
+        self.statistics.add("Loss/r1_penalty", penalty)
+        self.statistics.add("Loss/D/reg", penalty * weight)
+
+    def _path_length(self, draws: Draws, sums: Sums) -> Tensor:
+        ws = self._styles(draws, sums.w)
+        images = self._synthesise(ws, draws)
+        direction = draws.normal("direction", *images.shape[1:]) / images.shape[-1]
+        with input_gradients_only():
+            (by_ws,) = torch.autograd.grad(images, ws, direction, create_graph=True)
+        return by_ws.square().sum(2).mean(1).sqrt()
+
+    def _fakes(self, phase: str, sums: Sums) -> Callable[[Samples], Tensor]:
+        counted: set[Samples] = set()
+
+        def images(samples: Samples) -> Tensor:
+            draws = self._draws(phase, samples)
+            ws = self._styles(draws, None if samples in counted else sums.w)
+            counted.add(samples)
+            return self._augment(f"{phase}/fake", self._synthesise(ws, draws), samples)
+
+        return images
+
+    def _styles(self, draws: Draws, w_sum: Tensor | None) -> Tensor:
+        """ws with style mixing. The first latents' w is added to `w_sum`."""
+        G, labels = self._state.G, self._fake_labels(draws.phase)(draws.samples)
+        w = G.mapping.to_w(draws.normal("z", G.z_dim), labels)
+        if w_sum is not None:
+            w_sum += w.detach().sum(0)
+        if not self._recipe.mixing:
+            return w[:, None].expand(-1, G.num_ws, -1)
+        gate, place = draws.host_uniform("mixing", 2).T
+        cut = np.where(gate < self._recipe.mixing, 1 + np.floor(place * (G.num_ws - 1)), G.num_ws)
+        from_second = upload(np.arange(G.num_ws) >= cut[:, None], w).bool()
+        second = G.mapping.to_w(draws.normal("second z", G.z_dim), labels)
+        return torch.where(from_second[:, :, None], second[:, None], w[:, None])
+
+    def _synthesise(self, ws: Tensor, draws: Draws) -> Tensor:
+        return self._state.G.synthesis.draw(
+            ws, lambda layer, place: draws.normal(f"noise{place}", 1, layer.resolution, layer.resolution), self._numerics
+        )
+
+    def _augment(self, phase: str, images: Tensor, samples: Samples) -> Tensor:
+        pipe = self._state.augment_pipe
+        return pipe(images, self._draws(phase, samples)) if pipe else images
+
+    def _pixels(self, reals: Reals, samples: Samples) -> Tensor:
+        rows = index_tensor(tuple(sample - self._schedule.own.start for sample in samples), reals.pixels.device)
+        return reals.pixels.index_select(0, rows).to(self._state.pl_mean.dtype).div_(127.5).sub_(1)
+
+    def _fake_labels(self, phase: str) -> Callable[[Samples], Tensor | None]:
+        return self._labels_at(lambda samples: self._draws(phase, samples).host_integers("label", len(self._labels)))
+
+    def _real_labels(self, reals: Reals) -> Callable[[Samples], Tensor | None]:
+        return self._labels_at(lambda samples: reals.indices[list(samples)])
+
+    def _labels_at(self, indices: Callable[[Samples], Array]) -> Callable[[Samples], Tensor | None]:
+        table = self._labels
+        return lambda samples: upload(table.rows(indices(samples)), self._state.pl_mean) if table.width else None
+
+    def _draws(self, phase: str, samples: Samples) -> Draws:
+        like = self._state.pl_mean
+        return Draws(self._recipe.seed, self._state.step, phase, samples, like.device, like.dtype)
+
+    def _report_scores(self, kind: str, logits: Tensor) -> None:
+        self.statistics.add(f"Loss/scores/{kind}", logits)
+        self.statistics.add(f"Loss/signs/{kind}", logits.sign())

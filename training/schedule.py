@@ -1,0 +1,100 @@
+"""How one rank works through its range of the batch. Pure arithmetic, the same in every step."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpu_planner.shares import apportion
+from training.draws import Samples
+from training.networks.sizes import group_sizes
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Stddev groups that go through the discriminator's head together.
+
+    Their members are `before` samples of earlier ranks, this rank's own, and `after` samples of later ranks.
+    """
+
+    groups: tuple[range, ...]
+    turns: tuple[Samples, ...]  # the own samples, in micro-batches
+    before: int
+    after: int
+
+    @property
+    def members(self) -> Samples:
+        return tuple(itertools.chain(*self.groups))
+
+    @property
+    def own_rows(self) -> slice:
+        return slice(self.before, sum(map(len, self.groups)) - self.after)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """This rank's part of the table with a row for each sample of each group that straddles ranks."""
+
+    rows: int  # of the whole table; 0 when no group straddles
+    start: int  # of this rank's rows, which are
+    leading: int  # the first so many of its first bundle
+    trailing: int  # and the last so many
+
+
+@dataclass(frozen=True)
+class Schedule:
+    own: range
+    bundles: tuple[Bundle, ...]  # the first has the straddling groups, so ranks meet at the start of a pass
+    exchange: Exchange
+    path_length_batch: int
+    path_length_turns: tuple[Samples, ...]
+
+
+def make_schedule(shares: Sequence[int], rank: int, micro_batch: int, group: int) -> Schedule:
+    ranges = consecutive(shares)
+    own, groups = ranges[rank], consecutive(group_sizes(sum(shares), group))
+    borders = {other.start for other in ranges}
+    straddling = [group for group in groups if borders.intersection(group[1:])]
+
+    left = [group for group in straddling if own.start in group[1:]]
+    right = [group for group in straddling if own.stop in group[1:] and group not in left]
+    leading, trailing = (len(_within(own, side)) for side in (left, right))
+    start = sum(sample < own.start for group in straddling for sample in group)
+
+    # A bundle of one turn keeps its graph until the head has run, and so is computed once.
+    packs: list[list[range]] = [[]]
+    load = leading + trailing
+    for whole in (group for group in groups if group[0] in own and group[-1] in own):
+        if load and load + len(whole) > micro_batch:
+            packs.append([])
+            load = 0
+        packs[-1].append(whole)
+        load += len(whole)
+    packs[0] = [*left, *packs[0], *right]
+
+    path_length_shares = apportion(max(1, sum(shares) // 2), shares)
+    return Schedule(
+        own=own,
+        bundles=tuple(_bundle(pack, own, micro_batch) for pack in packs),
+        exchange=Exchange(sum(map(len, straddling)), start, leading, trailing),
+        path_length_batch=sum(path_length_shares),
+        path_length_turns=in_turns(consecutive(path_length_shares)[rank], micro_batch),
+    )
+
+
+def consecutive(sizes: Sequence[int]) -> list[range]:
+    return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def in_turns(samples: Sequence[int], micro_batch: int) -> tuple[Samples, ...]:
+    """Any short turn comes first: the last is the one that need not be computed twice."""
+    stops = range(len(samples), 0, -micro_batch)
+    return tuple(tuple(samples[max(0, stop - micro_batch) : stop]) for stop in reversed(stops))
+
+
+def _within(own: range, groups: list[range]) -> list[int]:
+    return [sample for group in groups for sample in group if sample in own]
+
+
+def _bundle(groups: list[range], own: range, micro_batch: int) -> Bundle:
+    before, after = max(0, own.start - groups[0].start), max(0, groups[-1].stop - own.stop)
+    return Bundle(tuple(groups), in_turns(_within(own, groups), micro_batch), before, after)

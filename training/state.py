@@ -1,0 +1,81 @@
+"""All that a run has learned. Every rank holds the same."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_utils.collectives import Team
+from training.augment.pipe import AugmentPipe
+from training.networks.discriminator import Discriminator
+from training.networks.generator import Generator
+from training.optimiser import FlatAdam, flatten_parameters
+from training.recipe import Recipe
+
+G_REG_INTERVAL = 4
+D_REG_INTERVAL = 16
+
+
+@dataclass(frozen=True)
+class Networks:
+    G: Generator
+    D: Discriminator
+    G_ema: Generator
+
+
+def new_networks(recipe: Recipe, resolution: int, channels: int, label_dim: int) -> Networks:
+    """On the CPU and in float32, so that every card and precision starts from the same weights."""
+    shared = {
+        "c_dim": label_dim,
+        "img_resolution": resolution,
+        "img_channels": channels,
+        "channel_base": recipe.channel_base,
+        "channel_max": recipe.channel_max,
+        "num_fp16_res": recipe.num_fp16_res,
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(recipe.seed)
+        latent, clamp = recipe.latent_dim, recipe.conv_clamp
+        G = Generator(z_dim=latent, w_dim=latent, mapping_layers=recipe.mapping_layers, conv_clamp=clamp, **shared)
+        D = Discriminator(architecture=recipe.d_architecture, group_size=recipe.group, conv_clamp=clamp, **shared)
+    return Networks(G, D, copy.deepcopy(G))
+
+
+class State:
+    def __init__(self, networks: Networks, recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
+        self.G = networks.G.to(device, dtype).requires_grad_()
+        self.D = networks.D.to(device, dtype).requires_grad_()
+        self.G_ema = networks.G_ema.to(device, dtype).requires_grad_(False)
+        self.D.freeze(recipe.frozen_layers)
+        self.augment_pipe = AugmentPipe(recipe.transforms, recipe.augment_p) if recipe.transforms else None
+
+        passengers = self.G.w_dim + 2  # see `Sums`
+        self.g_optimiser = FlatAdam(self.G, recipe.g_rate, G_REG_INTERVAL, passengers)
+        self.d_optimiser = FlatAdam(self.D, recipe.d_rate, D_REG_INTERVAL, passengers)
+        self.ema_weights = flatten_parameters(list(self.G_ema.parameters()))
+        self.pl_mean = self.ema_weights.new_zeros(())
+        self.sign_sum = self.ema_weights.new_zeros(())  # of the real logits since ADA last moved p
+        self.sign_count = 0
+        self.step = 0
+
+    @property
+    def augment_p(self) -> float:
+        return float(self.augment_pipe.p) if self.augment_pipe else 0.0
+
+    def take_masters(self, team: Team) -> None:
+        frozen = [parameter.data for parameter in self.D.parameters() if parameter.grad is None]
+        for tensor in [*self._changing(), *frozen, *self.G.synthesis.buffers(), *self.G_ema.buffers()]:
+            team.copy_from_master_(tensor)
+        p = team.gather(self.augment_p)[0]
+        if self.augment_pipe:
+            self.augment_pipe.p.fill_(p)
+
+    def checksum(self) -> tuple[float, ...]:
+        """Wrapping sums of the bits, which unlike sums of the values do not depend on the order of adding."""
+        sums = [tensor.reshape(-1).view(torch.int32).sum(dtype=torch.int32) for tensor in self._changing()]
+        return (*torch.stack(sums).tolist(), self.augment_p)
+
+    def _changing(self) -> list[Tensor]:
+        adam = [tensor for o in (self.g_optimiser, self.d_optimiser) for tensor in (o.weights, o.second_moment)]
+        return [*adam, self.ema_weights, self.G.mapping.w_avg, self.pl_mean, self.sign_sum]

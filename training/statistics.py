@@ -1,0 +1,58 @@
+"""Figures for the log, kept on the card until a tick ends."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_FOLD_AFTER = 256  # tensors of one name
+
+
+class Moments(NamedTuple):
+    num: float
+    total: float
+    squares: float
+
+    @classmethod
+    def of(cls, *values: float) -> "Moments":
+        return cls(len(values), sum(values), sum(value * value for value in values))
+
+    def summary(self) -> dict[str, float]:
+        mean = self.total / self.num
+        return {"num": int(self.num), "mean": mean, "std": math.sqrt(max(self.squares / self.num - mean * mean, 0))}
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self._recent: dict[str, list[Tensor]] = defaultdict(list)
+        self._folded: dict[str, tuple[int, Tensor | float]] = {}
+
+    def add(self, name: str, values: Tensor) -> None:
+        """`values` has one entry for each of this rank's samples."""
+        self._recent[name].append(values.detach())
+        if len(self._recent[name]) >= _FOLD_AFTER:
+            self._fold(name)
+
+    def take(self) -> dict[str, Moments]:
+        """All since the last call. This waits for the card."""
+        for name in list(self._recent):
+            self._fold(name)
+        folded, self._folded = self._folded, {}
+        return {name: Moments(count, *torch.as_tensor(sums).tolist()) for name, (count, sums) in folded.items()}
+
+    def _fold(self, name: str) -> None:
+        values = torch.cat(self._recent.pop(name)).double()
+        count, sums = self._folded.get(name, (0, 0.0))
+        self._folded[name] = count + len(values), sums + torch.stack([values.sum(), values.square().sum()])
+
+
+def combine(ranks: Iterable[dict[str, Moments]]) -> dict[str, Moments]:
+    """Sum first and divide later, so that a sample counts the same on every rank."""
+    parts = defaultdict(list)
+    for moments in ranks:
+        for name, value in moments.items():
+            parts[name].append(value)
+    return {name: Moments(*map(sum, zip(*values, strict=True))) for name, values in sorted(parts.items())}
