@@ -1,0 +1,85 @@
+"""The training loop of one rank. Rank 0 reports as well."""
+
+import threading
+from contextlib import nullcontext
+
+import psutil
+import torch
+
+from torch_utils.collectives import Team
+from training.data.feed import Feed
+from training.data.loader import Loader
+from training.device import agree_on_kernels, choose_numerics, open_device, take_peak_memory
+from training.job import Job
+from training.mailbox import Mailbox
+from training.recipe import whole_images
+from training.reporter import Reporter
+from training.state import State
+from training.statistics import Moments
+from training.step import Trainer
+from training.transfer import starting_networks
+
+_GIB = 2**30
+
+
+def run_rank(job: Job, rank: int, loader: Loader | None, mailbox: Mailbox, stop: threading.Event) -> None:
+    device = open_device(job, rank)
+    uses_nccl = device.type == "cuda" and not job.plan.simulated  # NCCL refuses two ranks on one card
+    team = Team.join(rank, len(job.plan.ranks), mailbox.meeting_file, device if uses_nccl else None)
+    dtype, numerics = choose_numerics(job.computing, device)
+    kernel_note = agree_on_kernels(job, device, [dtype, *([numerics.half] if numerics.half else [])], team)
+
+    state = State(starting_networks(job.recipe, job.dataset, job.resume)[0], job.recipe, device, dtype)
+    state.take_masters(team)
+    shares, micro_batch = [rank.share for rank in job.plan.ranks], job.plan.ranks[rank].micro_batch
+    trainer = Trainer(state, job.recipe, job.dataset.labels, shares, micro_batch, team, numerics)
+    feed = Feed(job.dataset, job.recipe, shares, loader, team, device)
+
+    with Reporter(job, state, numerics, loader) if loader else nullcontext() as reporter:
+        if reporter:
+            mailbox.post_run_folder(reporter.folder)
+            reporter.begin(kernel_note)
+        _train(job, trainer, feed, team, reporter, stop)
+    feed.finish_transfers()
+    team.leave()
+
+
+def _train(job: Job, trainer: Trainer, feed: Feed, team: Team, reporter: Reporter | None, stop: threading.Event) -> None:
+    state, recipe = trainer.state, job.recipe
+    tick, tick_end, last = 0, 0, False
+    while not last:
+        trainer.step(feed.take())
+        images = state.step * recipe.batch
+        last = bool(team.largest(stop.is_set())) or state.step == recipe.steps
+        if reporter:
+            reporter.advance(images)
+        if images < tick_end and not last:
+            continue
+
+        drifted = repair_drift(state, team)
+        figures = team.gather(_take_figures(trainer, state.pl_mean.device))
+        if reporter:
+            for rank in drifted:
+                reporter.say(f"Warning: {job.name_rank(rank)} had drifted from rank 0, and took its state.")
+            reporter.end_tick(tick, figures, snapshot=last or tick % job.snapshot_ticks == 0)
+        tick, tick_end = tick + 1, images + whole_images(job.tick_kimg)
+    if reporter:
+        reporter.finish()
+
+
+def repair_drift(state: State, team: Team) -> list[int]:
+    """The ranks whose state differed from rank 0's, which all now have."""
+    checksums = team.gather(state.checksum())
+    drifted = [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]
+    if drifted:
+        state.take_masters(team)
+    return drifted
+
+
+def _take_figures(trainer: Trainer, device: torch.device) -> dict[str, Moments]:
+    return {
+        **trainer.statistics.take(),
+        **{f"Timing/{phase}": Moments.of(ms) for phase, ms in trainer.stopwatch.take_milliseconds().items()},
+        "Resources/cpu_mem_gb": Moments.of(psutil.Process().memory_info().rss / _GIB),
+        "Resources/peak_gpu_mem_gb": Moments.of(take_peak_memory(device) / _GIB),
+    }

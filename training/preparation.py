@@ -1,0 +1,131 @@
+"""Turns flags into a job. Whatever can be wrong with them is found here, before anything starts or is written."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from dnnlib.errors import InputError, NoCardError
+from dnnlib.text import counted, printable
+from gpu_planner.cards import Card
+from gpu_planner.discovery import discover
+from gpu_planner.flags import take_request
+from gpu_planner.plan import Plan, make_plan
+from gpu_planner.request import Request
+from gpu_planner.tables import plan_table
+from training.data.dataset import SAMPLE, Dataset, open_dataset
+from training.job import Computing, Job
+from training.pretrained import find_snapshot
+from training.recipe import Recipe, RecipeFlags, make_recipe, upstream_difference
+from training.run_folder import check_outdir, describe_run
+
+_METRICS = (
+    *("fid50k_full", "kid50k_full", "pr50k3_full", "ppl2_wend", "is50k", "fid50k", "kid50k", "pr50k3"),
+    *("ppl_zfull", "ppl_wfull", "ppl_zend", "ppl_wend", "fd_dinov2"),
+)
+
+
+def prepare_job(flags: dict[str, Any]) -> Job:
+    if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise InputError("train.py starts its own process for each card. Run it with python, not torchrun.")
+    request = take_request(flags)
+    flags["batch"] = request.settle_batch(flags["batch"])
+    flags["cfg"] = flags["cfg"] or ("demo" if flags["data"] is None and flags["resolution"] is None else "auto")
+    recipe_flags, computing = _pick(RecipeFlags, flags), _pick(Computing, flags)
+    outdir = Path(os.path.expanduser(flags["outdir"]))
+    check_outdir(outdir)
+    notes = _metric_notes(flags["metrics"])
+
+    dataset = _dataset(flags)
+    if flags["data"] is None:
+        notes.insert(0, "No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT).")
+    transfer = flags["resume"] not in (None, "noresume")
+    recipe = make_recipe(recipe_flags, dataset.resolution, request.stated_count, transfer)
+    if difference := upstream_difference(recipe, recipe_flags, dataset.resolution, request.stated_count):
+        notes.append(difference)
+
+    plan = make_plan(discover(flags["rig"]), request, recipe.batch)
+    cards = _real_cards(plan, flags["rig_device"])
+    _check_precision(computing.precision, recipe, cards)
+    description = describe_run(dataset, recipe, plan.simulated, flags["desc"])
+    resume = find_snapshot(flags["resume"]) if transfer else None
+    if resume:
+        from training.transfer import starting_networks  # only this needs torch in the launcher, and only on the CPU
+
+        notes += [f"Starting from the weights of {resume}.", *starting_networks(recipe, dataset, resume)[1]]
+
+    lines = [_describe_data(dataset), _describe_recipe(recipe), *notes]
+    return Job(
+        recipe=recipe,
+        dataset=dataset,
+        plan=plan,
+        cards=cards,
+        computing=computing,
+        outdir=outdir,
+        description=description,
+        tick_kimg=flags["tick"] or 4,
+        snapshot_ticks=flags["snap"] or (1 if recipe.cfg == "demo" else 50),
+        resume=resume,
+        summary="\n".join([*map(printable, lines), "", plan_table(plan), ""]),
+    )
+
+
+def _pick(kind: Any, flags: dict[str, Any]) -> Any:
+    return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
+
+
+def _dataset(flags: dict[str, Any]) -> Dataset:
+    options = {name: flags[name] for name in ("cond", "mirror", "subset", "seed", "resolution")}
+    if flags["data"] is None:
+        return open_dataset(SAMPLE, rgb=flags["resolution"] is not None, **options)
+    if not flags["data"]:  # an unset shell variable, which would otherwise mean the current folder
+        raise InputError("--data is empty. Give a folder or a zip, or drop the flag to use the sample.")
+    return open_dataset(Path(os.path.expanduser(flags["data"])), **options)
+
+
+def _metric_notes(text: str | None) -> list[str]:
+    names = [name for name in map(str.strip, (text or "").split(",")) if name.lower() not in ("", "none")]
+    if unknown := [name for name in names if name not in _METRICS]:
+        raise InputError(f"--metrics {text}: '{unknown[0]}' is not none or one of {', '.join(_METRICS)}.")
+    return [f"Warning: this release computes no metrics, so {', '.join(names)} will be skipped."] if names else []
+
+
+def _real_cards(plan: Plan, rig_device: str | None) -> tuple[Card, ...]:
+    if not plan.simulated:
+        if rig_device:
+            raise InputError("--rig-device needs --rig.")
+        return tuple(plan.cards)
+    if rig_device != "cuda":
+        return ()
+    cards = make_plan(discover(), Request(), batch=1).cards
+    if not cards:
+        raise NoCardError("--rig-device cuda needs a real card, and none is visible.")
+    return tuple(cards)
+
+
+def _check_precision(precision: str, recipe: Recipe, cards: tuple[Card, ...]) -> None:
+    if precision in ("fp16", "bf16") and not recipe.num_fp16_res:
+        raise InputError(f"--fp32 rules out --precision {precision}. Drop one of them.")
+    for card in cards:
+        if precision == "bf16" and card.capability and card.capability < (8, 0):
+            raise InputError(f"--precision bf16: {card} has no bfloat16, which takes capability 8.0. Use auto or fp16.")
+
+
+def _describe_data(dataset: Dataset) -> str:
+    facts = [
+        counted(len(dataset.names), "image") + (", mirrored" if dataset.mirror else ""),
+        f"{dataset.resolution}x{dataset.resolution} {'grey' if dataset.channels == 1 else 'RGB'}",
+        f"labels of width {dataset.labels.width}" if dataset.labels.width else "no labels",
+    ]
+    return f"Data:   {dataset.archive.path.name}: {', '.join(facts)}"
+
+
+def _describe_recipe(recipe: Recipe) -> str:
+    if not recipe.transforms:
+        augmentation = "no augmentation"
+    elif recipe.ada_target is None:
+        augmentation = f"augmentation at p = {recipe.augment_p:g}"
+    else:
+        augmentation = f"ADA with target {recipe.ada_target:g}"
+    facts = f"batch {recipe.batch}, {recipe.kimg:g} kimg, gamma {recipe.gamma:g}, {augmentation}, seed {recipe.seed}"
+    return f"Recipe: {recipe.cfg}: {facts}"

@@ -1,0 +1,26 @@
+"""Finds the snapshot that `--resume` names."""
+
+import os
+from pathlib import Path
+
+from dnnlib.downloads import local_file
+from dnnlib.errors import InputError
+
+# These weights are under NVIDIA's non-commercial licence.
+_SOURCE = "https://nvlabs-fi-cdn.nvidia.com/stylegan2-ada-pytorch/pretrained/transfer-learning-source-nets/"
+_NAMED = {
+    "ffhq256": "ffhq-res256-mirror-paper256-noaug.pkl",
+    "ffhq512": "ffhq-res512-mirror-stylegan2-noaug.pkl",
+    "ffhq1024": "ffhq-res1024-mirror-stylegan2-noaug.pkl",
+    "celebahq256": "celebahq-res256-mirror-paper256-kimg100000-ada-target0.5.pkl",
+    "lsundog256": "lsundog-res256-paper256-kimg100000-noaug.pkl",
+}
+
+
+def find_snapshot(source: str) -> Path:
+    path = local_file(_SOURCE + _NAMED[source] if source in _NAMED else source)
+    if source == "latest" or (source and os.path.isdir(path)):
+        raise InputError(f"--resume {source}: this release cannot continue a run folder. Name one of its snapshots.")
+    if not os.path.isfile(path):
+        raise InputError(f"--resume {source}: there is no such file, and it is none of {', '.join(_NAMED)}.")
+    return path.absolute()

@@ -1,0 +1,51 @@
+"""The life of one rank's process."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from dnnlib.errors import InputError, ReportedError
+from training.data.loader import Loader
+from training.mailbox import Mailbox
+
+
+def main(mailbox_folder: str, number: str) -> None:
+    mailbox, rank = Mailbox(Path(mailbox_folder)), int(number)
+    try:
+        job = mailbox.job()
+        loader = Loader(job.dataset, job.computing.workers) if rank == 0 else None  # forks, so before any thread
+        threading.Thread(target=_exit_with_launcher, args=(mailbox,), daemon=True).start()
+
+        from training.loop import run_rank  # and torch with it
+
+        # Until here SIGTERM simply ends the process: there is nothing to save.
+        stop = threading.Event()
+        signal.signal(signal.SIGTERM, lambda number, frame: stop.set())
+        run_rank(job, rank, loader, mailbox, stop)
+        if loader:
+            loader.close()
+    except Exception as error:
+        # Posted while the connections are still open, so that it is older than the reports of the peers.
+        mailbox.post_failure(rank, _describe(error), isinstance(error, InputError))
+        sys.stdout.flush()
+        os._exit(1)  # an orderly exit could wait for ever on a collective
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ReportedError):
+        return str(error)
+    if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
+        return "it ran out of memory. A smaller --batch-gpu needs less and gives the same result; so may --nobench 1."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}{f': {error.filename}' if error.filename else ''}."
+    return "\n" + "".join(traceback.format_exception(error)).rstrip()
+
+
+def _exit_with_launcher(mailbox: Mailbox) -> None:
+    os.read(0, 1)
+    shutil.rmtree(mailbox.folder, ignore_errors=True)
+    os._exit(1)

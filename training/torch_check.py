@@ -1,0 +1,47 @@
+"""Makes sure, before launch, that the installed torch can run on the chosen cards.
+
+With the wrong build torch.cuda.is_available() is true, and only the first kernel fails.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from dnnlib.errors import InputError, ReportedError
+from dnnlib.text import first_few
+from gpu_planner.cards import Card
+from gpu_planner.cuda_view import ask_cuda
+from gpu_planner.torch_builds import has_code_for, suitable_build
+from training.environment import visible_devices
+
+# In a child, so that the launcher stays out of CUDA. None of this makes a context.
+_QUESTION = "import json, torch; print(json.dumps([torch.__version__, torch.version.cuda, torch.cuda.get_arch_list()]))"
+
+
+def check_torch(cards: Sequence[Card]) -> None:
+    if not cards:
+        return
+    visible = visible_devices(cards)
+    cuda = ask_cuda(os.environ, visible)
+    if cuda.error:
+        raise InputError(f"CUDA cannot use {first_few(list(map(str, cards)))}: {cuda.error}. See whether nvidia-smi works.")
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": visible}
+    answer = subprocess.run([sys.executable, "-c", _QUESTION], env=environment, capture_output=True, text=True)
+    if answer.returncode:
+        raise ReportedError(f"torch cannot be imported: {(answer.stderr.strip().splitlines() or ['it crashed'])[-1]}")
+    version, cuda_version, architectures = json.loads(answer.stdout.splitlines()[-1])
+
+    capabilities = {card: cuda.cards[card.uuid] for card in cards if card.uuid in cuda.cards}
+    lacking = [card for card, capability in capabilities.items() if not has_code_for(architectures, capability)]
+    if not lacking:
+        return
+    if not cuda_version:
+        problem = "was built without CUDA"
+    elif not architectures:  # the list is empty when CUDA cannot start
+        problem = f"cannot start CUDA {cuda_version} on this driver"
+    else:
+        problem = "has no code for " + first_few(["{} (sm_{}{})".format(card, *capabilities[card]) for card in lacking])
+    build = suitable_build(capabilities.values(), cuda.version)
+    raise InputError(f"torch {version} {problem}. Install a build that suits these cards:\n    {build.install_line}")
