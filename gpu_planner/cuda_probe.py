@@ -35,7 +35,10 @@ def _probe() -> dict[str, Any]:
         return {"uuid": f"GPU-{uuid.UUID(bytes=raw.raw)}", "capability": capability}
 
     if status := driver.cuInit(0):
-        return {"error": f"cuInit failed with CUDA error {status}", "installed": status not in (_NO_DEVICE, _STUB_LIBRARY)}
+        return {
+            "error": f"cuInit failed with CUDA error {status}",
+            "installed": status not in (_NO_DEVICE, _STUB_LIBRARY),
+        }
     try:
         cards = [describe(integer("cuDeviceGet", ordinal)) for ordinal in range(integer("cuDeviceGetCount"))]
         return {"cards": cards, "version": integer("cuDriverGetVersion")}

@@ -40,7 +40,13 @@ def plan_json(plan: Plan) -> str:
         for number, rank in enumerate(plan.ranks)
     ]
     skipped = [{**_identity(card), "reason": reason} for card, reason in plan.skipped]
-    document = {"batch": plan.batch, "simulated": plan.simulated, "ranks": ranks, "skipped": skipped, "notes": plan.notes}
+    document = {
+        "batch": plan.batch,
+        "simulated": plan.simulated,
+        "ranks": ranks,
+        "skipped": skipped,
+        "notes": plan.notes,
+    }
     return json.dumps(document, indent=2)
 
 

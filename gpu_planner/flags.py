@@ -12,7 +12,9 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 BATCH_RANGE = click.IntRange(1, MAX_BATCH)
 
 rig_option = click.option(
-    "--rig", metavar="SPEC", help="Stand-in cards: p40,7xp100 or 2x24gb,16gb, a JSON file, or `nvidia-smi -q -x` output."
+    "--rig",
+    metavar="SPEC",
+    help="Stand-in cards: p40,7xp100 or 2x24gb,16gb, a JSON file, or `nvidia-smi -q -x` output.",
 )
 
 _OPTIONS = (
@@ -23,7 +25,10 @@ _OPTIONS = (
         help="auto (every free card; the default), all, a count (3), card numbers (4,5 or 2,) or UUIDs (GPU-3f2a).",
     ),
     click.option(
-        "--master-gpu", default="auto", metavar="CARD", help="Rank 0: auto (most memory; the default), a number or a UUID."
+        "--master-gpu",
+        default="auto",
+        metavar="CARD",
+        help="Rank 0: auto (most memory; the default), a number or a UUID.",
     ),
     click.option(
         "--balance",
@@ -32,7 +37,9 @@ _OPTIONS = (
         help="Share the batch in proportion to memory (the default), or equally.",
     ),
     click.option("--batch-split", metavar="N,N,...", help="Shares by hand, in rank order. Implies --batch."),
-    click.option("--batch-gpu", type=BATCH_RANGE, metavar="N", help="Work in turns of at most N samples, to save memory."),
+    click.option(
+        "--batch-gpu", type=BATCH_RANGE, metavar="N", help="Work in turns of at most N samples, to save memory."
+    ),
     rig_option,
 )
 

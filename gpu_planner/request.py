@@ -49,7 +49,9 @@ def parse_gpus(text: str) -> Choice:
         return "all"
     names = [_card_name(entry) for entry in text.strip().removesuffix(",").split(",")]
     if None in names:
-        raise InputError(f"--gpus {text}: expected auto, all, a count (3), card numbers (4,5 or 2,) or UUIDs (GPU-3f2a).")
+        raise InputError(
+            f"--gpus {text}: expected auto, all, a count (3), card numbers (4,5 or 2,) or UUIDs (GPU-3f2a)."
+        )
     if "," not in text and isinstance(names[0], int):
         if names[0] == 0:
             raise InputError("--gpus 0: a lone number counts cards. For card 0 add a comma: --gpus 0,")

@@ -53,7 +53,9 @@ def _available(inventory: Inventory, request: Request, master: Card | None) -> l
     eligible = [card for card in visible if not (card.problem if request.gpus == "all" else card.obstacle)]
     chosen = ([master] if master else []) + best_first([card for card in eligible if card != master])
     if len(chosen) < (count or 1):
-        reasons = first_few([f"{card} is {card.obstacle}" for card in visible if card not in chosen], _CARDS_IN_A_MESSAGE)
+        reasons = first_few(
+            [f"{card} is {card.obstacle}" for card in visible if card not in chosen], _CARDS_IN_A_MESSAGE
+        )
         shortage = f"--gpus {count}: only {len(chosen)} free" if chosen else "No card is free"
         busy = any(card.obstacle and not card.problem for card in visible)
         raise NoCardError(f"{shortage}: {reasons}.{' To use a busy card anyway, name it in --gpus.' if busy else ''}")

@@ -22,7 +22,9 @@ class Build:
 
 
 # A wheelhouse or mirror that pip is set up with comes first. PyPI's own wheel, last, is a CUDA download.
-CPU = Build("cpu", (("torch==2.13.0+cpu",), ("torch==2.13.0", "--index-url", f"{_PYTORCH_INDEX}/cpu"), ("torch==2.13.0",)))
+CPU = Build(
+    "cpu", (("torch==2.13.0+cpu",), ("torch==2.13.0", "--index-url", f"{_PYTORCH_INDEX}/cpu"), ("torch==2.13.0",))
+)
 # The last builds with code for Pascal and Volta: 2.14.1 on PyTorch's index, 2.7.1 on PyPI.
 _CUDA_126 = Build("cu126", (("torch==2.14.1+cu126", "--index-url", f"{_PYTORCH_INDEX}/cu126"), ("torch==2.7.1",)))
 _CUDA_128 = Build("cu128", (("torch==2.9.1",),))

@@ -1,4 +1,4 @@
-"""The ranks of a run, and what they do together. A team of one does all of it without torch.distributed."""
+"""The ranks of a run, and what they do together. `Team()` is a rank on its own, which needs no torch.distributed."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,36 +19,34 @@ class Team:
     @classmethod
     def join(cls, rank: int, size: int, meeting_file: Path, nccl_device: torch.device | None) -> "Team":
         """Meet through a file, so that runs on one machine cannot clash over a port."""
-        if size == 1:
-            return cls()
         store = dist.FileStore(str(meeting_file), size)
         backend = "nccl" if nccl_device else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=nccl_device)
         return cls(rank, size, dist.new_group(backend="gloo"))
 
     def leave(self) -> None:
-        if self.size > 1:
+        if self._host is not None:
             dist.barrier(self._host)
             dist.destroy_process_group()
 
     def sum_(self, tensor: Tensor) -> None:
-        if self.size > 1:
+        if self._host is not None:
             dist.all_reduce(tensor)
 
     def copy_from_master_(self, tensor: Tensor) -> None:
-        if self.size > 1:
+        if self._host is not None:
             dist.broadcast(tensor, src=0)
 
     def largest(self, value: int) -> int:
         values = torch.tensor([value])
-        if self.size > 1:
+        if self._host is not None:
             dist.all_reduce(values, dist.ReduceOp.MAX, self._host)
         return int(values)
 
     def gather(self, value: _T) -> list[_T]:
         """Every rank gets every rank's value, which must hold no tensor on a card."""
         values = [value] * self.size
-        if self.size > 1:
+        if self._host is not None:
             dist.all_gather_object(values, value, self._host)
         return values
 

@@ -27,7 +27,9 @@ class _SnapshotPickler(pickle.Pickler):
         state = {
             **vars(value),
             "training": False,
-            "_parameters": {name: nn.Parameter(_own_copy(p), False) for name, p in value.named_parameters(recurse=False)},
+            "_parameters": {
+                name: nn.Parameter(_own_copy(p), False) for name, p in value.named_parameters(recurse=False)
+            },
             "_buffers": {name: _own_copy(buffer) for name, buffer in value.named_buffers(recurse=False)},
             "_init_args": (),
             "_init_kwargs": getattr(value, "init_kwargs", {}),

@@ -29,7 +29,7 @@ class StoredModule:
                 yield from child.named_modules(f"{name}.{key}" if name else key)
 
     def tensors(self) -> dict[str, Tensor]:
-        """As in a state_dict. Frozen layers keep their weights among the buffers, so the two kinds are not told apart."""
+        """As in a state_dict. Frozen layers keep their weights among the buffers, so the two count alike."""
         return {
             f"{path}.{name}".lstrip("."): tensor
             for path, module in self.named_modules()

@@ -47,7 +47,7 @@ class CutDiscriminator:
     def backward_r1(
         self, pixels: Images, augment: Callable[[Tensor, Samples], Tensor], labels: Labels, scale: float
     ) -> tuple[Tensor, Tensor]:
-        """For the squared gradient of the summed logits by each sample's pixels. Returns the logits and that penalty."""
+        """For the squared gradient of the summed logits by each sample's pixels. Returns logits and penalties."""
         results = [self._r1(bundle, pixels, augment, labels, scale) for bundle in self._schedule.bundles]
         return torch.cat([logits for logits, _ in results]), torch.cat([penalties for _, penalties in results])
 

@@ -33,7 +33,9 @@ def _check_card(ordinal: int, card: Card, stand_in: Card | None) -> None:
     if f"GPU-{properties.uuid}" != card.uuid:
         raise ReportedError(f"CUDA gave it GPU-{properties.uuid}, not {card.uuid}.")
     if stand_in:
-        torch.cuda.set_per_process_memory_fraction(min(1.0, stand_in.memory_mib * 2**20 / properties.total_memory), ordinal)
+        torch.cuda.set_per_process_memory_fraction(
+            min(1.0, stand_in.memory_mib * 2**20 / properties.total_memory), ordinal
+        )
 
 
 def choose_numerics(computing: Computing, device: torch.device) -> tuple[torch.dtype, Numerics]:

@@ -44,7 +44,9 @@ class Draws:
         coarse, fine = self.host_uniform(name, 2).T
         return ((coarse + (fine - 0.5) * 2.0**-23) * limit).astype(np.int64)
 
-    def _draw(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, normal: bool) -> Tensor:
+    def _draw(
+        self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype, normal: bool
+    ) -> Tensor:
         key = Key(self.seed, self.step, zlib.crc32(f"{self.phase}/{name}".encode()))
         values = keyed_random(key, index_tensor(self.samples, device), math.prod(shape), dtype, normal=normal)
         return values.view(len(self.samples), *shape)

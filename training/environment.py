@@ -22,6 +22,8 @@ def rank_environment(cards: Sequence[Card], ranks: int, inherited: Mapping[str, 
     defaults = {
         "OMP_NUM_THREADS": str(threads),
         "OPENBLAS_NUM_THREADS": "1",  # NumPy only multiplies 3x3 matrices here
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",  # else Gloo listens where the host name points
+        "GLOO_SOCKET_IFNAME": "lo"
+        if sys.platform == "linux"
+        else "lo0",  # else Gloo listens where the host name points
     }
     return {**defaults, **inherited, "CUDA_VISIBLE_DEVICES": visible_devices(cards)}

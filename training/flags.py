@@ -62,7 +62,9 @@ _FLAGS = (
     _flag("--ema-kimg", _NOT_NEGATIVE, "The half-life of G_ema."),
     _flag("--fp32", bool, "Train without mixed precision and its clamps."),
     # Computing
-    _flag("--precision", ("auto", "fp16", "bf16", "fp32", "fp64"), "auto is fp16 on a card and fp32 on the CPU.", "auto"),
+    _flag(
+        "--precision", ("auto", "fp16", "bf16", "fp32", "fp64"), "auto is fp16 on a card and fp32 on the CPU.", "auto"
+    ),
     _flag("--kernels", ("auto", "on", "off"), "auto falls back to plain PyTorch where on would fail.", "auto"),
     _flag("--nhwc", bool, "Keep 16-bit activations channels-last."),
     _flag("--nobench", bool, "Turn off cuDNN's autotuning, which saves memory."),

@@ -58,7 +58,7 @@ def launch(job: Job) -> int:
         if any(statuses):
             _end(ranks)
             raise _explain(job, mailbox, statuses)
-    return 0
+        return 128 + signal.SIGTERM if mailbox.was_stopped() else 0
 
 
 def _start(mailbox: Mailbox, rank: int, environment: dict[str, str]) -> _Process:
@@ -99,7 +99,11 @@ def _explain(job: Job, mailbox: Mailbox, statuses: list[int | None]) -> Reported
         error = ReportedError(f"{job.name_rank(silent[0][0])} {_fate(silent[0][1])}")
     else:
         rank, failure = min(failures.items(), key=lambda item: item[1].time)
-        error = InputError(failure.text) if failure.bad_input else ReportedError(f"{job.name_rank(rank)} failed: {failure.text}")
+        error = (
+            InputError(failure.text)
+            if failure.bad_input
+            else ReportedError(f"{job.name_rank(rank)} failed: {failure.text}")
+        )
     if folder := mailbox.run_folder():
         with suppress(OSError), (folder / LOG_NAME).open("a", encoding="utf-8") as log:
             print(f"Error: {printable_lines(str(error))}", file=log)

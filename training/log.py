@@ -41,7 +41,9 @@ class Log:
     def advance(self, images: int) -> None:
         task = self._bar.tasks[0]
         estimate = "" if task.time_remaining is None else f", about {duration(task.time_remaining)} left"
-        self._bar.update(task.id, completed=images, description=f"{images / 1000:.1f} of {self._total / 1000:.1f} kimg{estimate}")
+        self._bar.update(
+            task.id, completed=images, description=f"{images / 1000:.1f} of {self._total / 1000:.1f} kimg{estimate}"
+        )
 
     def close(self) -> None:
         if not self._bar.disable:

@@ -25,7 +25,8 @@ _GIB = 2**30
 def run_rank(job: Job, rank: int, loader: Loader | None, mailbox: Mailbox, stop: threading.Event) -> None:
     device = open_device(job, rank)
     uses_nccl = device.type == "cuda" and not job.plan.simulated  # NCCL refuses two ranks on one card
-    team = Team.join(rank, len(job.plan.ranks), mailbox.meeting_file, device if uses_nccl else None)
+    size = len(job.plan.ranks)
+    team = Team.join(rank, size, mailbox.meeting_file, device if uses_nccl else None) if size > 1 else Team()
     dtype, numerics = choose_numerics(job.computing, device)
     kernel_note = agree_on_kernels(job, device, [dtype, *([numerics.half] if numerics.half else [])], team)
 
@@ -44,7 +45,9 @@ def run_rank(job: Job, rank: int, loader: Loader | None, mailbox: Mailbox, stop:
     team.leave()
 
 
-def _train(job: Job, trainer: Trainer, feed: Feed, team: Team, reporter: Reporter | None, stop: threading.Event) -> None:
+def _train(
+    job: Job, trainer: Trainer, feed: Feed, team: Team, reporter: Reporter | None, stop: threading.Event
+) -> None:
     state, recipe = trainer.state, job.recipe
     tick, tick_end, last = 0, 0, False
     while not last:

@@ -39,7 +39,13 @@ class Losses:
         self, state: State, recipe: Recipe, labels: LabelTable, schedule: Schedule, team: Team, numerics: Numerics
     ) -> None:
         self.statistics = Statistics()
-        self._state, self._recipe, self._labels, self._schedule, self._numerics = state, recipe, labels, schedule, numerics
+        self._state, self._recipe, self._labels, self._schedule, self._numerics = (
+            state,
+            recipe,
+            labels,
+            schedule,
+            numerics,
+        )
         self._cut = CutDiscriminator(state.D, schedule, team, numerics)
 
     def g_main(self, reals: Reals, sums: Sums, scale: float) -> None:
@@ -117,7 +123,9 @@ class Losses:
 
     def _synthesise(self, ws: Tensor, draws: Draws) -> Tensor:
         return self._state.G.synthesis.draw(
-            ws, lambda layer, place: draws.normal(f"noise{place}", 1, layer.resolution, layer.resolution), self._numerics
+            ws,
+            lambda layer, place: draws.normal(f"noise{place}", 1, layer.resolution, layer.resolution),
+            self._numerics,
         )
 
     def _augment(self, phase: str, images: Tensor, samples: Samples) -> Tensor:

@@ -37,6 +37,13 @@ class Mailbox:
     def run_folder(self) -> Path | None:
         return self._read("run-folder") if (self.folder / "run-folder").exists() else None
 
+    def post_stop(self) -> None:
+        """A rank was told to stop, perhaps not by the launcher."""
+        self._post("stop", None)
+
+    def was_stopped(self) -> bool:
+        return (self.folder / "stop").exists()
+
     def post_failure(self, rank: int, text: str, bad_input: bool) -> None:
         self._post(f"failure-{rank}", Failure(text, bad_input, time.monotonic()))
 

@@ -26,6 +26,8 @@ def main(mailbox_folder: str, number: str) -> None:
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda number, frame: stop.set())
         run_rank(job, rank, loader, mailbox, stop)
+        if stop.is_set():
+            mailbox.post_stop()
         if loader:
             loader.close()
     except Exception as error:

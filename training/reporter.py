@@ -33,7 +33,10 @@ class Reporter:
         self._log = Log(self.folder / LOG_NAME, job.summary, job.recipe.steps * job.recipe.batch, job.plan.simulated)
         self.say, self.advance = self._log.say, self._log.advance
         self._board = _tensorboard(self.folder)
-        for name, text in (("plan", plan_json(job.plan)), ("training_options", json.dumps(job.training_options, indent=2))):
+        for name, text in (
+            ("plan", plan_json(job.plan)),
+            ("training_options", json.dumps(job.training_options, indent=2)),
+        ):
             with atomic_write(self.folder / f"{name}.json") as file:
                 file.write(f"{text}\n".encode())
         self._grid.save(reals, self.folder / "reals.png")
@@ -90,7 +93,9 @@ class Reporter:
         self._maintenance = self._tick_started - maintenance_started
 
     def _tick_line(self, figures: dict[str, float], ranks: list[dict[str, Moments]]) -> str:
-        cpu, gpu = (max(rank[f"Resources/{name}"].total for rank in ranks) for name in ("cpu_mem_gb", "peak_gpu_mem_gb"))
+        cpu, gpu = (
+            max(rank[f"Resources/{name}"].total for rank in ranks) for name in ("cpu_mem_gb", "peak_gpu_mem_gb")
+        )
         return (
             f"tick {figures['Progress/tick']}  kimg {figures['Progress/kimg']:.1f}  "
             f"time {duration(figures['Timing/total_sec'])}  sec/tick {figures['Timing/sec_per_tick']:.1f}  "

@@ -52,7 +52,10 @@ class Trainer:
         self._scale = 2.0 ** -round(math.log2(micro_batch))
         phases = (
             (1, Phase("Gmain", 1, recipe.batch, state.g_optimiser, losses.g_main)),
-            (recipe.pl_weight, Phase("Greg", G_REG_INTERVAL, schedule.path_length_batch, state.g_optimiser, losses.g_reg)),
+            (
+                recipe.pl_weight,
+                Phase("Greg", G_REG_INTERVAL, schedule.path_length_batch, state.g_optimiser, losses.g_reg),
+            ),
             (1, Phase("Dmain", 1, recipe.batch, state.d_optimiser, losses.d_main)),
             (recipe.gamma, Phase("Dreg", D_REG_INTERVAL, recipe.batch, state.d_optimiser, losses.d_reg)),
         )

@@ -26,7 +26,9 @@ def check_torch(cards: Sequence[Card]) -> None:
     visible = visible_devices(cards)
     cuda = ask_cuda(os.environ, visible)
     if cuda.error:
-        raise InputError(f"CUDA cannot use {first_few(list(map(str, cards)))}: {cuda.error}. See whether nvidia-smi works.")
+        raise InputError(
+            f"CUDA cannot use {first_few(list(map(str, cards)))}: {cuda.error}. See whether nvidia-smi works."
+        )
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": visible}
     answer = subprocess.run([sys.executable, "-c", _QUESTION], env=environment, capture_output=True, text=True)
     if answer.returncode:

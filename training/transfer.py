@@ -38,11 +38,15 @@ def starting_networks(recipe: Recipe, dataset: Dataset, snapshot: Path | None) -
         fresh += [f"{name}.{key}" for key in outcome.missing_keys]
         unused += [f"{name}.{key}" for key in outcome.unexpected_keys]
     kinds = ((fresh, "that the snapshot lacks will start afresh"), (unused, "of the snapshot will not be used"))
-    return networks, [f"Warning: {counted(len(keys), 'tensor')} {fate}: {first_few(keys)}." for keys, fate in kinds if keys]
+    return networks, [
+        f"Warning: {counted(len(keys), 'tensor')} {fate}: {first_few(keys)}." for keys, fate in kinds if keys
+    ]
 
 
 def _advice(stored: nn.Module, ours: nn.Module) -> str:
     theirs, here = vars(stored)["init_kwargs"], vars(ours)["init_kwargs"]
     flags = " ".join(f"{flag} {theirs[key]}" for key, flag in _FLAGS.items())
-    fixed = [f"{words} {theirs[key]} (here {here[key]})" for key, words in _FIXED.items() if theirs.get(key) != here.get(key)]
+    fixed = [
+        f"{words} {theirs[key]} (here {here[key]})" for key, words in _FIXED.items() if theirs.get(key) != here.get(key)
+    ]
     return f"The snapshot has {', '.join([*fixed, f'the sizes of {flags}'])}."

@@ -9,7 +9,12 @@ from torch import Tensor
 from dnnlib.errors import ReportedError
 
 THREADS = 256  # in every CUDA block
-SCALAR_NAMES = {torch.float16: "Float16", torch.bfloat16: "BFloat16", torch.float32: "Float32", torch.float64: "Float64"}
+SCALAR_NAMES = {
+    torch.float16: "Float16",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "Float32",
+    torch.float64: "Float64",
+}
 
 # The kernels index in 32 bits: 64-bit division is a slow subroutine on a GPU.
 _MAX_ELEMENTS = 2**31 - 1

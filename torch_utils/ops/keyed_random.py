@@ -37,7 +37,9 @@ def keyed_random(key: Key, samples: Tensor, columns: int, dtype: torch.dtype, *,
 
 
 def _plain(key: Key, samples: Tensor, columns: int, dtype: torch.dtype, normal: bool) -> Tensor:
-    c0, c1 = torch.broadcast_tensors(torch.arange(divide_up(columns, 4), device=samples.device), samples[:, None] & _WORD)
+    c0, c1 = torch.broadcast_tensors(
+        torch.arange(divide_up(columns, 4), device=samples.device), samples[:, None] & _WORD
+    )
     c2, c3 = torch.full_like(c0, key.step & _WORD), torch.full_like(c0, key.stream & _WORD)
     key0, key1 = key.seed & _WORD, key.seed >> 32 & _WORD
     for _ in range(10):

@@ -48,7 +48,9 @@ def _pattern(shape: tuple[int, ...], salt: int) -> Tensor:
     return (torch.randint(-32, 32, shape, generator=torch.Generator().manual_seed(salt), device=_CPU) + 0.5) / 16
 
 
-def _bias_act(shape: tuple[int, ...], layout: torch.memory_format, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+def _bias_act(
+    shape: tuple[int, ...], layout: torch.memory_format, device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
     x, by_y = (_pattern(shape, salt).to(device, dtype, memory_format=layout) for salt in (1, 2))
     bias = (_pattern(shape[1:2], 3) / 2).to(device, dtype)  # no sum lands on zero or on the clamp
     y = bias_act(x.requires_grad_(), bias, Activation(0.2, 1.5, 2.25))

@@ -26,7 +26,9 @@ class _Filter(NamedTuple):
         return _Filter(self.taps[::-1], self.down, self.up, len(self.taps) - 1 - self.before)
 
 
-def upfirdn2d(x: Tensor, taps: tuple[float, ...], *, up: int = 1, down: int = 1, pad: tuple[int, int] = (0, 0)) -> Tensor:
+def upfirdn2d(
+    x: Tensor, taps: tuple[float, ...], *, up: int = 1, down: int = 1, pad: tuple[int, int] = (0, 0)
+) -> Tensor:
     """Resample an [N, C, H, W] tensor. Differentiable to any order.
 
     Along each axis: put `up - 1` zeros after each pixel, pad (negative numbers crop), correlate with `taps`,

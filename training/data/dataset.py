@@ -66,7 +66,9 @@ def open_dataset(
     rgb: bool = False,
 ) -> Dataset:
     if resolution is not None and not _is_trainable(resolution):
-        raise InputError(f"--resolution {resolution}: expected a power of two from {MIN_RESOLUTION} to {MAX_RESOLUTION}.")
+        raise InputError(
+            f"--resolution {resolution}: expected a power of two from {MIN_RESOLUTION} to {MAX_RESOLUTION}."
+        )
     with _naming(path):
         if not os.path.exists(path):
             raise InputError("there is no such file or folder")

@@ -19,7 +19,13 @@ class Feed:
     """Rank 0 has the loader. All ranks must take the same number of batches."""
 
     def __init__(
-        self, dataset: Dataset, recipe: Recipe, shares: Sequence[int], loader: Loader | None, team: Team, device: torch.device
+        self,
+        dataset: Dataset,
+        recipe: Recipe,
+        shares: Sequence[int],
+        loader: Loader | None,
+        team: Team,
+        device: torch.device,
     ) -> None:
         self._shares, self._team, self._device = list(shares), team, device
         self._shape = shares[team.rank], dataset.channels, dataset.resolution, dataset.resolution

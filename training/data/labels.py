@@ -45,7 +45,9 @@ def parse_labels(data: bytes, names: Sequence[str]) -> LabelTable:
     entries = document.get("labels") if isinstance(document, dict) else None
     if entries is None:
         raise InputError("dataset.json lists no labels")
-    if not isinstance(entries, list) or not all(isinstance(e, list) and len(e) == 2 and isinstance(e[0], str) for e in entries):
+    if not isinstance(entries, list) or not all(
+        isinstance(e, list) and len(e) == 2 and isinstance(e[0], str) for e in entries
+    ):
         raise InputError('"labels" in dataset.json must be a list of [file name, label] pairs')
     listed: dict[str, Any] = {}
     for name, label in entries:

@@ -1,4 +1,4 @@
-"""The one pool of processes that decode images. Rank 0 starts it before importing torch, so no worker can touch a card."""
+"""The one pool of processes that decode images. Rank 0 forks it before importing torch: no worker can touch a card."""
 
 import collections
 import multiprocessing

@@ -17,7 +17,13 @@ class DiscriminatorBlock(nn.Module):
     """Its layers are registered in the order in which Freeze-D counts them."""
 
     def __init__(
-        self, side: int, widths: dict[int, int], img_channels: int, architecture: str, clamp: float | None, use_fp16: bool
+        self,
+        side: int,
+        widths: dict[int, int],
+        img_channels: int,
+        architecture: str,
+        clamp: float | None,
+        use_fp16: bool,
     ) -> None:
         super().__init__()
         self.architecture, self.use_fp16, self.is_first = architecture, use_fp16, side == max(widths)
@@ -91,7 +97,9 @@ class Discriminator(nn.Module):
         self.block_resolutions = sorted(set(widths) - {4}, reverse=True)
         for side in self.block_resolutions:
             use_fp16 = may_use_fp16(side, img_resolution, num_fp16_res)
-            self.add_module(f"b{side}", DiscriminatorBlock(side, widths, img_channels, architecture, conv_clamp, use_fp16))
+            self.add_module(
+                f"b{side}", DiscriminatorBlock(side, widths, img_channels, architecture, conv_clamp, use_fp16)
+            )
         if c_dim:
             self.mapping = Mapping(0, c_dim, widths[4], None, mapping_layers, mapping_rate)
         self.b4 = Head(widths[4], c_dim > 0, group_size, conv_clamp)

@@ -29,7 +29,9 @@ class SynthesisBlock(nn.Module):
         self.conv1 = StyledConv(widths[side], widths[side], w_dim, side, conv_clamp, up=False)
         self.torgb = ToRGB(widths[side], img_channels, w_dim, conv_clamp)
 
-    def forward(self, x: Tensor, image: Tensor | None, ws: Sequence[Tensor], noise: NoiseSource) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, image: Tensor | None, ws: Sequence[Tensor], noise: NoiseSource
+    ) -> tuple[Tensor, Tensor]:
         place = 2 * (self.resolution.bit_length() - 3)  # of conv1's w
         if self.resolution > 4:
             x = self.conv0(x, ws[place - 1], noise(self.conv0, place - 1))

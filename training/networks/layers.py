@@ -29,7 +29,9 @@ def _leaky(clamp: float | None = None, gain: float = 1.0) -> Activation:
 
 
 class Dense(nn.Module):
-    def __init__(self, inputs: int, outputs: int, *, activate: bool = False, rate: float = 1.0, bias: float = 0.0) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, *, activate: bool = False, rate: float = 1.0, bias: float = 0.0
+    ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs) / rate)
         self.bias = nn.Parameter(torch.full([outputs], bias))

@@ -46,5 +46,7 @@ class Mapping(nn.Module):
 
 def _checked(name: str, value: Tensor | None, width: int) -> Tensor:
     if value is None or value.shape[1:] != (width,):
-        raise ValueError(f"{name} must have the shape [N, {width}], not {value if value is None else list(value.shape)}.")
+        raise ValueError(
+            f"{name} must have the shape [N, {width}], not {value if value is None else list(value.shape)}."
+        )
     return value

@@ -48,7 +48,9 @@ def _generator(stored: StoredModule) -> nn.Module:
 
 def _discriminator(stored: StoredModule) -> nn.Module:
     resolution = stored["img_resolution"]
-    widths = {side: len(stored[f"b{side}"]["conv0" if side > 4 else "conv"]["weight"]) for side in block_sides(resolution)}
+    widths = {
+        side: len(stored[f"b{side}"]["conv0" if side > 4 else "conv"]["weight"]) for side in block_sides(resolution)
+    }
     options = {
         **{name: stored[name] for name in ("c_dim", "img_resolution", "img_channels")},
         **_width_options(widths),
@@ -93,9 +95,15 @@ def _filled(network_class: Callable[..., nn.Module], options: dict[str, Any], st
     with torch.device("meta"):
         network = network_class(**options)
     tensors, wanted = stored.tensors(), network.state_dict()
-    odd = sorted(tensors.keys() ^ wanted.keys()) or [name for name in wanted if tensors[name].shape != wanted[name].shape]
-    odd = odd or [n for n in wanted if n.endswith("resample_filter") and not tensors[n].float().cpu().allclose(blur_filter())]
-    odd += [name for name, m in stored.named_modules() if "activation" in m and m["activation"] not in ("lrelu", "linear")]
+    odd = sorted(tensors.keys() ^ wanted.keys()) or [
+        name for name in wanted if tensors[name].shape != wanted[name].shape
+    ]
+    odd = odd or [
+        n for n in wanted if n.endswith("resample_filter") and not tensors[n].float().cpu().allclose(blur_filter())
+    ]
+    odd += [
+        name for name, m in stored.named_modules() if "activation" in m and m["activation"] not in ("lrelu", "linear")
+    ]
     if odd:
         raise InputError(f"its {stored.class_name} is not a standard StyleGAN2 one; it differs in {first_few(odd)}")
     network.load_state_dict({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, assign=True)
