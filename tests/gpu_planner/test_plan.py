@@ -1,0 +1,128 @@
+import json
+from fractions import Fraction
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dnnlib.errors import InputError, NoCardError
+from gpu_planner.catalogue import stand_in_uuid
+from gpu_planner.discovery import discover
+from gpu_planner.documents import plan_json
+from gpu_planner.flags import take_request
+from gpu_planner.plan import make_plan
+from gpu_planner.shares import apportion, apportion_at_least_one
+
+DEFAULTS = {"gpus": "auto", "master_gpu": "auto", "balance": "vram", "batch_split": None, "batch_gpu": None}
+
+
+def plan(rig, batch=32, visible=None, **flags):
+    request = take_request(DEFAULTS | flags)
+    inventory = discover(str(rig), {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
+    return json.loads(plan_json(make_plan(inventory, request, request.settle_batch(batch))))
+
+
+def shares(document):
+    """(nvidia-smi's index, share), in rank order."""
+    return [(rank["index"], rank["batch"]) for rank in document["ranks"]]
+
+
+@pytest.fixture
+def rig(tmp_path):
+    def write(*cards):
+        (tmp_path / "rig.json").write_text(
+            json.dumps({"cards": [{"name": "Card", "memory_mib": 16384} | c for c in cards]})
+        )
+        return tmp_path / "rig.json"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "expected"),
+    [
+        ("3xp100,p40,4xp100", {}, [(3, 5), (0, 4), (1, 4), (2, 4), (4, 4), (5, 4), (6, 4), (7, 3)]),
+        ("p40,2xp100", {}, [(0, 14), (1, 9), (2, 9)]),
+        ("rtx2000e,2xrtx3090", {"gpus": "all"}, [(1, 12), (0, 8), (2, 12)]),
+        ("rtx2000e,2xrtx3090", {"gpus": "2"}, [(1, 16), (2, 16)]),
+        ("2xp100,p40", {"balance": "even"}, [(2, 11), (0, 11), (1, 10)]),
+        ("2xp100,p40", {"master_gpu": "1"}, [(1, 9), (0, 9), (2, 14)]),
+        ("p100,2xp40", {"gpus": "2", "master_gpu": "0"}, [(0, 13), (1, 19)]),
+        ("2xp100,p40", {"batch_split": "1,26,5", "batch": None}, [(2, 1), (0, 26), (1, 5)]),
+        ("8xp100", {"gpus": "5, 4"}, [(4, 16), (5, 16)]),
+        ("8xp100", {"gpus": "2,"}, [(2, 32)]),
+        ("8xp100", {"gpus": stand_in_uuid(6)[:9].lower()}, [(6, 32)]),
+        ("8xp100", {"gpus": "2,3", "visible": "4,5,6,7"}, [(6, 16), (7, 16)]),
+        ("8xp100", {"gpus": "3", "visible": "4,5,6,7", "master_gpu": "3"}, [(7, 11), (4, 11), (5, 10)]),
+        ("80gb,2x1gb", {"batch": 4}, [(0, 2), (1, 1), (2, 1)]),
+        ("p100-12,p100,p40", {"batch": 2}, [(2, 1), (1, 1)]),
+        ("p100-12,p100,p40", {"batch": 1, "master_gpu": "0"}, [(0, 1)]),
+        ("p40", {"visible": ""}, [(None, 32)]),
+    ],
+)
+def test_cards_and_shares(spec, options, expected):
+    assert shares(plan(spec, **options)) == expected
+
+
+def test_the_document_has_the_promised_keys():
+    document = plan("p100,p40,p100", visible="1,2", batch_gpu=16)
+    assert (document["batch"], document["simulated"]) == (32, True)
+    master = {"rank": 0, "index": 1, "position": 0, "uuid": stand_in_uuid(1), "name": "Tesla P40", "memory_mib": 24576}
+    assert document["ranks"][0] == master | {"batch": 19, "micro_batch": 16}
+    assert document["ranks"][1]["micro_batch"] == 13
+    assert [(card["index"], card["reason"]) for card in document["skipped"]] == [(0, "hidden by CUDA_VISIBLE_DEVICES")]
+
+
+def test_busy_cards_are_skipped_with_the_reason_unless_named(rig):
+    path = rig({"used_mib": 15462}, {"utilization": 51}, {"used_mib": 8192, "utilization": 50})
+    assert [card["reason"] for card in plan(path)["skipped"]] == ["busy: 15.1 of 16 GiB in use", "busy: 51% load"]
+    named = plan(path, gpus="1,")
+    assert shares(named) == [(1, 32)] and "Warning: card 1 (Card) is busy: 51% load." in named["notes"]
+    with pytest.raises(NoCardError, match="only 1 free"):
+        plan(path, gpus="2")
+
+
+def test_ties_go_to_whole_gib_free_and_a_count_to_the_least_load(rig):
+    assert shares(plan(rig({"used_mib": 2000}, {"used_mib": 900}, {"used_mib": 100})))[0][0] == 1
+    assert shares(plan(rig({"utilization": 30}, {"utilization": 10}, {"utilization": 20}), gpus="1")) == [(1, 32)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"master_gpu": "3"}, "no card 3. Visible: 0 Tesla P100-PCIE-16GB (16 GiB), 1 Tesla P40 (24 GiB)."),
+        ({"master_gpu": "best"}, "expected auto"),
+        ({"master_gpu": "1", "gpus": "0,"}, "leaves out"),
+        ({"gpus": "0"}, "--gpus 0,"),
+        ({"gpus": "3"}, "needs 3 cards"),
+        ({"gpus": "-1"}, "expected auto, all"),
+        ({"gpus": "0,,1"}, "expected auto, all"),
+        ({"gpus": "²"}, "expected auto, all"),
+        ({"gpus": f"0,{stand_in_uuid(0)}"}, "twice"),
+        ({"gpus": "1,", "visible": "1"}, "by position in CUDA_VISIBLE_DEVICES: 0 Tesla P40"),
+        ({"gpus": "1", "visible": "-1"}, "hides every card"),
+        ({"visible": "0,0"}, "twice"),
+        ({"visible": "7"}, "'7' names no card"),
+        ({"visible": "MIG-1234"}, "MIG"),
+        ({"batch_split": "16,15"}, "sums to 31, but --batch is 32"),
+        ({"batch_split": "32,0"}, "at least 1"),
+        ({"batch_split": "10,10,12"}, "has 3 shares"),
+        ({"batch_split": "16,16", "visible": ""}, "the CPU"),
+    ],
+)
+def test_a_wrong_request_names_its_fault(options, message):
+    with pytest.raises(InputError) as caught:
+        plan("p100,p40", **options)
+    assert message in str(caught.value)
+
+
+@given(weights=st.lists(st.integers(1, 100_000), min_size=1, max_size=12), spare=st.integers(0, 200))
+def test_shares_sum_to_the_batch_and_stay_within_one_of_their_quota(weights, spare):
+    total = len(weights) + spare
+    plain, served = apportion(total, weights), apportion_at_least_one(total, weights)
+    assert sum(plain) == sum(served) == total and min(served) >= 1
+    assert all(abs(share - Fraction(total * w, sum(weights))) < 1 for share, w in zip(plain, weights, strict=True))
+    assert all(
+        a >= b for a, wa in zip(served, weights, strict=True) for b, wb in zip(served, weights, strict=True) if wa > wb
+    )
+    assert served == plain or 0 in plain

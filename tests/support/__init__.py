@@ -1,0 +1,14 @@
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+REFERENCE = ROOT / "tests" / "reference"
+
+
+def public_file(name):
+    """Other people's files are not kept in the project. They are used when they lie beside it."""
+    path = ROOT.parent / "shared" / "public" / name
+    if not path.exists():
+        pytest.skip(f"{path} is absent")
+    return path

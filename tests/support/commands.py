@@ -1,0 +1,38 @@
+"""Runs the project's commands as a user does."""
+
+import os
+import subprocess
+import sys
+
+import legacy
+from tests.support import ROOT
+
+# A few seconds of training, with path length and style mixing.
+TINY = ("--cfg", "auto", "--cbase", "128", "--cmax", "8", "--subset", "48", "--workers", "1")
+
+
+def python(*arguments, env=None, cwd=ROOT, timeout=600):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=timeout
+    )
+
+
+def train(outdir, *flags, env=None):
+    """Returns the run folder."""
+    result = python(ROOT / "train.py", "--outdir", outdir, *flags, env=env)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return max(outdir.iterdir())
+
+
+def last_snapshot(folder):
+    with max(folder.glob("network-snapshot-*.pkl")).open("rb") as file:
+        return legacy.load_network_pkl(file)
+
+
+def assert_refused(result, *words, status=2):
+    assert result.returncode == status, result.stdout + result.stderr
+    assert result.stderr.startswith("Error: ") and result.stderr.count("Error: ") == 1, result.stderr
+    assert "Traceback" not in result.stderr
+    for word in words:
+        assert word in result.stderr

@@ -1,0 +1,34 @@
+"""Makes torch claim a CUDA build, in every process that has this folder on PYTHONPATH.
+
+A rank records which card the stand-in driver gives it for `set_device`, and then ends.
+"""
+
+import ctypes
+import json
+import os
+import sys
+import uuid
+from pathlib import Path
+
+
+def _set_device(ordinal):
+    driver, raw = ctypes.CDLL("libcuda.so.1"), ctypes.create_string_buffer(16)
+    assert driver.cuInit(0) == 0 and driver.cuDeviceGetUuid_v2(raw, ordinal) == 0
+    record = {
+        "uuid": f"GPU-{uuid.UUID(bytes=raw.raw)}",
+        "visible": os.environ["CUDA_VISIBLE_DEVICES"],
+        "earlier": _calls,
+    }
+    folder = Path(os.environ["FAKE_RECORDS"])
+    (folder / f"{sys.argv[-1]}.json").write_text(json.dumps(record))
+    os._exit(0)
+
+
+if sys.orig_argv[1:2] == ["-c"]:  # the torch check and the ranks, not the launcher
+    import torch
+
+    _calls = []
+    torch.version.cuda = os.environ["FAKE_TORCH_CUDA"] or None
+    torch.cuda.get_arch_list = lambda: os.environ["FAKE_TORCH_ARCHITECTURES"].split()
+    torch.cuda._lazy_init = lambda: _calls.append("CUDA was started")
+    torch.cuda.set_device = _set_device

@@ -1,0 +1,109 @@
+"""Several ranks in one process, so that many splits can be tried quickly."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from torch_utils.collectives import Team
+from training.data.labels import LabelTable
+from training.losses import Reals
+from training.networks.numerics import Numerics
+from training.recipe import RecipeFlags, make_recipe
+from training.schedule import consecutive
+from training.state import State, new_networks
+from training.step import Trainer
+
+CPU = torch.device("cpu")
+
+
+class ThreadTeam(Team):
+    """Only one rank runs at a time, as the ops have settings for the whole process. They change over in collectives."""
+
+    def __init__(self, rank, slots, barrier, baton):
+        super().__init__(rank, len(slots))
+        self._slots, self._barrier, self._baton = slots, barrier, baton
+        self.sums = []
+
+    def gather(self, value):
+        self._slots[self.rank] = value
+        self._baton.release()
+        try:
+            self._barrier.wait()
+            values = list(self._slots)
+            self._barrier.wait()
+        finally:
+            self._baton.acquire()
+        return values
+
+    def sum_(self, tensor):
+        self.sums.append(tuple(tensor.shape))
+        tensor.copy_(torch.stack(self.gather(tensor.clone())).sum(0))
+
+    def copy_from_master_(self, tensor):
+        tensor.copy_(self.gather(tensor.clone())[0])
+
+
+def on_ranks(size, work):
+    """What `work(team)` returns on each rank."""
+    slots, barrier, baton = [None] * size, threading.Barrier(size, timeout=120), threading.Lock()
+
+    def run(rank):
+        with baton:
+            try:
+                return work(ThreadTeam(rank, slots, barrier, baton))
+            except BaseException:
+                barrier.abort()
+                raise
+
+    with ThreadPoolExecutor(size) as pool:
+        futures = [pool.submit(run, rank) for rank in range(size)]
+    futures_by_blame = sorted(futures, key=lambda future: isinstance(future.exception(), threading.BrokenBarrierError))
+    for future in futures_by_blame:
+        future.result()
+    return [future.result() for future in futures]
+
+
+def small_recipe(batch, **changes):
+    flags = RecipeFlags(batch=batch, cbase=64, cmax=6, gamma=3, aug="fixed", p=0.6, augpipe="bgcfnc")
+    return replace(make_recipe(flags, 16, None, transfer=False), **{"latent_dim": 8, **changes})
+
+
+class Bench:
+    """A trainer on random 16 px images. Biases and noise strengths start away from 0, so that every term counts."""
+
+    def __init__(self, recipe, shares=None, micro_batch=None, team=None, *, classes=0, side=16, **computing):
+        self.recipe, self.team, self.side = recipe, team or Team(), side
+        self.device, shares = computing.get("device", CPU), shares or [recipe.batch]
+        networks, generator = new_networks(recipe, side, 3, classes), torch.Generator().manual_seed(1)
+        for name, parameter in [*networks.G.named_parameters(), *networks.D.named_parameters()]:
+            if name.endswith(("bias", "noise_strength")):
+                parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+        self.state = State(networks, recipe, self.device, computing.get("dtype", torch.float64))
+        labels = LabelTable(np.arange(100) % classes, classes) if classes else LabelTable.empty(100)
+        self._own = consecutive(shares)[self.team.rank]
+        numerics = computing.get("numerics", Numerics())
+        self.trainer = Trainer(self.state, recipe, labels, shares, micro_batch or len(self._own), self.team, numerics)
+
+    def reals(self):
+        random = np.random.default_rng(self.state.step)
+        pixels = torch.from_numpy(random.integers(0, 256, (self.recipe.batch, 3, self.side, self.side), np.uint8))
+        return Reals(
+            pixels[self._own.start : self._own.stop].to(self.device), random.integers(0, 100, self.recipe.batch)
+        )
+
+    def gradients(self):
+        """Each phase's gradient, with the sums that ride behind it. Nothing is updated."""
+        found = {}
+        for phase in self.trainer.phases:
+            self.trainer.find_gradient(phase, self.reals())
+            found[phase.name] = phase.optimiser.gradient.clone()
+            found[f"{phase.name} sums"] = phase.optimiser.passengers.clone()
+        return found
+
+    def run(self, steps):
+        for _ in range(steps):
+            self.trainer.step(self.reals())
+        return self.state

@@ -1,0 +1,89 @@
+"""The set-up: which torch is installed for which cards."""
+
+import os
+import subprocess
+
+import pytest
+
+import run
+from gpu_planner.torch_builds import CPU, has_code_for
+from tests.support.standins import FakeCard, machine
+
+
+def choose(monkeypatch, capabilities, **settings):
+    for name, value in machine([FakeCard(capability=capability) for capability in capabilities], **settings).items():
+        monkeypatch.setenv(name, value)
+    return run._choose_build().name
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "settings", "build"),
+    [
+        ([], {}, "cpu"),
+        ([(6, 0), (6, 1)], {}, "cu126"),
+        ([(7, 0), (8, 6)], {"CUDA_VISIBLE_DEVICES": "1"}, "cu126"),
+        ([(8, 6)], {}, "cu130"),
+        ([(8, 6)], {"STANDIN_CUDA_VERSION": "12020"}, "cu126"),
+        ([(12, 0)], {"STANDIN_CUDA_VERSION": "12080"}, "cu128"),
+        ([(6, 1), (12, 0)], {"CUDA_VISIBLE_DEVICES": "1"}, "cu130"),
+    ],
+)
+def test_the_build_suits_the_cards_and_the_driver(monkeypatch, capabilities, settings, build):
+    assert choose(monkeypatch, capabilities, **settings) == build
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "settings", "message"),
+    [
+        ([(6, 1), (12, 0)], {}, "both capability 6.1 and 12.0"),
+        ([(3, 7)], {}, "capability 3.7"),
+        ([(6, 0)], {"STANDIN_CUDA_VERSION": "11040"}, "525.60.13"),
+        ([(6, 0)], {"STANDIN_CUDA_STATUS": "803"}, "driver does not work"),
+        ([(6, 0)], {"STANDIN_CUDA_STATUS": "803", "CUDA_VISIBLE_DEVICES": "0"}, "driver does not work"),
+    ],
+)
+def test_when_no_build_fits_it_says_why(monkeypatch, capabilities, settings, message):
+    with pytest.raises(ValueError, match=message):
+        choose(monkeypatch, capabilities, **settings)
+
+
+def test_an_old_glibc_is_pointed_to_docker(monkeypatch, capsys):
+    monkeypatch.setattr(run.platform, "libc_ver", lambda: ("glibc", "2.27"))
+    assert run._main(["train"]) == 2 and "Dockerfile" in capsys.readouterr().err
+
+
+def test_installing_tries_each_source_and_repeats_only_what_failed(tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").touch()
+    installs, failing = [], {CPU.sources[0][0], "--editable"}
+
+    def call(command, stdout):
+        if "venv" in command:
+            os.makedirs(f"{command[-1]}/bin")
+            (tmp_path / ".venv/cpu/bin/python").touch()
+            return 0
+        installs.append(command[5])
+        return command[5] in failing
+
+    monkeypatch.setattr(run, "_ROOT", tmp_path)
+    monkeypatch.setattr(subprocess, "call", call)
+    with pytest.raises(ValueError, match="libraries could not be installed"):
+        run._environment(CPU, "")
+    failing.clear()
+    assert run._environment(CPU, "") == run._environment(CPU, "") == tmp_path / ".venv/cpu/bin/python"
+    assert installs == ["torch==2.13.0+cpu", "torch==2.13.0", "--editable", "--editable"]
+
+
+@pytest.mark.parametrize(
+    ("architectures", "capability", "runs"),
+    [
+        ("sm_50 sm_60 sm_70", (6, 1), True),
+        ("sm_61", (6, 0), False),
+        ("sm_50 sm_75 compute_120", (6, 1), False),
+        ("sm_80 sm_86", (8, 9), True),
+        ("sm_90 sm_90a", (12, 0), False),
+        ("sm_90 compute_90", (12, 0), True),
+        ("sm_100a", (10, 3), False),
+    ],
+)
+def test_code_runs_within_its_major_version_and_ptx_on_anything_later(architectures, capability, runs):
+    assert has_code_for(architectures.split(), capability) == runs

@@ -1,0 +1,126 @@
+"""All that can be known of the CUDA kernels without a card."""
+
+import ctypes
+import re
+import subprocess
+import threading
+
+import pytest
+import torch
+
+from tests.support import standins
+from tests.support.backends import DTYPES
+from tests.support.commands import python
+from torch_utils.ops import dispatch
+from torch_utils.ops.bias_act import Activation, bias_act
+from torch_utils.ops.calls import Call, KernelError
+from torch_utils.ops.cuda_backend import CudaBackend, cached_cubin, compile_cubin, cuda_source
+from torch_utils.ops.nvrtc import torchs_nvrtc
+from torch_utils.ops.selfcheck import check_backend
+from torch_utils.ops.sources import source_files
+
+CPU = torch.device("cpu")
+
+
+def modules(dtype):
+    calls = Call.__subclasses__()
+    assert {f"{call.source}.cu" for call in calls} == {name for name in source_files() if name.endswith(".cu")}
+    return [(call, defines, cuda_source(call.source, dtype, defines)) for call in calls for defines in call.variants]
+
+
+def entries(source):
+    return re.findall(r"__launch_bounds__\(THREADS\) (\w+)\(", source)
+
+
+@pytest.mark.parametrize("architecture", [60, 61, 75, 86, 89, 90])
+def test_every_kernel_compiles_to_a_cubin_without_spills(architecture):
+    if architecture < 75 and torchs_nvrtc().version >= (13, 0):
+        pytest.skip("this torch comes with an NVRTC that refuses Pascal")
+    for dtype in DTYPES:
+        for _, _, source in modules(dtype):
+            cubin, log = compile_cubin(source, f"sm_{architecture}")
+            assert cubin.startswith(b"\x7fELF")
+            assert sorted(re.findall(rf"entry function '(\w+)' for 'sm_{architecture}'", log)) == sorted(
+                entries(source)
+            )
+            assert log.count(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads") == len(entries(source))
+            assert "warning #" not in log
+
+
+def test_nvrtc_lays_out_the_arguments_as_ctypes_does():
+    for call, _, source in modules(torch.float32):
+        struct = call.__name__.removesuffix("Call")
+        checks = [f"static_assert(sizeof({struct}) == {ctypes.sizeof(call)});"]
+        checks += [f"static_assert(sizeof({struct}::{name}) == {ctypes.sizeof(kind)});" for name, kind in call._fields_]
+        assert compile_cubin("\n".join([source, *checks]), "sm_86")[0]
+
+
+def test_a_compile_error_shows_the_compilers_message():
+    with pytest.raises(KernelError, match="undefined"):
+        compile_cubin("__global__ void f() { missing(); }", "sm_86")
+
+
+def test_cubins_are_cached_by_architecture():
+    source = modules(torch.float32)[0][2]
+    assert cached_cubin(source, "sm_75").startswith(compile_cubin(source, "sm_75")[0])
+    assert cached_cubin(source, "sm_86") != cached_cubin(source, "sm_75")
+
+
+def test_the_start_up_check_reaches_every_entry_point():
+    reached = set()
+
+    class Watching:
+        def run(self, call):
+            reached.add((call.cuda_launch().entry, call.cuda_launch().defines))
+            standins.emulated_backend().run(call)
+
+    check_backend(Watching(), CPU, torch.float16)
+    assert reached == {(entry, defines) for _, defines, source in modules(torch.float16) for entry in entries(source)}
+
+
+def test_launches_use_their_own_card_and_the_current_stream_on_any_thread():
+    architectures, depths, results = [], [], []
+
+    def compiler(source, architecture):
+        architectures.append(architecture)
+        return standins.compile_for_host(source, architecture)
+
+    def launch():
+        results.append(bias_act(torch.ones(1, 1), None, Activation(gain=3)).item())
+        depths.append(driver.standin_context_depth())
+
+    driver = ctypes.CDLL(str(standins.driver_library()))
+    with dispatch.using(CudaBackend(standins.emulated_device(1), lambda: standins.STREAM + 8, compiler), CPU):
+        launch()
+        thread = threading.Thread(target=launch)
+        thread.start()
+        thread.join()
+    assert (results, depths, architectures) == ([3, 3], [0, 0], ["sm_61"])
+    assert ctypes.c_void_p.in_dll(driver, "standin_stream").value == standins.STREAM + 8
+
+
+@pytest.mark.parametrize(
+    ("broken", "message"), [("", "upfirdn2d .* is off by"), ("if (threadIdx.x) __syncthreads();", "LAUNCH_FAILED")]
+)
+def test_the_host_build_notices_a_missing_or_divergent_barrier(broken, message):
+    def compiler(source, architecture):
+        return standins.compile_for_host(source.replace("__syncthreads();", broken, 1), architecture)
+
+    with pytest.raises(KernelError, match=message):
+        check_backend(CudaBackend(standins.emulated_device(), lambda: 0, compiler), CPU, torch.float32)
+
+
+@pytest.mark.parametrize("way", ["cuda-on-host", "c++"])
+def test_the_kernels_are_clean_under_address_sanitizer(way):
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}.so"], text=True) for name in ("libasan", "libstdc++")
+    ]
+    env = {
+        "LD_PRELOAD": ":".join(map(str.strip, libraries)),
+        "ASAN_OPTIONS": "detect_leaks=0:protect_shadow_gap=0",
+        "PYTHONMALLOC": "malloc",  # so that the argument structs are watched too
+        "CXX": f"env -u LD_PRELOAD g++ {' '.join(standins.SANITIZE)}",
+    }
+    result = python("-m", "tests.support.sanitized", way, env=env)
+    assert result.stdout == "clean\n", result.stderr
+    assert "heap-buffer-overflow" in result.stderr  # from the overrun that follows on purpose

@@ -1,0 +1,70 @@
+import signal
+
+import pytest
+import torch
+
+from tests.support.commands import python
+from torch_utils.ops import dispatch
+from torch_utils.ops.bias_act import Activation, bias_act
+from torch_utils.ops.calls import KernelError
+from torch_utils.ops.cpu_backend import CpuBackend
+from torch_utils.ops.selfcheck import check_backend
+from torch_utils.ops.sources import cached_build
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SG2_CACHE_DIR", str(tmp_path))
+
+
+def test_a_build_is_made_once_for_each_setting(empty_cache):
+    assert cached_build("a", 1, lambda: b"first").read_bytes().startswith(b"first")
+    assert cached_build("a", 1, lambda: b"second").read_bytes().startswith(b"first")
+    assert cached_build("a", 2, lambda: b"third").read_bytes().startswith(b"third")
+
+
+def test_a_damaged_file_is_built_again(empty_cache):
+    path = cached_build("a", 1, lambda: b"first" * 100)
+    path.write_bytes(path.read_bytes()[:200])
+    assert cached_build("a", 1, lambda: b"second").read_bytes().startswith(b"second")
+
+
+def test_a_build_that_is_killed_does_not_block_the_next(empty_cache):
+    script = "import os; from torch_utils.ops.sources import cached_build as b; b('a', 1, lambda: {})"
+    assert python("-c", script.format("os.kill(os.getpid(), 9)")).returncode == -signal.SIGKILL
+    assert python("-c", script.format("b'whole'"), timeout=100).returncode == 0  # sooner than the lock's time-out
+    assert cached_build("a", 1, lambda: b"again").read_bytes().startswith(b"whole")
+
+
+def test_an_unwritable_cache_is_survived(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SG2_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert cached_build("a", 1, lambda: b"first").read_bytes().startswith(b"first")
+
+
+def test_without_a_compiler_the_ops_warn_once_and_work(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    monkeypatch.setattr(dispatch, "_native_backend", lambda device: CpuBackend())
+    with pytest.warns(UserWarning, match="no C.. compiler") as caught:
+        results = [
+            bias_act(torch.ones(1, 1, dtype=dtype), None, Activation(gain=2))
+            for dtype in (torch.float32, torch.float64)
+        ]
+    assert len(caught) == 1 and [result.item() for result in results] == [2, 2]
+
+
+@pytest.mark.parametrize("op", ["bias_act", "upfirdn2d", "keyed_random"])
+@pytest.mark.parametrize("error", [0.01, float("nan")])
+def test_the_check_notices_one_wrong_value(op, error):
+    class Faulty(CpuBackend):
+        def run(self, call):
+            super().run(call)
+            if call.source == op:
+                out = call.tensors["out"]
+                out[(-1,) * out.ndim] += error
+
+    with pytest.raises(KernelError, match=op):
+        check_backend(Faulty(), CPU, torch.float32)

@@ -1,0 +1,136 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from tests.support import ROOT, standins
+from tests.support.commands import TINY, assert_refused, last_snapshot, python
+from tests.support.standins import FakeCard, fake_uuid
+
+P100, P40 = FakeCard(fastest_first=1), FakeCard("Tesla P40", 24576, (6, 1), fastest_first=0)
+
+
+def on_fake_cards(tmp_path, cards, *flags, cuda="12.6", architectures="sm_60 sm_86", **settings):
+    env = {
+        "PYTHONPATH": str(standins.HERE / "fake_card"),
+        "FAKE_RECORDS": str(tmp_path),
+        "FAKE_TORCH_CUDA": cuda,
+        "FAKE_TORCH_ARCHITECTURES": architectures,
+    }
+    return python(
+        "train.py",
+        "--outdir",
+        tmp_path / "runs",
+        "--workers",
+        "1",
+        *flags,
+        env=env | standins.machine(cards, **settings),
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "indices"),
+    [
+        (["--gpus", "3"], {}, [5, 0, 1]),
+        (["--gpus", "2,3"], {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}, [6, 7]),
+        ([], {"CUDA_VISIBLE_DEVICES": "2, 4,5"}, [5, 2, 4]),
+        (["--master-gpu", fake_uuid(7)[:8]], {"CUDA_VISIBLE_DEVICES": f"{fake_uuid(5)},{fake_uuid(7)}"}, [7, 5]),
+        (["--rig", "2xp100", "--rig-device", "cuda"], {}, [5, 5]),
+    ],
+)
+def test_each_ranks_first_cuda_call_selects_its_own_card(tmp_path, flags, settings, indices):
+    result = on_fake_cards(tmp_path, [P100] * 5 + [P40] + [P100] * 2, *flags, **settings)
+    assert result.returncode == 0, result.stderr
+    visible = ",".join(dict.fromkeys(map(fake_uuid, indices)))
+    records = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))]
+    assert records == [{"uuid": fake_uuid(index), "visible": visible, "earlier": []} for index in indices]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "architectures", "words"),
+    [("13.0", "sm_75 sm_86 compute_120", "no code for card 1 (Tesla P40) (sm_61)"), ("", "", "without CUDA")],
+)
+def test_a_torch_that_cannot_run_on_a_card_is_reported_with_the_cure(tmp_path, cuda, architectures, words):
+    result = on_fake_cards(tmp_path, [FakeCard("RTX 3090", 24576, (8, 6)), P40], cuda=cuda, architectures=architectures)
+    assert_refused(result, words, "pip install torch==2.14.1+cu126 --index-url https://download.pytorch.org/whl/cu126")
+    assert not list(tmp_path.iterdir())
+
+
+def test_bfloat16_on_pascal_is_refused(tmp_path):
+    assert_refused(on_fake_cards(tmp_path, [P40], "--precision", "bf16"), "card 0 (Tesla P40) has no bfloat16")
+
+
+@contextmanager
+def training(tmp_path):
+    """Yields the launcher and its ranks once they train, and afterwards checks that nothing of the run is left."""
+    (tmp_path / "tmp").mkdir()
+    command = [sys.executable, "train.py", "--outdir", tmp_path / "runs", *TINY, "--batch", "6", "--rig", "p100,p40,t4"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    env, family = os.environ | {"TMPDIR": str(tmp_path / "tmp")}, []
+    with subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True, **pipes) as launcher:
+        try:
+            assert any(line.startswith("tick 0") for line in launcher.stdout), launcher.stderr.read()
+            family = psutil.Process(launcher.pid).children(recursive=True)
+            yield launcher, sorted(psutil.Process(launcher.pid).children(), key=lambda rank: rank.cmdline()[-1])
+            assert launcher.returncode is not None  # its pipes have closed, so no process that held them is alive
+            assert not list((tmp_path / "tmp").glob("sg2-*"))
+        finally:
+            launcher.kill()
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def finish(launcher):
+    output = launcher.communicate(timeout=120)  # a rank that was left waiting would take 30 minutes
+    return subprocess.CompletedProcess([], launcher.returncode, *output)
+
+
+@pytest.mark.parametrize(("rank", "card"), [(0, "card 1 (Tesla P40)"), (2, "card 2 (Tesla T4)")])
+def test_when_a_rank_dies_the_rest_stop_and_its_card_is_named(tmp_path, rank, card):
+    with training(tmp_path) as (launcher, ranks):
+        ranks[1].suspend()  # as if stuck in a collective
+        ranks[rank].kill()
+        assert_refused(finish(launcher), f"Rank {rank} on simulated {card} was ended by signal 9", status=1)
+    assert card in next(tmp_path.glob("runs/*/log.txt")).read_text().splitlines()[-1]
+
+
+def test_only_rank_0_has_workers_and_the_death_of_one_is_named(tmp_path):
+    with training(tmp_path) as (launcher, ranks):
+        assert [len(rank.children()) for rank in ranks] == [1, 0, 0]
+        (worker,) = ranks[0].children()
+        for process in (worker, psutil.Process(launcher.pid)):
+            assert not any("libtorch" in region.path for region in process.memory_maps())
+        worker.kill()
+        assert_refused(
+            finish(launcher), "Rank 0 on simulated card 1 (Tesla P40) failed: A loader worker died", status=1
+        )
+
+
+@pytest.mark.parametrize(
+    ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.killpg), (signal.SIGTERM, os.kill)]
+)
+def test_a_signal_ends_the_run_with_a_snapshot(tmp_path, number, send):
+    with training(tmp_path) as (launcher, _):
+        send(launcher.pid, number)
+        result = finish(launcher)
+    assert (result.returncode, result.stderr) == (128 + number, "")
+    assert "Stopped at" in result.stdout and last_snapshot(next(tmp_path.glob("runs/*")))["G"].img_resolution == 32
+
+
+def test_a_rank_that_is_told_to_stop_does_not_pass_for_a_finished_run(tmp_path):
+    with training(tmp_path) as (launcher, ranks):
+        ranks[1].terminate()
+        result = finish(launcher)
+    assert result.returncode == 143 and "Stopped at" in result.stdout
+
+
+def test_nothing_outlives_a_killed_launcher(tmp_path):
+    with training(tmp_path) as (launcher, _):
+        launcher.kill()
+        assert finish(launcher).returncode == -signal.SIGKILL

@@ -1,0 +1,83 @@
+"""Real cards. The ops, the reference numbers and the step have `gpu` cases in their own files too."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from tests.support.commands import TINY, last_snapshot, python, train
+
+pytestmark = pytest.mark.gpu
+EXACT = (
+    *TINY,
+    "--batch",
+    "10",
+    "--kimg",
+    "0.17",
+    "--precision",
+    "fp64",
+    "--aug",
+    "fixed",
+    "--p",
+    "0.6",
+    "--kernels",
+    "on",
+)
+
+
+@pytest.mark.parametrize("flags", [("--gpus", "1"), ("--rig", "3x4gb", "--rig-device", "cuda"), ("--gpus", "all")])
+def test_cards_train_the_networks_that_the_cpu_does(tmp_path, flags):
+    if "all" in flags and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs two cards")
+    busy_or_not = ("--master-gpu", "0") if flags[0] == "--gpus" else ()
+    expected = last_snapshot(train(tmp_path, *EXACT, env={"CUDA_VISIBLE_DEVICES": ""}))
+    folder = train(tmp_path, *EXACT, *flags, *busy_or_not)
+    assert "Kernels: CUDA" in (folder / "log.txt").read_text() and "drifted" not in (folder / "log.txt").read_text()
+    for name in ("G", "D", "G_ema"):
+        torch.testing.assert_close(
+            last_snapshot(folder)[name].state_dict(), expected[name].state_dict(), rtol=0, atol=1e-6
+        )
+
+
+@pytest.mark.parametrize("nhwc", ["0", "1"])
+def test_mixed_precision_trains(tmp_path, nhwc):
+    folder = train(
+        tmp_path,
+        "--resolution",
+        "128",
+        "--batch",
+        "8",
+        "--kimg",
+        "0.2",
+        "--gpus",
+        "0,",
+        "--nhwc",
+        nhwc,
+        "--kernels",
+        "on",
+    )
+    last = json.loads((folder / "stats.jsonl").read_text().splitlines()[-1])
+    assert all(math.isfinite(figure["mean"]) for name, figure in last.items() if name.startswith("Loss/"))
+    assert last["Resources/peak_gpu_mem_gb"]["mean"] > 0
+
+
+def test_nccl_starts_beside_the_host_group_even_on_one_card(tmp_path):
+    script = """
+import sys, torch, torch.distributed as dist
+from pathlib import Path
+from torch_utils.collectives import Team
+torch.cuda.set_device(0)
+team = Team.join(0, 1, Path(sys.argv[1]), torch.device("cuda", 0))
+values = torch.ones(3, device="cuda")
+team.sum_(values)
+print(dist.get_backend(), values.tolist(), team.gather("a"), team.largest(4))
+team.leave()
+"""
+    result = python("-c", script, tmp_path / "meeting")
+    assert "nccl [1.0, 1.0, 1.0] ['a'] 4" in result.stdout, result.stderr
+
+
+def test_the_planner_lists_the_cards_that_torch_sees():
+    listed = {card["uuid"] for card in json.loads(python("-m", "gpu_planner", "list", "--json").stdout)["cards"]}
+    assert listed >= {f"GPU-{torch.cuda.get_device_properties(n).uuid}" for n in range(torch.cuda.device_count())}

@@ -1,0 +1,55 @@
+import pytest
+
+from training.recipe import RecipeFlags, make_recipe, upstream_difference
+
+
+def recipe(resolution=256, cards=None, transfer=False, **flags):
+    return make_recipe(RecipeFlags(**flags), resolution, cards, transfer)
+
+
+@pytest.mark.parametrize(
+    ("cfg", "resolution", "row"),
+    [
+        ("stylegan2", 256, (32, 4, 32768, 8, 0.002, 10, 10, None, 25000)),
+        ("paper256", 256, (64, 8, 16384, 8, 0.0025, 1, 20, None, 25000)),
+        ("paper512", 512, (64, 8, 32768, 8, 0.0025, 0.5, 20, None, 25000)),
+        ("paper1024", 1024, (32, 4, 32768, 8, 0.002, 2, 10, None, 25000)),
+        ("cifar", 32, (64, 32, 32768, 2, 0.0025, 0.01, 500, 0.05, 100000)),
+        ("auto", 256, (64, 4, 16384, 2, 0.0025, 0.2048, 20, 0.05, 25000)),
+        ("auto", 512, (64, 4, 32768, 2, 0.0025, 0.8192, 20, 0.05, 25000)),
+        ("auto", 1024, (32, 4, 32768, 2, 0.002, 6.5536, 10, 0.05, 25000)),
+    ],
+)
+def test_the_published_recipes(cfg, resolution, row):
+    r = recipe(resolution, cfg=cfg)
+    found = r.batch, r.group, r.channel_base, r.mapping_layers, r.g_rate, r.gamma, r.ema_kimg, r.ema_ramp, r.kimg
+    assert found == pytest.approx(row) and r.d_rate == r.g_rate
+    assert (r.pl_weight, r.mixing, r.d_architecture) == ((0, 0, "orig") if cfg == "cifar" else (2, 0.9, "resnet"))
+
+
+def test_auto_follows_the_stated_cards_or_the_batch():
+    assert [recipe(1024, cards).batch for cards in (1, 3, 100)] == [4, 12, 100]
+    assert (recipe(batch=2).group, recipe(batch=16).gamma, recipe(batch=16).ema_kimg) == pytest.approx((2, 0.8192, 5))
+
+
+def test_the_flags_that_give_upstreams_recipe_are_named_and_do_give_it():
+    def difference(cards, **flags):
+        return upstream_difference(recipe(1024, cards, **flags), RecipeFlags(**flags), 1024, cards)
+
+    assert difference(None).endswith("--batch 4 --gamma 52.4288 --ema-kimg 1.25")
+    assert difference(2, batch=32).endswith("add: --gamma 26.2144 --ema-kimg 2.5")
+    assert difference(None, batch=4) is difference(8) is difference(2, batch=32, gamma=1, ema_kimg=2.5) is None
+
+
+def test_transfer_fp32_and_augmentation_flags():
+    assert (recipe(transfer=True).ada_kimg, recipe(transfer=True).ema_ramp) == (100, None)
+    assert (recipe().conv_clamp, recipe(fp32=True).conv_clamp, recipe(fp32=True).num_fp16_res) == (256, None, 0)
+    assert (recipe(aug="fixed", p=0.2).augment_p, recipe(aug="fixed", p=0.2).ada_target) == (0.2, None)
+    assert (recipe(aug="noaug").transforms, recipe(augpipe="filter").transforms) == ((), ("imgfilter",))
+
+
+@pytest.mark.parametrize(
+    ("kimg", "batch", "steps"), [(0.544, 32, 17), (0.545, 32, 18), (2.007, 1, 2007), (1e-12, 4, 1)]
+)
+def test_training_stops_at_the_first_step_that_reaches_kimg(kimg, batch, steps):
+    assert recipe(kimg=kimg, batch=batch).steps == steps

@@ -1,0 +1,177 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.support.backends import KERNELS, ON_A_CARD, relative_error, running
+from tests.support.ranks import Bench, on_ranks, small_recipe
+from torch_utils.ops import dispatch
+from training.draws import Draws
+from training.loop import repair_drift
+from training.networks.layers import StyledConv
+from training.networks.numerics import Numerics
+from training.optimiser import FlatAdam
+
+
+def test_the_update_is_adam_with_the_lazy_correction():
+    torch.manual_seed(0)
+    ours = nn.Linear(5, 3).double()
+    theirs = copy.deepcopy(ours)
+    flat = FlatAdam(ours, 0.002, reg_interval=4, passengers=2)
+    adam = torch.optim.Adam(theirs.parameters(), 0.002 * 0.8, (0.0, 0.99**0.8), 1e-8)
+    for size in (1, 1e-8, 0, 100):
+        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            other.grad = mine.grad.normal_().mul_(size).clone()
+        flat.update()
+        adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-14)
+
+
+def test_non_finite_gradients_are_replaced():
+    flat = FlatAdam(nn.Linear(2, 1), 0.002, reg_interval=4, passengers=0)
+    flat.gradient.copy_(torch.tensor([math.nan, math.inf, -math.inf]))
+    flat.update()
+    assert flat.gradient.tolist() == [0, 1e5, -1e5] and flat.weights.isfinite().all()
+
+
+@pytest.mark.parametrize(("changes", "updates"), [({}, (17 + 5, 17 + 2)), ({"pl_weight": 0, "gamma": 0}, (17, 17))])
+def test_regularisers_run_lazily_and_not_at_all_with_weight_0(changes, updates):
+    state = Bench(small_recipe(2, transforms=(), **changes)).run(17)
+    assert (state.g_optimiser.updates, state.d_optimiser.updates) == updates
+
+
+@pytest.mark.parametrize(("ramp", "keeps"), [(None, [0.5**0.4] * 3), (0.5, [0, 0.5**2, 0.5])])
+def test_g_ema_follows_its_half_life_and_ramp(ramp, keeps):
+    bench = Bench(small_recipe(4, ema_kimg=0.01, ema_ramp=ramp))
+    expected = bench.state.G_ema.synthesis.b4.const.clone()
+    for keep in keeps:
+        expected = keep * expected + (1 - keep) * bench.run(1).G.synthesis.b4.const
+        assert relative_error(bench.state.G_ema.synthesis.b4.const, expected) < 1e-14
+    assert torch.equal(bench.state.G_ema.mapping.w_avg, bench.state.G.mapping.w_avg)
+
+
+def test_w_avg_and_pl_mean_move_towards_the_batchs_means():
+    bench = Bench(small_recipe(6, g_rate=0), micro_batch=1)
+    state, expected = bench.run(1), 0
+    for phase, count in (("Gmain", 6), ("Greg", 3), ("Dmain", 6)):
+        z = Draws(0, 0, phase, tuple(range(count)), bench.device, torch.float64).normal("z", 8)
+        expected = 0.995 * expected + 0.005 * state.G.mapping(z, None)[:, 0].mean(0)
+    assert relative_error(state.G.mapping.w_avg, expected) < 1e-12
+
+    single = Bench(small_recipe(2))  # one path-length sample, whose penalty at pl_mean 0 is its length squared
+    pl_mean = float(single.run(1).pl_mean)
+    assert pl_mean == pytest.approx(0.01 * single.trainer.statistics.take()["Loss/pl_penalty"].total ** 0.5)
+
+
+@pytest.mark.parametrize(
+    ("logit", "start", "expected"),
+    [(50, 0.5, 0.5 + 2 * 16 / 500000), (-50, 0.5, 0.5 - 2 * 16 / 500000), (50, 1, 1), (-50, 0, 0)],
+)
+def test_ada_moves_p_every_four_steps_within_0_and_1(logit, start, expected):
+    bench = Bench(small_recipe(4, ada_target=0.6, augment_p=start))
+    bench.state.D.b4.out.bias.data.fill_(logit)
+    assert bench.run(3).augment_p == start
+    assert (float(bench.state.sign_sum), bench.state.sign_count) == (math.copysign(16, logit), 16)  # Dreg's too
+    assert bench.run(6).augment_p == pytest.approx(expected, abs=1e-12)
+
+
+def test_nine_samples_in_ten_mix_styles_from_a_uniform_cut(monkeypatch):
+    bench, seen = Bench(small_recipe(2000, transforms=()), side=8), []
+    draw = bench.state.G.synthesis.draw
+    monkeypatch.setattr(bench.state.G.synthesis, "draw", lambda ws, *rest: seen.append(ws) or draw(ws, *rest))
+    bench.trainer.find_gradient(bench.trainer.phases[0], bench.reals())
+    from_first = (seen[0] == seen[0][:, :1]).all(2)
+    assert torch.equal(from_first, from_first.cummin(1).values)
+    assert np.bincount(from_first.sum(1)) / 2000 == pytest.approx([0, 0.3, 0.3, 0.3, 0.1], abs=0.03)
+
+
+def test_no_two_draws_of_a_step_share_a_key(monkeypatch):
+    keys, draw = [], Draws._draw
+    monkeypatch.setattr(
+        Draws, "_draw", lambda self, *a, **k: keys.append((self.step, self.phase, a[0])) or draw(self, *a, **k)
+    )
+    Bench(small_recipe(4)).run(2)
+    assert len(keys) == len(set(keys)) > 40
+
+
+@pytest.mark.parametrize(
+    ("count", "frozen"),
+    [
+        (3, ["b16.fromrgb", "b16.conv0", "b16.conv1"]),
+        (99, [f"b{s}.{n}" for s in (16, 8) for n in ("conv0", "conv1", "skip")] + ["b16.fromrgb"]),
+    ],
+)
+def test_freeze_d_holds_the_first_layers_and_never_the_head(count, frozen):
+    bench = Bench(small_recipe(4, frozen_layers=count), micro_batch=3)
+    before = copy.deepcopy(bench.state.D.state_dict())
+    unchanged = {name for name, value in bench.run(2).D.named_parameters() if torch.equal(value, before[name])}
+    assert {name.rpartition(".")[0] for name in unchanged} == set(frozen)
+
+
+@pytest.mark.parametrize("way", KERNELS)
+def test_a_whole_step_through_the_kernels_matches_plain_pytorch(way):
+    with running("plain"):
+        expected = Bench(small_recipe(3), classes=3).run(1)
+    with running(way) as device:
+        found = Bench(small_recipe(3), classes=3, device=device).run(1)
+    for name in ("G", "D", "G_ema"):
+        torch.testing.assert_close(
+            getattr(found, name).cpu().state_dict(), getattr(expected, name).state_dict(), rtol=0, atol=1e-8
+        )
+
+
+@pytest.mark.parametrize("way", ["plain", "c++", *ON_A_CARD])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("half", "limit"), [(torch.float16, 0.05), (torch.bfloat16, 0.2)])
+def test_16_bit_gradients_stay_close_to_float32s(way, layout, half, limit):
+    """Rounding flips a few leaky ReLUs, so the error is about the square root of the type's precision."""
+    recipe = small_recipe(16, channel_base=256, channel_max=16)
+    with running(way) as device:
+        if half == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+            pytest.skip("this card has no bfloat16")
+        expected = Bench(recipe, dtype=torch.float32, device=device).gradients()
+        found = Bench(
+            recipe, micro_batch=5, dtype=torch.float32, device=device, numerics=Numerics(half, layout)
+        ).gradients()
+    for phase in ("Gmain", "Greg", "Dmain", "Dreg"):
+        assert 0 < (found[phase] - expected[phase]).norm() / expected[phase].norm() < limit, phase
+
+
+def test_large_styles_and_weights_do_not_overflow_16_bits():
+    torch.manual_seed(0)
+    layer = StyledConv(64, 8, 4, 8, 256, up=False).requires_grad_(False)
+    layer.weight *= 300
+    x, w = 200 * torch.rand(2, 64, 8, 8), 1000 * torch.randn(2, 4)
+    assert relative_error(layer(x.half(), w, None), layer(x, w, None)) < 0.005
+
+
+def test_a_rank_that_drifts_by_one_bit_takes_the_masters_state():
+    def work(team):
+        bench = Bench(small_recipe(3), [1, 1, 1], 1, team)
+        state = bench.run(1)
+        assert repair_drift(state, team) == []
+        if team.rank == 2:
+            state.d_optimiser.second_moment.view(torch.int64)[7] ^= 1
+        return repair_drift(state, team), state.d_optimiser.second_moment
+
+    (drifted, masters), _, (_, repaired) = on_ranks(3, work)
+    assert drifted == [2] and torch.equal(masters, repaired)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_step_keeps_to_its_device_and_reads_nothing_back(layout):
+    """On meta tensors, which refuse both a stray CPU tensor and a read, with the CUDA kernels' launch code."""
+    launches, meta = [], torch.device("meta")
+
+    class Recording:
+        def run(self, call):
+            assert {tensor.device for tensor in call.tensors.values()} == {meta}
+            launches.append(call.cuda_launch())
+
+    with dispatch.using(Recording(), meta):
+        numerics = Numerics(torch.float16, layout)
+        Bench(small_recipe(5), micro_batch=2, classes=3, device=meta, dtype=torch.float32, numerics=numerics).run(1)
+    assert len(launches) > 100 and min(launch.blocks for launch in launches) >= 1
