@@ -1,0 +1,136 @@
+"""Runs the project from a fresh clone, in an environment of its own with a torch build that suits the cards.
+
+    python3 run.py train [FLAGS]     train.py
+    python3 run.py test [ARGUMENTS]  the tests
+    python3 run.py lint              ruff, mypy and the import rules
+    python3 run.py python [...]      the environment's Python, as in: python3 run.py python -m gpu_planner list
+
+The environments are folders of .venv, one for each torch build. This file must parse on Python 3.6, to say that
+3.6 is too old.
+"""
+
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpu_planner.torch_builds import Build
+
+_ROOT = Path(__file__).resolve().parent
+_DOCKER = "or use the Dockerfile (see docs/install.md)"
+# For each verb: the extra that it needs, and the arguments of each Python command. The user's go to the last.
+_VERBS = {
+    "train": ("", [[str(_ROOT / "train.py")]]),
+    "python": ("", [[]]),
+    "test": ("[test]", [["-m", "pytest", "--numprocesses=auto", "--maxprocesses=4"]]),
+    "lint": (
+        "[lint]",
+        [
+            ["-m", "ruff", "check"],
+            ["-m", "ruff", "format", "--check"],
+            ["-m", "mypy"],
+            ["-c", "from importlinter.cli import lint_imports_command as lint; lint()"],
+        ],
+    ),
+}
+
+
+def _main(arguments: "list[str]") -> int:
+    if not arguments or arguments[0] not in _VERBS:
+        print(__doc__.partition("\n\nThe environments")[0], file=sys.stderr)
+        return 0 if arguments in (["-h"], ["--help"]) else 2
+    extra, (*earlier, last) = _VERBS[arguments[0]]
+    try:
+        _check_platform()
+        python = str(_environment(_choose_build(), extra))
+    except ValueError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    if extra:
+        os.chdir(_ROOT)
+    if any([subprocess.call([python, *command]) for command in earlier]):  # noqa: C419 (a list, so that all run)
+        return 1
+    os.execv(python, [python, *last, *arguments[1:]])
+
+
+def _check_platform() -> None:
+    if tuple(sys.version_info) < (3, 10):
+        raise ValueError(
+            f"torch needs Python 3.10 or newer, and this is {platform.python_version()}. Get one, {_DOCKER}."
+        )
+    library, version = platform.libc_ver()
+    if library == "glibc" and [int(part) for part in version.split(".")[:2]] < [2, 28]:
+        raise ValueError(f"torch needs glibc 2.28, and this system has {version}. Upgrade it, {_DOCKER}.")
+
+
+def _choose_build() -> "Build":
+    """One for all the machine's cards, or failing that for the visible ones."""
+    from gpu_planner.cuda_view import ask_cuda
+    from gpu_planner.torch_builds import suitable_build
+
+    def build_for(visible: "str | None") -> "Build":
+        cuda = ask_cuda({"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **os.environ}, visible)
+        if cuda.error and cuda.installed:
+            raise ValueError(f"The NVIDIA driver does not work ({cuda.error}). See whether nvidia-smi does.")
+        return suitable_build(cuda.cards.values(), cuda.version)
+
+    try:
+        return build_for(None)
+    except ValueError:
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:
+            raise
+        return build_for(os.environ["CUDA_VISIBLE_DEVICES"])
+
+
+def _environment(build: "Build", extra: str) -> Path:
+    """The Python of an environment with the project in it. A step counts as done only once it has finished."""
+    import fcntl
+
+    folder = _ROOT / ".venv" / build.name
+    python = folder / "bin" / "python"
+    torch_done = folder / f"torch-{_digest(build.sources)}.done"
+    project_done = folder / f"project-{_digest((_ROOT / 'pyproject.toml').read_bytes(), _ROOT, extra)}.done"
+    if python.exists() and torch_done.exists() and project_done.exists():
+        return python
+
+    def pip(*arguments: str) -> bool:
+        return subprocess.call([str(python), "-m", "pip", "install", "--quiet", *arguments], stdout=sys.stderr) == 0
+
+    try:
+        folder.parent.mkdir(exist_ok=True)
+        lock = (folder.parent / "lock").open("w")
+    except OSError as error:
+        raise ValueError(f"Cannot make {folder}: {error.strerror}.") from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # two jobs may start at once
+        if not (python.exists() and torch_done.exists()):
+            if subprocess.call([sys.executable, "-m", "venv", "--clear", str(folder)], stdout=sys.stderr):
+                raise ValueError("Python cannot make an environment. On Debian and Ubuntu: apt install python3-venv")
+            for source in build.sources:
+                print(f"Installing {' '.join(source)} into {folder}", file=sys.stderr)
+                if pip(*source):
+                    break
+            else:
+                raise ValueError("None of those builds of torch could be installed; pip's reasons are above.")
+            torch_done.touch()
+        if not project_done.exists():
+            print(f"Installing the libraries of stylegan2-hetero{extra}", file=sys.stderr)
+            if not pip("--editable", f"{_ROOT}{extra}"):
+                raise ValueError("The project's libraries could not be installed; pip's reasons are above.")
+            project_done.touch()
+    return python
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(_main(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)
