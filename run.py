@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _ROOT = Path(__file__).resolve().parent
 _DOCKER = "or use the Dockerfile (see docs/install.md)"
 # For each verb: the extra that it needs, and the arguments of each Python command. The user's go to the last.
-_VERBS = {
+_VERBS: "dict[str, tuple[str, list[list[str]]]]" = {
     "train": ("", [[str(_ROOT / "train.py")]]),
     "python": ("", [[]]),
     "test": ("[test]", [["-m", "pytest", "--numprocesses=auto", "--maxprocesses=4"]]),

@@ -19,8 +19,8 @@ class Team:
     @classmethod
     def join(cls, rank: int, size: int, meeting_file: Path, nccl_device: torch.device | None) -> "Team":
         """Meet through a file, so that runs on one machine cannot clash over a port."""
-        store = dist.FileStore(str(meeting_file), size)
         backend = "nccl" if nccl_device else "gloo"
+        store = dist.FileStore(str(meeting_file), size)  # type: ignore[attr-defined, unused-ignore]
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=nccl_device)
         return cls(rank, size, dist.new_group(backend="gloo"))
 

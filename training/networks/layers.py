@@ -1,6 +1,7 @@
 """The layers. Weights are stored at unit variance and scaled when used, which equalises Adam's steps."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +91,7 @@ class StyledConv(nn.Module):
 
     def forward(self, x: Tensor, w: Tensor, noise: Tensor | None) -> Tensor:
         """x: [N, I, H, W]; w: [N, w_dim]; noise: [N, 1, side, side] or one plane for all."""
-        styles, weight = self.affine(w), self.weight
+        styles, weight = self.affine(w), cast(Tensor, self.weight)
         demodulation = (F.linear(styles.square(), weight.square().sum((2, 3))) + 1e-8).rsqrt()  # [N, O]
         if x.dtype == torch.float16:
             # Shrink both factors so that no sum overflows. The scales cancel exactly, so they take no gradient.
