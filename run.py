@@ -110,6 +110,7 @@ def _environment(build: "Build", extra: str) -> Path:
         if not (python.exists() and torch_done.exists()):
             if subprocess.call([sys.executable, "-m", "venv", "--clear", str(folder)], stdout=sys.stderr):
                 raise ValueError("Python cannot make an environment. On Debian and Ubuntu: apt install python3-venv")
+            pip("pip>=24")  # older ones reject some names on PyTorch's index; without it another source may still do
             for source in build.sources:
                 print(f"Installing {' '.join(source)} into {folder}", file=sys.stderr)
                 if pip(*source):

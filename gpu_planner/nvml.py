@@ -1,5 +1,6 @@
 """The cards as NVML, and so nvidia-smi, sees them. Every quirk of that library stays in this module."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from dnnlib.errors import NoCardError
 from gpu_planner.cards import MIG_PROBLEM, PROHIBITED_PROBLEM, Card, Inventory
 
 _MIB = 1 << 20
+_EMPTY_MIB = 512  # the driver's own reserve, which version 1 counts as used
+_SETTLING_SECONDS = 1.5
 _NO_DRIVER = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver is installed",
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
@@ -19,7 +22,7 @@ def read_cards() -> Inventory:
     try:
         pynvml.nvmlInit()
         try:
-            return Inventory(tuple(_read_card(index) for index in range(pynvml.nvmlDeviceGetCount())))
+            return Inventory(_settled_cards())
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -30,6 +33,17 @@ def read_cards() -> Inventory:
                 "The NVIDIA driver and its libraries differ in version, as they do after an update. Reboot the machine."
             ) from error
         raise NoCardError(f"NVML cannot list the cards: {error}. See whether nvidia-smi works.") from error
+
+
+def _settled_cards() -> tuple[Card, ...]:
+    """While the driver starts it scrubs ECC memory, and an empty card then shows a high load for a moment."""
+    deadline = time.monotonic() + _SETTLING_SECONDS
+    while True:
+        cards = tuple(_read_card(index) for index in range(pynvml.nvmlDeviceGetCount()))
+        doubtful = any(card.obstacle and not card.problem and card.used_mib < _EMPTY_MIB for card in cards)
+        if not doubtful or time.monotonic() > deadline:
+            return cards
+        time.sleep(0.25)
 
 
 def _read_card(index: int) -> Card:

@@ -84,9 +84,8 @@ def _shares(cards: list[Card], request: Request, batch: int) -> tuple[list[int],
         return list(request.split), "The shares are those of --batch-split."
     if request.balance == "even":
         return apportion_at_least_one(batch, [1] * len(cards)), "The shares are equal (--balance even)."
-    return apportion_at_least_one(
-        batch, [card.memory_mib for card in cards]
-    ), "The shares follow memory (--balance vram)."
+    memories = [card.memory_mib for card in cards]
+    return apportion_at_least_one(batch, memories), "The shares follow memory (--balance vram)."
 
 
 def _rank(card: Card | None, share: int, request: Request) -> Rank:

@@ -70,7 +70,7 @@ def test_installing_tries_each_source_and_repeats_only_what_failed(tmp_path, mon
         run._environment(CPU, "")
     failing.clear()
     assert run._environment(CPU, "") == run._environment(CPU, "") == tmp_path / ".venv/cpu/bin/python"
-    assert installs == ["torch==2.13.0+cpu", "torch==2.13.0", "--editable", "--editable"]
+    assert installs == ["pip>=24", "torch==2.13.0+cpu", "torch==2.13.0", "--editable", "--editable"]
 
 
 @pytest.mark.parametrize(

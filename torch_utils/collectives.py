@@ -1,5 +1,6 @@
 """The ranks of a run, and what they do together. `Team()` is a rank on its own, which needs no torch.distributed."""
 
+import time
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -7,7 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dnnlib.errors import ReportedError
+
 _T = TypeVar("_T")
+_PROBE_VALUES = 1 << 20  # enough for NCCL to use the transport that gradients will
 
 
 class Team:
@@ -23,6 +27,24 @@ class Team:
         store = dist.FileStore(str(meeting_file), size)  # type: ignore[attr-defined, unused-ignore]
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=nccl_device)
         return cls(rank, size, dist.new_group(backend="gloo"))
+
+    def check_links(self, device: torch.device, seconds: float = 60) -> None:
+        """ACS or an IOMMU can make copies between cards hang, or lose them without a word."""
+        if self._host is None:
+            return
+        pattern = torch.arange(_PROBE_VALUES, dtype=torch.float32, device=device) % 251
+        values = pattern * (self.rank + 1)
+        dist.barrier(self._host)
+        work, deadline = dist.all_reduce(values, async_op=True), time.monotonic() + seconds
+        advice = "If ACS or an IOMMU blocks copies between the cards, NCCL_P2P_DISABLE=1 avoids them."
+        while work and not work.is_completed():
+            if time.monotonic() > deadline:
+                raise ReportedError(f"a trial sum over the ranks did not finish in {seconds:g} s. {advice}")
+            time.sleep(0.01)
+        if work:
+            work.wait()
+        if not torch.equal(values, pattern * (self.size * (self.size + 1) // 2)):
+            raise ReportedError(f"a trial sum over the ranks came out wrong. {advice}")
 
     def leave(self) -> None:
         if self._host is not None:

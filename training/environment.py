@@ -22,8 +22,11 @@ def rank_environment(cards: Sequence[Card], ranks: int, inherited: Mapping[str, 
     defaults = {
         "OMP_NUM_THREADS": str(threads),
         "OPENBLAS_NUM_THREADS": "1",  # NumPy only multiplies 3x3 matrices here
-        "GLOO_SOCKET_IFNAME": "lo"
-        if sys.platform == "linux"
-        else "lo0",  # else Gloo listens where the host name points
+        # Otherwise Gloo listens wherever the host name points.
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        # This path crashes between cards without peer access, on drivers before CUDA 13. /dev/shm serves instead.
+        "NCCL_CUMEM_HOST_ENABLE": "0",
+        # From 2.13 torch hands some ops to Triton, which needs capability 7.0, a C compiler and Python's headers.
+        "TORCH_DISABLE_NATIVE_JIT": "1",
     }
     return {**defaults, **inherited, "CUDA_VISIBLE_DEVICES": visible_devices(cards)}

@@ -27,6 +27,7 @@ def run_rank(job: Job, rank: int, loader: Loader | None, mailbox: Mailbox, stop:
     uses_nccl = device.type == "cuda" and not job.plan.simulated  # NCCL refuses two ranks on one card
     size = len(job.plan.ranks)
     team = Team.join(rank, size, mailbox.meeting_file, device if uses_nccl else None) if size > 1 else Team()
+    team.check_links(device)
     dtype, numerics = choose_numerics(job.computing, device)
     kernel_note = agree_on_kernels(job, device, [dtype, *([numerics.half] if numerics.half else [])], team)
 

@@ -44,7 +44,9 @@ def prepare_job(flags: dict[str, Any]) -> Job:
     if difference := upstream_difference(recipe, recipe_flags, dataset.resolution, request.stated_count):
         notes.append(difference)
 
-    plan = make_plan(discover(flags["rig"]), request, recipe.batch)
+    # Where stand-ins share a real card, CUDA_VISIBLE_DEVICES is about that card.
+    inventory = discover(flags["rig"], {} if flags["rig"] and flags["rig_device"] == "cuda" else os.environ)
+    plan = make_plan(inventory, request, recipe.batch)
     cards = _real_cards(plan, flags["rig_device"])
     _check_precision(computing.precision, recipe, cards)
     description = describe_run(dataset, recipe, plan.simulated, flags["desc"])
@@ -97,10 +99,11 @@ def _real_cards(plan: Plan, rig_device: str | None) -> tuple[Card, ...]:
         return tuple(plan.cards)
     if rig_device != "cuda":
         return ()
-    cards = make_plan(discover(), Request(), batch=1).cards
-    if not cards:
+    inventory = discover()
+    if not inventory.visible:
         raise NoCardError("--rig-device cuda needs a real card, and none is visible.")
-    return tuple(cards)
+    any_free = any(not card.obstacle for card in inventory.visible)
+    return tuple(make_plan(inventory, Request(gpus="auto" if any_free else "all"), batch=1).cards)
 
 
 def _check_precision(precision: str, recipe: Recipe, cards: tuple[Card, ...]) -> None:

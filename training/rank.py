@@ -40,6 +40,8 @@ def main(mailbox_folder: str, number: str) -> None:
 def _describe(error: Exception) -> str:
     if isinstance(error, ReportedError):
         return str(error)
+    if "NCCL" in str(error):  # its "out of memory" is seldom about the batch
+        return f"{error}\nNCCL_DEBUG=INFO shows more. In Docker, NCCL needs --shm-size=1g."
     if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
         return "it ran out of memory. A smaller --batch-gpu needs less and gives the same result; so may --nobench 1."
     if isinstance(error, OSError) and error.strerror:

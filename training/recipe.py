@@ -66,6 +66,7 @@ class RecipeFlags:
     seed: int = 0
 
 
+_UNSTYLED: dict[str, Any] = {"pl_weight": 0, "mixing": 0}
 _PRESETS = {
     recipe.cfg: recipe
     for recipe in (
@@ -74,25 +75,8 @@ _PRESETS = {
         Recipe("paper256", 64, 8, 16384, 8, 0.0025, 0.0025, 1, 20),
         Recipe("paper512", 64, 8, 32768, 8, 0.0025, 0.0025, 0.5, 20),
         Recipe("paper1024", 32, 4, 32768, 8, 0.002, 0.002, 2, 10),
-        Recipe(
-            "cifar",
-            64,
-            32,
-            32768,
-            2,
-            0.0025,
-            0.0025,
-            0.01,
-            500,
-            0.05,
-            100000,
-            d_architecture="orig",
-            pl_weight=0,
-            mixing=0,
-        ),
-        Recipe(
-            "demo", 32, 4, 512, 2, 0.006, 0.006, 1, 10, 0.05, 80, channel_max=32, latent_dim=64, pl_weight=0, mixing=0
-        ),
+        Recipe("cifar", 64, 32, 32768, 2, 0.0025, 0.0025, 0.01, 500, 0.05, 100000, d_architecture="orig", **_UNSTYLED),
+        Recipe("demo", 32, 4, 512, 2, 0.006, 0.006, 1, 10, 0.05, 80, channel_max=32, latent_dim=64, **_UNSTYLED),
     )
 }
 RECIPE_NAMES = ("auto", *_PRESETS)

@@ -17,7 +17,10 @@ from gpu_planner.torch_builds import has_code_for, suitable_build
 from training.environment import visible_devices
 
 # In a child, so that the launcher stays out of CUDA. None of this makes a context.
-_QUESTION = "import json, torch; print(json.dumps([torch.__version__, torch.version.cuda, torch.cuda.get_arch_list()]))"
+_QUESTION = """
+import json, torch
+print(json.dumps([torch.__version__, torch.version.cuda, torch.cuda.is_available(), torch.cuda.get_arch_list()]))
+"""
 
 
 def check_torch(cards: Sequence[Card]) -> None:
@@ -33,15 +36,15 @@ def check_torch(cards: Sequence[Card]) -> None:
     answer = subprocess.run([sys.executable, "-c", _QUESTION], env=environment, capture_output=True, text=True)
     if answer.returncode:
         raise ReportedError(f"torch cannot be imported: {(answer.stderr.strip().splitlines() or ['it crashed'])[-1]}")
-    version, cuda_version, architectures = json.loads(answer.stdout.splitlines()[-1])
+    version, cuda_version, starts, architectures = json.loads(answer.stdout.splitlines()[-1])
 
     capabilities = {card: cuda.cards[card.uuid] for card in cards if card.uuid in cuda.cards}
     lacking = [card for card, capability in capabilities.items() if not has_code_for(architectures, capability)]
-    if not lacking:
+    if starts and not lacking:
         return
     if not cuda_version:
         problem = "was built without CUDA"
-    elif not architectures:  # the list is empty when CUDA cannot start
+    elif not starts:
         problem = f"cannot start CUDA {cuda_version} on this driver"
     else:
         problem = "has no code for " + first_few(["{} (sm_{}{})".format(card, *capabilities[card]) for card in lacking])

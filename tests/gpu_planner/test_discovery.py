@@ -61,6 +61,11 @@ def test_without_a_card_the_plan_is_the_cpu_and_says_why(cards, settings, reason
     assert [rank["name"] for rank in plan["ranks"]] == ["CPU"] and reason in plan["notes"][0]
 
 
+def test_the_load_of_a_starting_driver_does_not_make_a_card_busy():
+    plan = document("plan", [P100, replace(P40, load=98, state="starting")])
+    assert [rank["index"] for rank in plan["ranks"]] == [1, 0]
+
+
 @pytest.mark.parametrize("cuda_status", ["0", "999"])
 def test_bad_cards_neither_hide_nor_renumber_the_others(cuda_status):
     cards = [replace(P100, state=state) for state in ("lost", "bare", "forbidden", "mig")] + [P40]

@@ -22,7 +22,11 @@ int nvmlDeviceGetMemoryInfo(Card* card, unsigned long long* bytes) {
     bytes[2] = (unsigned long long)card->used_mib << 20;
     return bytes[1] = bytes[0] - bytes[2], OK;
 }
-int nvmlDeviceGetUtilizationRates(Card* card, unsigned* rates) { return rates[0] = card->load, is(card, "bare") ? NOT_SUPPORTED : OK; }
+int nvmlDeviceGetUtilizationRates(Card* card, unsigned* rates) {
+    rates[0] = card->load;
+    if (is(card, "starting")) card->load = 0;
+    return is(card, "bare") ? NOT_SUPPORTED : OK;
+}
 int nvmlDeviceGetCudaComputeCapability(Card* card, int* major, int* minor) {
     return *major = card->major, *minor = card->minor, is(card, "bare") ? NOT_SUPPORTED : OK;
 }

@@ -22,15 +22,8 @@ def on_fake_cards(tmp_path, cards, *flags, cuda="12.6", architectures="sm_60 sm_
         "FAKE_TORCH_CUDA": cuda,
         "FAKE_TORCH_ARCHITECTURES": architectures,
     }
-    return python(
-        "train.py",
-        "--outdir",
-        tmp_path / "runs",
-        "--workers",
-        "1",
-        *flags,
-        env=env | standins.machine(cards, **settings),
-    )
+    flags = ("--outdir", tmp_path / "runs", "--workers", "1", *flags)
+    return python("train.py", *flags, env=env | standins.machine(cards, **settings))
 
 
 @pytest.mark.parametrize(
@@ -41,6 +34,7 @@ def on_fake_cards(tmp_path, cards, *flags, cuda="12.6", architectures="sm_60 sm_
         ([], {"CUDA_VISIBLE_DEVICES": "2, 4,5"}, [5, 2, 4]),
         (["--master-gpu", fake_uuid(7)[:8]], {"CUDA_VISIBLE_DEVICES": f"{fake_uuid(5)},{fake_uuid(7)}"}, [7, 5]),
         (["--rig", "2xp100", "--rig-device", "cuda"], {}, [5, 5]),
+        (["--rig", "2xp100", "--rig-device", "cuda"], {"CUDA_VISIBLE_DEVICES": "3"}, [3, 3]),
     ],
 )
 def test_each_ranks_first_cuda_call_selects_its_own_card(tmp_path, flags, settings, indices):
@@ -53,7 +47,11 @@ def test_each_ranks_first_cuda_call_selects_its_own_card(tmp_path, flags, settin
 
 @pytest.mark.parametrize(
     ("cuda", "architectures", "words"),
-    [("13.0", "sm_75 sm_86 compute_120", "no code for card 1 (Tesla P40) (sm_61)"), ("", "", "without CUDA")],
+    [
+        ("13.0", "sm_75 sm_86 compute_120", "no code for card 1 (Tesla P40) (sm_61)"),
+        ("", "", "without CUDA"),
+        ("14.0", "sm_61 sm_86", "cannot start CUDA 14.0"),
+    ],
 )
 def test_a_torch_that_cannot_run_on_a_card_is_reported_with_the_cure(tmp_path, cuda, architectures, words):
     result = on_fake_cards(tmp_path, [FakeCard("RTX 3090", 24576, (8, 6)), P40], cuda=cuda, architectures=architectures)

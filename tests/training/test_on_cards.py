@@ -9,21 +9,7 @@ import torch
 from tests.support.commands import TINY, last_snapshot, python, train
 
 pytestmark = pytest.mark.gpu
-EXACT = (
-    *TINY,
-    "--batch",
-    "10",
-    "--kimg",
-    "0.17",
-    "--precision",
-    "fp64",
-    "--aug",
-    "fixed",
-    "--p",
-    "0.6",
-    "--kernels",
-    "on",
-)
+EXACT = (*TINY, *"--batch 10 --kimg 0.17 --precision fp64 --aug fixed --p 0.6 --kernels on".split())
 
 
 @pytest.mark.parametrize("flags", [("--gpus", "1"), ("--rig", "3x4gb", "--rig-device", "cuda"), ("--gpus", "all")])
@@ -42,21 +28,7 @@ def test_cards_train_the_networks_that_the_cpu_does(tmp_path, flags):
 
 @pytest.mark.parametrize("nhwc", ["0", "1"])
 def test_mixed_precision_trains(tmp_path, nhwc):
-    folder = train(
-        tmp_path,
-        "--resolution",
-        "128",
-        "--batch",
-        "8",
-        "--kimg",
-        "0.2",
-        "--gpus",
-        "0,",
-        "--nhwc",
-        nhwc,
-        "--kernels",
-        "on",
-    )
+    folder = train(tmp_path, *f"--resolution 128 --batch 8 --kimg 0.2 --gpus 0, --nhwc {nhwc} --kernels on".split())
     last = json.loads((folder / "stats.jsonl").read_text().splitlines()[-1])
     assert all(math.isfinite(figure["mean"]) for name, figure in last.items() if name.startswith("Loss/"))
     assert last["Resources/peak_gpu_mem_gb"]["mean"] > 0
@@ -69,6 +41,7 @@ from pathlib import Path
 from torch_utils.collectives import Team
 torch.cuda.set_device(0)
 team = Team.join(0, 1, Path(sys.argv[1]), torch.device("cuda", 0))
+team.check_links(torch.device("cuda", 0))
 values = torch.ones(3, device="cuda")
 team.sum_(values)
 print(dist.get_backend(), values.tolist(), team.gather("a"), team.largest(4))

@@ -29,4 +29,6 @@ def recolour(images: Tensor, parameters: Parameters) -> Tensor:
     if images.shape[1] == 1:  # hue and saturation leave grey as it is
         linear = on_grey = on_grey.mean(1, keepdims=True)
     affine = upload(np.concatenate([linear, on_grey * value("brightness", 0)], axis=2), images)
+    if images.shape[1] == 1:  # newer torch hands a product of width 1 to Triton, which Pascal cannot run
+        return torch.addcmul(affine[:, :, 1:, None], affine[:, :, :1, None], images)
     return torch.baddbmm(affine[:, :, -1:], affine[:, :, :-1], images.flatten(2)).view(images.shape)

@@ -8,15 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 _GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "I;16N", "F")
-_NO_PICTURES = {
-    "BUFR",
-    "EPS",
-    "FITS",
-    "GRIB",
-    "HDF5",
-    "MPEG",
-    "WMF",
-}  # formats that Pillow lists but cannot decode alone
+_NO_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow lists these, but cannot decode them
 _BACKGROUND = "white"  # behind transparent pixels
 
 

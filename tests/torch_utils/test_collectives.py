@@ -1,0 +1,16 @@
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from dnnlib.errors import ReportedError
+from torch_utils.collectives import Team
+
+
+@pytest.mark.parametrize(("finishes", "message"), [(True, "came out wrong"), (False, "did not finish")])
+def test_links_that_lose_copies_or_hang_are_reported_with_the_cure(monkeypatch, finishes, message):
+    monkeypatch.setattr(dist, "barrier", lambda group: None)
+    monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: mock.Mock(is_completed=lambda: finishes))
+    with pytest.raises(ReportedError, match=f"{message}.*NCCL_P2P_DISABLE=1"):
+        Team(0, 2, host_group=object()).check_links(torch.device("cpu"), seconds=0.05)
