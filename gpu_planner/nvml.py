@@ -35,6 +35,17 @@ def read_cards() -> Inventory:
         raise NoCardError(f"NVML cannot list the cards: {error}. See whether nvidia-smi works.") from error
 
 
+def driver_version() -> str | None:
+    try:
+        pynvml.nvmlInit()
+        try:
+            return pynvml.nvmlSystemGetDriverVersion()
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+
+
 def _settled_cards() -> tuple[Card, ...]:
     """While the driver starts it scrubs ECC memory, and an empty card then shows a high load for a moment."""
     deadline = time.monotonic() + _SETTLING_SECONDS

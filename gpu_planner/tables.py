@@ -1,20 +1,11 @@
-"""Inventories and plans as plain-text tables, the same on a terminal and in a log."""
+"""Inventories and plans as tables."""
 
-import io
-from collections.abc import Sequence
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from dnnlib.text import printable
+from dnnlib.tables import text_table
 from gpu_planner.cards import Card, Inventory, gib
 from gpu_planner.documents import capability_text, status
 from gpu_planner.plan import Plan
 
-_WORDS = {"Card", "UUID", "Status"}  # the other columns are numbers
-_UNDERLINED_HEADER = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+_WORDS = {"Card", "UUID", "Status"}
 
 
 def inventory_table(inventory: Inventory) -> str:
@@ -32,7 +23,7 @@ def inventory_table(inventory: Inventory) -> str:
         for card in inventory.cards
     ]
     notes = [*inventory.notes, *([] if inventory.visible else [f"No card: {inventory.absence}."])]
-    return _render("Cards (simulated)" if inventory.simulated else "Cards", rows, notes)
+    return text_table("Cards (simulated)" if inventory.simulated else "Cards", rows, notes, words=_WORDS)
 
 
 def plan_table(plan: Plan) -> str:
@@ -47,7 +38,7 @@ def plan_table(plan: Plan) -> str:
     ]
     skipped = [f"Left out {card}: {reason}." for card, reason in plan.skipped]
     title = f"Plan for a batch of {plan.batch}{' (simulated)' if plan.simulated else ''}"
-    return _render(title, rows, [*plan.notes, *skipped])
+    return text_table(title, rows, [*plan.notes, *skipped], words=_WORDS)
 
 
 def _description(card: Card) -> dict[str, object]:
@@ -56,16 +47,3 @@ def _description(card: Card) -> dict[str, object]:
 
 def _placed(card: Card) -> dict[str, object]:
     return {"Index": card.index, **({} if card.position is None else {"Position": card.position}), **_description(card)}
-
-
-def _render(title: str, rows: Sequence[dict[str, object]], notes: Sequence[str]) -> str:
-    screen = io.StringIO()
-    if rows:
-        table = Table(box=_UNDERLINED_HEADER, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for heading in rows[0]:
-            table.add_column(heading, justify="left" if heading in _WORDS else "right")
-        for row in rows:
-            table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row.values()))
-        Console(file=screen, width=240, color_system=None, force_jupyter=False).print(table)
-    lines = [title, *(line.rstrip() for line in screen.getvalue().splitlines()), *map(printable, notes)]
-    return "\n".join(lines)

@@ -1,6 +1,8 @@
 """The ranks of a run, and what they do together. `Team()` is a rank on its own, which needs no torch.distributed."""
 
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +21,7 @@ class Team:
 
     def __init__(self, rank: int = 0, size: int = 1, host_group: Any = None) -> None:
         self.rank, self.size, self._host = rank, size, host_group
+        self.waiting: Callable[[], AbstractContextManager[object]] = nullcontext  # is entered around each wait
 
     @classmethod
     def join(cls, rank: int, size: int, meeting_file: Path, nccl_device: torch.device | None) -> "Team":
@@ -51,9 +54,19 @@ class Team:
             dist.barrier(self._host)
             dist.destroy_process_group()
 
+    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+        """Sum in place, beside later work. With NCCL the function returned makes the card wait, and not the host."""
+        work = None if self._host is None else dist.all_reduce(tensor, async_op=True)
+
+        def wait() -> None:
+            if work is not None:
+                with self.waiting():
+                    work.wait()
+
+        return wait
+
     def sum_(self, tensor: Tensor) -> None:
-        if self._host is not None:
-            dist.all_reduce(tensor)
+        self.start_sum(tensor)()
 
     def copy_from_master_(self, tensor: Tensor) -> None:
         if self._host is not None:
@@ -62,7 +75,8 @@ class Team:
     def largest(self, value: int) -> int:
         values = torch.tensor([value])
         if self._host is not None:
-            dist.all_reduce(values, dist.ReduceOp.MAX, self._host)
+            with self.waiting():
+                dist.all_reduce(values, dist.ReduceOp.MAX, self._host)
         return int(values)
 
     def gather(self, value: _T) -> list[_T]:

@@ -16,7 +16,7 @@ from training.torch_check import check_torch
 
 @click.command()
 @training_options
-def _train(dry_run: bool, as_json: bool, **flags: Any) -> int:
+def _train(dry_run: bool, benchmark: bool, as_json: bool, **flags: Any) -> int:
     """Train StyleGAN2-ADA on cards that may differ. The largest is rank 0, and the batch is shared by memory.
 
     \b
@@ -24,10 +24,10 @@ def _train(dry_run: bool, as_json: bool, **flags: Any) -> int:
       python train.py --data faces.zip --mirror 1 --gpus 4,5 --batch 32
       python train.py --dry-run --rig p40,7xp100 --resolution 1024 --batch 32
     """
-    if as_json and not dry_run:
-        raise InputError("--json needs --dry-run. A run writes the same document as plan.json.")
-    job = prepare_job(flags)
-    click.echo(plan_json(job.plan) if as_json else job.summary)
+    if as_json and not (dry_run or benchmark):
+        raise InputError("--json needs --dry-run or --benchmark. A run writes its plan as plan.json.")
+    job = prepare_job(flags, ("json" if as_json else "table") if benchmark else None)
+    click.echo(plan_json(job.plan) if as_json and dry_run else job.summary, err=as_json and not dry_run)
     try:
         check_torch(job.cards)
     except InputError as error:

@@ -5,7 +5,8 @@ features of the other members from their ranks, and runs the head on every group
 inside autograd, and the collectives do not depend on how a rank takes its turns.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,26 +24,45 @@ Images = Callable[[Samples], Tensor]
 Labels = Callable[[Samples], Tensor | None]
 
 
+class Side(NamedTuple):
+    """The reals or the fakes. They never share a stddev group."""
+
+    images: Images
+    labels: Labels
+    loss: Callable[[Tensor], Tensor]  # of the logits
+
+
 class CutDiscriminator:
     """Its methods add `scale` times the gradient of a loss that is summed over samples to the parameters' `.grad`.
 
     Summed over the ranks, that is the gradient for the whole batch. Results are for this rank's samples, in any order.
     """
 
-    def __init__(self, network: Discriminator, schedule: Schedule, team: Team, numerics: Numerics) -> None:
+    def __init__(
+        self, network: Discriminator, schedule: Schedule, team: Team, numerics: Numerics, before_use: Callable[[], None]
+    ) -> None:
         self._network, self._schedule, self._team, self._numerics = network, schedule, team, numerics
+        self._before_use = before_use  # is called once the images are made, so that making them needs no weights
 
-    def backward(self, images: Images, labels: Labels, loss: Callable[[Tensor], Tensor], scale: float) -> Tensor:
-        """For a loss of the logits, which are returned."""
+    def backward(self, sides: Sequence[Side], scale: float) -> Sequence[Tensor]:
+        """Returns each side's logits. The sides share the passes through the trunk."""
+
+        def run_trunk(samples: Samples) -> Tensor:
+            images = [side.images(samples) for side in sides]
+            features = self._trunk(torch.cat(images) if len(sides) > 1 else images.pop())
+            return features.unflatten(0, (len(sides), -1)).transpose(0, 1)
+
         own_logits = []
         for bundle in self._schedule.bundles:
-            trunk = _Trunk(bundle, lambda samples: self._network.trunk(images(samples), self._numerics))
-            features = self._with_other_ranks(bundle, trunk.features()).requires_grad_()
-            logits = self._head(bundle, features, labels)
-            (loss(logits).sum() * scale).backward()
+            trunk = _Trunk(bundle, run_trunk)
+            features = self._with_other_ranks(bundle, trunk.features()).requires_grad_()  # [members, sides, ...]
+            logits = [
+                self._head(bundle, part, side.labels) for side, part in zip(sides, features.unbind(1), strict=True)
+            ]
+            (torch.cat([side.loss(part) for side, part in zip(sides, logits, strict=True)]).sum() * scale).backward()
             trunk.backward(_gradient(features)[bundle.own_rows])
-            own_logits.append(logits.detach()[bundle.own_rows])
-        return torch.cat(own_logits)
+            own_logits.append(torch.stack(logits).detach()[:, bundle.own_rows])
+        return torch.cat(own_logits, dim=1).unbind()
 
     def backward_r1(
         self, pixels: Images, augment: Callable[[Tensor, Samples], Tensor], labels: Labels, scale: float
@@ -58,7 +78,7 @@ class CutDiscriminator:
 
         def run_trunk(samples: Samples) -> Tensor:
             inputs[:] = [pixels(samples).detach().requires_grad_()]
-            return self._network.trunk(augment(inputs[0], samples), self._numerics)
+            return self._trunk(augment(inputs[0], samples))
 
         # The head gives v, the gradient of the summed logits by the features.
         trunk = _Trunk(bundle, run_trunk)
@@ -83,8 +103,13 @@ class CutDiscriminator:
         # The head's second derivative turns u into head gradients and a gradient by the features.
         # u travels unscaled, since each rank has a scale of its own.
         v.backward(self._with_other_ranks(bundle, _gradient(own_v) / scale) * scale)
-        trunk.backward(_gradient(features)[bundle.own_rows])
+        weights = [parameter for parameter in self._network.parameters() if parameter.requires_grad]
+        trunk.backward(_gradient(features)[bundle.own_rows], weights)  # and not on to the pixels
         return logits.detach()[bundle.own_rows], penalties
+
+    def _trunk(self, images: Tensor) -> Tensor:
+        self._before_use()
+        return self._network.trunk(images, self._numerics)
 
     def _head(self, bundle: Bundle, features: Tensor, labels: Labels) -> Tensor:
         """The head's parameters take a group's gradient only on the rank that has the group's first sample."""
@@ -134,9 +159,9 @@ class _Trunk:
                 self._held.append(self._run(samples))
             action(rows, self._held[0])
 
-    def backward(self, gradient: Tensor) -> None:
+    def backward(self, gradient: Tensor, leaves: Sequence[Tensor] | None = None) -> None:
         if self._held[0].requires_grad:  # not so when all of the trunk is frozen
-            self.visit(lambda rows, outputs: outputs.backward(gradient[rows]))
+            self.visit(lambda rows, outputs: outputs.backward(gradient[rows], inputs=leaves))
         self._held.clear()
 
 

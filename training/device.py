@@ -1,18 +1,17 @@
-"""Sets up a rank's device, its precision and its kernels."""
+"""Sets up a rank's device, its memory budget and its kernels."""
 
 from collections.abc import Iterable
 
 import torch
 
 from dnnlib.errors import ReportedError
-from gpu_planner.cards import Card
 from torch_utils.collectives import Team
 from torch_utils.ops.calls import KernelError
 from torch_utils.ops.dispatch import disable_kernels, enable_kernels
-from training.job import Computing, Job
-from training.networks.numerics import Numerics
+from training.job import Job
 
 _CPU = torch.device("cpu")
+_HEADROOM_BYTES = 384 * 2**20  # for the code that CUDA loads on first use, and NCCL's buffers
 
 
 def open_device(job: Job, rank: int) -> torch.device:
@@ -21,29 +20,23 @@ def open_device(job: Job, rank: int) -> torch.device:
     if ordinal is None:
         return _CPU
     torch.cuda.set_device(ordinal)
-    _check_card(ordinal, job.cards[ordinal], job.plan.ranks[rank].card if job.plan.simulated else None)
+    given = f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
+    if given != job.cards[ordinal].uuid:
+        raise ReportedError(f"CUDA gave it {given}, not {job.cards[ordinal].uuid}.")
     torch.backends.cudnn.benchmark = not job.computing.nobench
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job.computing.allow_tf32
     disable_kernels(_CPU)  # the host draws only a few values, which is no reason to need a C++ compiler
     return torch.device("cuda", ordinal)
 
 
-def _check_card(ordinal: int, card: Card, stand_in: Card | None) -> None:
-    properties = torch.cuda.get_device_properties(ordinal)
-    if f"GPU-{properties.uuid}" != card.uuid:
-        raise ReportedError(f"CUDA gave it GPU-{properties.uuid}, not {card.uuid}.")
-    if stand_in:
-        torch.cuda.set_per_process_memory_fraction(
-            min(1.0, stand_in.memory_mib * 2**20 / properties.total_memory), ordinal
-        )
-
-
-def choose_numerics(computing: Computing, device: torch.device) -> tuple[torch.dtype, Numerics]:
-    """The weights' dtype, and how activations are kept."""
-    automatic = torch.float16 if device.type == "cuda" else None
-    half = {"auto": automatic, "fp16": torch.float16, "bf16": torch.bfloat16}.get(computing.precision)
-    half_layout = torch.channels_last if computing.nhwc else torch.contiguous_format
-    return torch.float64 if computing.precision == "fp64" else torch.float32, Numerics(half, half_layout)
+def limit_memory(job: Job, rank: int, device: torch.device) -> int:
+    """Returns the bytes that torch may take on the card. Past them cuDNN settles for a smaller workspace."""
+    free, total = torch.cuda.mem_get_info(device)
+    budget = max(free - _HEADROOM_BYTES, free // 2) + torch.cuda.memory_reserved(device)
+    if job.plan.simulated and (stand_in := job.plan.ranks[rank].card):
+        budget = min(budget, stand_in.memory_mib * 2**20)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), device)
+    return budget
 
 
 def agree_on_kernels(job: Job, device: torch.device, dtypes: Iterable[torch.dtype], team: Team) -> str:

@@ -56,8 +56,3 @@ class Draws:
 def index_tensor(indices: tuple[int, ...], device: torch.device) -> Tensor:
     """A rank's turns are the same in every step, so each is copied to the card once."""
     return torch.tensor(indices, dtype=torch.int64, device=device)
-
-
-def upload(values: Array, like: Tensor) -> Tensor:
-    """Host values with the dtype and device of `like`, without waiting for the card's queue to empty."""
-    return torch.from_numpy(np.ascontiguousarray(values)).to(like.dtype).to(like.device, non_blocking=True)

@@ -63,10 +63,12 @@ _FLAGS = (
     _flag("--fp32", bool, "Train without mixed precision and its clamps."),
     # Computing
     _flag(
-        "--precision", ("auto", "fp16", "bf16", "fp32", "fp64"), "auto is fp16 on a card and fp32 on the CPU.", "auto"
+        "--precision", ("auto", "fp16", "bf16", "fp32", "fp64"), "auto suits each card, and is fp32 on the CPU.", "auto"
     ),
     _flag("--kernels", ("auto", "on", "off"), "auto falls back to plain PyTorch where on would fail.", "auto"),
-    _flag("--nhwc", bool, "Keep 16-bit activations channels-last."),
+    click.option(
+        "--nhwc", type=bool, metavar="BOOL", help="Keep activations channels-last. By default, as suits the card."
+    ),
     _flag("--nobench", bool, "Turn off cuDNN's autotuning, which saves memory."),
     _flag("--allow-tf32", bool, "Let cards that have TF32 use it."),
     _flag("--workers", click.IntRange(1, 256), "The processes that decode images; 3 by default.", 3),
@@ -76,7 +78,8 @@ _FLAGS = (
     _flag("--desc", str, "Text to end the run folder's name with.", metavar="TEXT"),
     _flag("--metrics", str, "Accepted for compatibility; this release computes none.", metavar="LIST"),
     click.option("-n", "--dry-run", is_flag=True, help="Show the settings and the plan, and stop."),
-    click.option("--json", "as_json", is_flag=True, help="With --dry-run: print only the plan, as JSON."),
+    click.option("--benchmark", is_flag=True, help="Time three 16-step cycles, or --kimg's worth, and write no files."),
+    click.option("--json", "as_json", is_flag=True, help="Print only the plan (--dry-run) or the timings, as JSON."),
 )
 
 

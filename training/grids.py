@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dnnlib.files import atomic_write
+from torch_utils.upload import upload
 from training.data.dataset import Dataset
 from training.data.order import shuffled
-from training.draws import Draws, upload
+from training.draws import Draws
 from training.networks.generator import Generator
 from training.networks.numerics import Numerics
 from training.schedule import in_turns

@@ -10,6 +10,9 @@ from gpu_planner.plan import Plan
 from training.data.dataset import Dataset
 from training.recipe import Recipe
 
+WARM_UP_STEPS = 4  # of a benchmark; the first runs every phase
+CYCLE_STEPS = 16  # any so many steps in a row do the same work
+
 
 @dataclass(frozen=True)
 class Computing:
@@ -17,7 +20,7 @@ class Computing:
 
     precision: str = "auto"
     kernels: str = "auto"
-    nhwc: bool = False
+    nhwc: bool | None = None  # None suits the card
     nobench: bool = False
     allow_tf32: bool = False
     workers: int = 3
@@ -36,6 +39,7 @@ class Job:
     snapshot_ticks: int
     resume: Path | None  # a snapshot to take the first weights from
     summary: str  # the settings and the plan, as the user was shown them
+    benchmark: str | None = None  # "table" or "json": time the recipe's steps, and write no run folder
 
     def cuda_ordinal(self, rank: int) -> int | None:
         """The rank's place in `cards`, which is CUDA_VISIBLE_DEVICES in every rank."""

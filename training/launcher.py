@@ -34,7 +34,6 @@ def launch(job: Job) -> int:
     """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
     if len(job.plan.ranks) > _MAX_RANKS:
         raise InputError(f"One machine can run {_MAX_RANKS} ranks at most, not {len(job.plan.ranks)}. Try --dry-run.")
-    environment = rank_environment(job.cards, len(job.plan.ranks), os.environ)
     ranks: list[_Process] = []
     signals: list[int] = []
 
@@ -50,7 +49,7 @@ def launch(job: Job) -> int:
             stack.callback(signal.signal, number, signal.signal(number, on_signal))
         stack.callback(_end, ranks)
         while len(ranks) < len(job.plan.ranks) and not signals:
-            ranks.append(_start(mailbox, len(ranks), environment))
+            ranks.append(_start(mailbox, len(ranks), rank_environment(job.cards, job.plan, len(ranks), os.environ)))
 
         statuses = _wait(ranks)
         if signals and not mailbox.failures():

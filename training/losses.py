@@ -1,7 +1,7 @@
 """The four phases. Each adds `scale` times the gradient of its loss, summed over this rank's samples, to `.grad`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +11,15 @@ from torch.nn import functional as F
 
 from torch_utils.collectives import Team
 from torch_utils.ops.conv import input_gradients_only
-from training.cut import CutDiscriminator
+from torch_utils.upload import upload
+from training.cut import CutDiscriminator, Side
 from training.data.labels import LabelTable
-from training.draws import Array, Draws, Samples, index_tensor, upload
+from training.draws import Array, Draws, Samples, index_tensor
 from training.networks.numerics import Numerics
+from training.optimiser import FlatAdam
+from training.pacing import Pacing
 from training.recipe import Recipe
-from training.schedule import Schedule
+from training.schedule import make_schedule
 from training.state import State
 from training.statistics import Statistics
 
@@ -28,34 +31,48 @@ class Reals:
 
 
 class Sums:
-    """What a phase sums over its samples besides the gradient, as views of the optimiser's passengers."""
+    """What a phase sums over its samples besides the gradient, as views of one vector."""
 
     def __init__(self, passengers: Tensor) -> None:
         self.w, self.length, self.real_sign = passengers[:-2], passengers[-2], passengers[-1]
 
+    @staticmethod
+    def zeros(state: State) -> Tensor:
+        return state.pl_mean.new_zeros(state.G.w_dim + 2)
+
 
 class Losses:
+    """`settle` is called with a network's optimiser before that network is used, and as late as can be."""
+
     def __init__(
-        self, state: State, recipe: Recipe, labels: LabelTable, schedule: Schedule, team: Team, numerics: Numerics
+        self,
+        state: State,
+        recipe: Recipe,
+        labels: LabelTable,
+        shares: Sequence[int],
+        pacing: Pacing,
+        team: Team,
+        numerics: Numerics,
+        settle: Callable[[FlatAdam], None],
     ) -> None:
-        self.statistics = Statistics()
-        self._state, self._recipe, self._labels, self._schedule, self._numerics = (
-            state,
-            recipe,
-            labels,
-            schedule,
-            numerics,
+        self._state, self._recipe, self._labels, self._numerics = state, recipe, labels, numerics
+        self._joint, self._settle, self.statistics = pacing.joint, settle, Statistics()
+        self._schedule = make_schedule(shares, team.rank, pacing.micro_batch, recipe.group)
+        regularisers = make_schedule(shares, team.rank, pacing.regulariser_micro_batch, recipe.group)
+        self.path_length_batch, self._path_length_turns = regularisers.path_length_batch, regularisers.path_length_turns
+        self._cut, self._r1_cut = (
+            CutDiscriminator(state.D, schedule, team, numerics, lambda: settle(state.d_optimiser))
+            for schedule in (self._schedule, regularisers)
         )
-        self._cut = CutDiscriminator(state.D, schedule, team, numerics)
 
     def g_main(self, reals: Reals, sums: Sums, scale: float) -> None:
-        fakes = self._fakes("Gmain", sums)
-        logits = self._cut.backward(fakes, self._fake_labels("Gmain"), lambda logits: F.softplus(-logits), scale)
+        side = Side(self._fakes("Gmain", sums), self._fake_labels("Gmain"), _disbelief)
+        (logits,) = self._cut.backward([side], scale)
         self._report_scores("fake", logits)
-        self.statistics.add("Loss/G/loss", F.softplus(-logits))
+        self.statistics.add("Loss/G/loss", _disbelief(logits))
 
     def g_reg(self, reals: Reals, sums: Sums, scale: float) -> None:
-        for samples in self._schedule.path_length_turns:
+        for samples in self._path_length_turns:
             length = self._path_length(self._draws("Greg", samples), sums)
             penalty = (length - self._state.pl_mean).square()
             (penalty.sum() * (self._recipe.pl_weight * scale)).backward()
@@ -67,22 +84,24 @@ class Losses:
         # Remembered for one bundle, so that running the trunk again does not run the generator again.
         remember = functools.lru_cache(max(len(bundle.turns) for bundle in self._schedule.bundles))
         fakes = remember(torch.no_grad()(self._fakes("Dmain", sums)))
-        fake_logits = self._cut.backward(fakes, self._fake_labels("Dmain"), F.softplus, scale)
-        fakes.cache_clear()
 
         def images(samples: Samples) -> Tensor:
             return self._augment("Dmain/real", self._pixels(reals, samples), samples)
 
-        real_logits = self._cut.backward(images, self._real_labels(reals), lambda logits: F.softplus(-logits), scale)
+        # The reals come first: they do not need the generator, whose gradient may still be on its way.
+        sides = Side(images, self._real_labels(reals), _disbelief), Side(fakes, self._fake_labels("Dmain"), F.softplus)
+        passes = [sides] if self._joint else [sides[:1], sides[1:]]
+        real_logits, fake_logits = (logits for together in passes for logits in self._cut.backward(together, scale))
+        fakes.cache_clear()
         sums.real_sign += real_logits.sign().sum()
         self._report_scores("fake", fake_logits)
         self._report_scores("real", real_logits)
-        self.statistics.add("Loss/D/loss", F.softplus(fake_logits) + F.softplus(-real_logits))
+        self.statistics.add("Loss/D/loss", F.softplus(fake_logits) + _disbelief(real_logits))
 
     def d_reg(self, reals: Reals, sums: Sums, scale: float) -> None:
         weight = self._recipe.gamma / 2
         pixels, augment = functools.partial(self._pixels, reals), functools.partial(self._augment, "Dreg")
-        logits, penalty = self._cut.backward_r1(pixels, augment, self._real_labels(reals), weight * scale)
+        logits, penalty = self._r1_cut.backward_r1(pixels, augment, self._real_labels(reals), weight * scale)
         sums.real_sign += logits.sign().sum()
         self._report_scores("real", logits)
         self.statistics.add("Loss/r1_penalty", penalty)
@@ -109,23 +128,26 @@ class Losses:
 
     def _styles(self, draws: Draws, w_sum: Tensor | None) -> Tensor:
         """ws with style mixing. The first latents' w is added to `w_sum`."""
-        G, labels = self._state.G, self._fake_labels(draws.phase)(draws.samples)
-        w = G.mapping.to_w(draws.normal("z", G.z_dim), labels)
+        G, mixing = self._state.G, self._recipe.mixing
+        self._settle(self._state.g_optimiser)
+        latents, labels = 2 if mixing else 1, self._fake_labels(draws.phase)(draws.samples)
+        z = draws.normal("z", latents * G.z_dim).view(-1, G.z_dim)
+        w = G.mapping.to_w(z, None if labels is None else labels.repeat_interleave(latents, 0))
+        first, *second = w.view(-1, latents, G.w_dim).split(1, dim=1)
         if w_sum is not None:
-            w_sum += w.detach().sum(0)
-        if not self._recipe.mixing:
-            return w[:, None].expand(-1, G.num_ws, -1)
+            w_sum += first.detach().sum((0, 1))
+        if not second:
+            return first.expand(-1, G.num_ws, -1)
         gate, place = draws.host_uniform("mixing", 2).T
-        cut = np.where(gate < self._recipe.mixing, 1 + np.floor(place * (G.num_ws - 1)), G.num_ws)
-        from_second = upload(np.arange(G.num_ws) >= cut[:, None], w).bool()
-        second = G.mapping.to_w(draws.normal("second z", G.z_dim), labels)
-        return torch.where(from_second[:, :, None], second[:, None], w[:, None])
+        cut = np.where(gate < mixing, 1 + np.floor(place * (G.num_ws - 1)), G.num_ws)
+        return torch.where(upload(np.arange(G.num_ws) >= cut[:, None], w, torch.bool)[:, :, None], second[0], first)
 
     def _synthesise(self, ws: Tensor, draws: Draws) -> Tensor:
-        return self._state.G.synthesis.draw(
-            ws,
-            lambda layer, place: draws.normal(f"noise{place}", 1, layer.resolution, layer.resolution),
-            self._numerics,
+        synthesis = self._state.G.synthesis
+        sizes = [side * side for side in synthesis.noise_sides]
+        planes = draws.normal("noise", sum(sizes)).split(sizes, dim=1)
+        return synthesis.draw(
+            ws, lambda layer, place: planes[place].view(-1, 1, layer.resolution, layer.resolution), self._numerics
         )
 
     def _augment(self, phase: str, images: Tensor, samples: Samples) -> Tensor:
@@ -153,3 +175,8 @@ class Losses:
     def _report_scores(self, kind: str, logits: Tensor) -> None:
         self.statistics.add(f"Loss/scores/{kind}", logits)
         self.statistics.add(f"Loss/signs/{kind}", logits.sign())
+
+
+def _disbelief(logits: Tensor) -> Tensor:
+    """The loss of images that should pass for real."""
+    return F.softplus(-logits)

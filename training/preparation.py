@@ -14,18 +14,19 @@ from gpu_planner.plan import Plan, make_plan
 from gpu_planner.request import Request
 from gpu_planner.tables import plan_table
 from training.data.dataset import SAMPLE, Dataset, open_dataset
-from training.job import Computing, Job
+from training.job import CYCLE_STEPS, WARM_UP_STEPS, Computing, Job
 from training.pretrained import find_snapshot
 from training.recipe import Recipe, RecipeFlags, make_recipe, upstream_difference
 from training.run_folder import check_outdir, describe_run
 
+_BENCHMARK_CYCLES = 3
 _METRICS = (
     *("fid50k_full", "kid50k_full", "pr50k3_full", "ppl2_wend", "is50k", "fid50k", "kid50k", "pr50k3"),
     *("ppl_zfull", "ppl_wfull", "ppl_zend", "ppl_wend", "fd_dinov2"),
 )
 
 
-def prepare_job(flags: dict[str, Any]) -> Job:
+def prepare_job(flags: dict[str, Any], benchmark: str | None = None) -> Job:
     if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
         raise InputError("train.py starts its own process for each card. Run it with python, not torchrun.")
     request = take_request(flags)
@@ -33,7 +34,8 @@ def prepare_job(flags: dict[str, Any]) -> Job:
     flags["cfg"] = flags["cfg"] or ("demo" if flags["data"] is None and flags["resolution"] is None else "auto")
     recipe_flags, computing = _pick(RecipeFlags, flags), _pick(Computing, flags)
     outdir = Path(os.path.expanduser(flags["outdir"]))
-    check_outdir(outdir)
+    if not benchmark:
+        check_outdir(outdir)
     notes = _metric_notes(flags["metrics"])
 
     dataset = _dataset(flags)
@@ -43,6 +45,10 @@ def prepare_job(flags: dict[str, Any]) -> Job:
     recipe = make_recipe(recipe_flags, dataset.resolution, request.stated_count, transfer)
     if difference := upstream_difference(recipe, recipe_flags, dataset.resolution, request.stated_count):
         notes.append(difference)
+    if benchmark:
+        cycles = -(-recipe.steps // CYCLE_STEPS) if flags["kimg"] else _BENCHMARK_CYCLES
+        recipe = dataclasses.replace(recipe, kimg=(WARM_UP_STEPS + cycles * CYCLE_STEPS) * recipe.batch / 1000)
+        notes.append(f"Benchmark: {WARM_UP_STEPS} steps to warm up, then {counted(cycles, 'cycle')} of {CYCLE_STEPS}.")
 
     # Where stand-ins share a real card, CUDA_VISIBLE_DEVICES is about that card.
     inventory = discover(flags["rig"], {} if flags["rig"] and flags["rig_device"] == "cuda" else os.environ)
@@ -69,6 +75,7 @@ def prepare_job(flags: dict[str, Any]) -> Job:
         snapshot_ticks=flags["snap"] or (1 if recipe.cfg == "demo" else 50),
         resume=resume,
         summary="\n".join([*map(printable, lines), "", plan_table(plan), ""]),
+        benchmark=benchmark,
     )
 
 

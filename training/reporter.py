@@ -49,8 +49,8 @@ class Reporter:
         if self._board:
             self._board.close()
 
-    def begin(self, kernel_note: str) -> None:
-        self.say(f"{kernel_note}\nRun folder: {self.folder}\n")
+    def begin(self, notes: str) -> None:
+        self.say(f"{notes}\nRun folder: {self.folder}\n")
         self._save_fakes("fakes_init.png")
         self._restart_tick(self._started)
 

@@ -50,9 +50,8 @@ class State:
         self.D.freeze(recipe.frozen_layers)
         self.augment_pipe = AugmentPipe(recipe.transforms, recipe.augment_p) if recipe.transforms else None
 
-        passengers = self.G.w_dim + 2  # see `Sums`
-        self.g_optimiser = FlatAdam(self.G, recipe.g_rate, G_REG_INTERVAL, passengers)
-        self.d_optimiser = FlatAdam(self.D, recipe.d_rate, D_REG_INTERVAL, passengers)
+        self.g_optimiser = FlatAdam(self.G, recipe.g_rate, G_REG_INTERVAL)
+        self.d_optimiser = FlatAdam(self.D, recipe.d_rate, D_REG_INTERVAL)
         self.ema_weights = flatten_parameters(list(self.G_ema.parameters()))
         self.pl_mean = self.ema_weights.new_zeros(())
         self.sign_sum = self.ema_weights.new_zeros(())  # of the real logits since ADA last moved p
@@ -64,7 +63,8 @@ class State:
         return float(self.augment_pipe.p) if self.augment_pipe else 0.0
 
     def take_masters(self, team: Team) -> None:
-        frozen = [parameter.data for parameter in self.D.parameters() if parameter.grad is None]
+        trained = set(self.d_optimiser.parameters)
+        frozen = [parameter.data for parameter in self.D.parameters() if parameter not in trained]
         for tensor in [*self._changing(), *frozen, *self.G.synthesis.buffers(), *self.G_ema.buffers()]:
             team.copy_from_master_(tensor)
         p = team.gather(self.augment_p)[0]

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torch_utils.collectives import Team
+from torch_utils.ops.adam import Average, move_towards
 from training.data.labels import LabelTable
 from training.losses import Losses, Reals, Sums
 from training.networks.numerics import Numerics
-from training.optimiser import FlatAdam, move_towards
+from training.optimiser import FlatAdam
+from training.pacing import Pacing
 from training.recipe import Recipe
-from training.schedule import make_schedule
 from training.state import D_REG_INTERVAL, G_REG_INTERVAL, State
 from training.timing import Stopwatch
 
@@ -32,58 +34,86 @@ class Phase:
     backward: Callable[[Reals, Sums, float], None]
 
 
+class Gradient(NamedTuple):
+    """Of a phase's mean loss over the global batch, times its interval. It is whole once `wait` has returned."""
+
+    values: Tensor
+    sums: Sums
+    wait: Callable[[], None]
+
+
+class _Update(NamedTuple):
+    phase: Phase
+    gradient: Gradient
+    average: Average | None
+
+
 class Trainer:
+    """A phase's update waits until its network is next needed, so that work on the other one hides the exchange.
+
+    Call `settle` before reading the state.
+    """
+
     def __init__(
         self,
         state: State,
         recipe: Recipe,
         labels: LabelTable,
         shares: Sequence[int],
-        micro_batch: int,
+        pacing: Pacing,
         team: Team,
         numerics: Numerics,
     ) -> None:
         self.state, self._recipe, self._team = state, recipe, team
-        schedule = make_schedule(shares, team.rank, micro_batch, recipe.group)
-        losses = Losses(state, recipe, labels, schedule, team, numerics)
+        self._pending: _Update | None = None
+        losses = Losses(state, recipe, labels, shares, pacing, team, numerics, self.settle)
         self.statistics, self.stopwatch = losses.statistics, Stopwatch(state.pl_mean.device)
         # Backward passes start near 1 / micro-batch, so that 16-bit gradients neither vanish nor overflow.
         # A power of two changes no bits otherwise.
-        self._scale = 2.0 ** -round(math.log2(micro_batch))
+        self._scale = 2.0 ** -round(math.log2(pacing.micro_batch))
         phases = (
-            (1, Phase("Gmain", 1, recipe.batch, state.g_optimiser, losses.g_main)),
-            (
-                recipe.pl_weight,
-                Phase("Greg", G_REG_INTERVAL, schedule.path_length_batch, state.g_optimiser, losses.g_reg),
-            ),
-            (1, Phase("Dmain", 1, recipe.batch, state.d_optimiser, losses.d_main)),
-            (recipe.gamma, Phase("Dreg", D_REG_INTERVAL, recipe.batch, state.d_optimiser, losses.d_reg)),
+            Phase("Gmain", 1, recipe.batch, state.g_optimiser, losses.g_main),
+            Phase("Greg", G_REG_INTERVAL, losses.path_length_batch, state.g_optimiser, losses.g_reg),
+            Phase("Dmain", 1, recipe.batch, state.d_optimiser, losses.d_main),
+            Phase("Dreg", D_REG_INTERVAL, recipe.batch, state.d_optimiser, losses.d_reg),
         )
-        self.phases = [phase for weight, phase in phases if weight]
+        weights = {"Greg": recipe.pl_weight, "Dreg": recipe.gamma}
+        self.phases = [phase for phase in phases if weights.get(phase.name, 1)]
 
     def step(self, reals: Reals) -> None:
-        for phase in self.phases:
-            if self.state.step % phase.interval == 0:
-                with self.stopwatch.timing(phase.name):
-                    sums = self.find_gradient(phase, reals)
-                    phase.optimiser.update()
-                    self._follow(phase, sums)
-        self._average_generator()
+        due = [phase for phase in self.phases if self.state.step % phase.interval == 0]
+        last_of_g = [phase for phase in due if phase.optimiser is self.state.g_optimiser][-1]
+        for phase in due:
+            with self.stopwatch.timing(phase.name):
+                self._queue(
+                    _Update(phase, self.find_gradient(phase, reals), self._ema() if phase is last_of_g else None)
+                )
         self.state.step += 1
         if self.state.step % _ADA_INTERVAL == 0:
             self._adjust_augmentation()
 
-    def find_gradient(self, phase: Phase, reals: Reals) -> Sums:
-        """Leave the gradient of the phase's mean loss over the global batch, times its interval, in `.grad`."""
+    def find_gradient(self, phase: Phase, reals: Reals) -> Gradient:
         for optimiser in (self.state.g_optimiser, self.state.d_optimiser):
             for parameter in optimiser.parameters:
                 parameter.requires_grad_(optimiser is phase.optimiser)
-        phase.optimiser.buffer.zero_()
-        sums = Sums(phase.optimiser.passengers)
-        phase.backward(reals, sums, self._scale * phase.interval)
-        phase.optimiser.gradient.mul_(1 / (self._scale * phase.samples))
-        self._team.sum_(phase.optimiser.buffer)
-        return sums
+        passengers = Sums.zeros(self.state)  # they ride behind the gradient, in the same all-reduce
+        phase.backward(reals, Sums(passengers), self._scale * phase.interval)
+        buffer = phase.optimiser.take_gradient(passengers)
+        values, passengers = buffer.split([len(buffer) - len(passengers), len(passengers)])
+        values.mul_(1 / (self._scale * phase.samples))
+        return Gradient(values, Sums(passengers), self._team.start_sum(buffer))
+
+    def settle(self, only: FlatAdam | None = None) -> None:
+        """Make the update that is waiting, if it is for that optimiser."""
+        if self._pending and only in (None, self._pending.phase.optimiser):
+            (phase, gradient, average), self._pending = self._pending, None
+            gradient.wait()
+            phase.optimiser.update(gradient.values, average)
+            self._follow(phase, gradient.sums)
+
+    def _queue(self, update: _Update) -> None:
+        self.settle()
+        self._pending = update
 
     def _follow(self, phase: Phase, sums: Sums) -> None:
         """Move the running means, from sums over the global batch."""
@@ -91,20 +121,22 @@ class Trainer:
             _move_if_finite(self.state.G.mapping.w_avg, sums.w * (1 / phase.samples), _W_AVG_KEEP)
         if phase.name == "Greg":
             _move_if_finite(self.state.pl_mean, sums.length * (1 / phase.samples), _PL_MEAN_KEEP)
+        if phase.name == "Dmain":
+            self.state.G_ema.mapping.w_avg.copy_(self.state.G.mapping.w_avg)  # the only buffer that changes
         if phase.optimiser is self.state.d_optimiser:
             self.state.sign_sum += sums.real_sign
             self.state.sign_count += phase.samples
 
-    def _average_generator(self) -> None:
-        state, recipe = self.state, self._recipe
-        half_life = recipe.ema_kimg * 1000
-        if recipe.ema_ramp is not None:
-            half_life = min(half_life, recipe.ema_ramp * state.step * recipe.batch)
-        move_towards(state.ema_weights, state.g_optimiser.weights, 0.5 ** (recipe.batch / max(half_life, 1e-8)))
-        state.G_ema.mapping.w_avg.copy_(state.G.mapping.w_avg)  # the only buffer that changes
+    def _ema(self) -> Average:
+        half_life = self._recipe.ema_kimg * 1000
+        if self._recipe.ema_ramp is not None:
+            half_life = min(half_life, self._recipe.ema_ramp * self.state.step * self._recipe.batch)
+        return Average(self.state.ema_weights, 0.5 ** (self._recipe.batch / max(half_life, 1e-8)))
 
     def _adjust_augmentation(self) -> None:
+        """The host draws the augmentations, so it needs p. This read, between steps, is the only one from the card."""
         state, recipe = self.state, self._recipe
+        self.settle()
         if state.augment_pipe and recipe.ada_target is not None:
             direction = np.sign(float(state.sign_sum) / state.sign_count - recipe.ada_target)
             state.augment_pipe.p.add_(direction * _ADA_INTERVAL * recipe.batch / (recipe.ada_kimg * 1000)).clamp_(0, 1)

@@ -9,25 +9,27 @@ import torch
 
 
 class Stopwatch:
-    """Keeps the latest time of each name."""
+    """Keeps the latest time of each name, or with `totals` their sum."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_card = device.type == "cuda"
-        self._spans: dict[str, tuple[Any, Any]] = {}
+        self._spans: dict[str, list[tuple[Any, Any]]] = {}
+        self.totals = False
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
         start = self._now()
         yield
-        self._spans[name] = start, self._now()
+        spans = self._spans.setdefault(name, [])
+        spans[len(spans) if self.totals else 0 :] = [(start, self._now())]
 
     def take_milliseconds(self) -> dict[str, float]:
         """For the names timed since the last call. This waits for the card."""
         spans, self._spans = self._spans, {}
         if not self._on_card:
-            return {name: (end - start) * 1000 for name, (start, end) in spans.items()}
+            return {name: sum(end - start for start, end in pairs) * 1000 for name, pairs in spans.items()}
         torch.cuda.synchronize()
-        return {name: start.elapsed_time(end) for name, (start, end) in spans.items()}
+        return {name: sum(start.elapsed_time(end) for start, end in pairs) for name, pairs in spans.items()}
 
     def _now(self) -> Any:
         if not self._on_card:

@@ -11,6 +11,7 @@ from torch_utils.collectives import Team
 from training.data.labels import LabelTable
 from training.losses import Reals
 from training.networks.numerics import Numerics
+from training.pacing import choose_pacing
 from training.recipe import RecipeFlags, make_recipe
 from training.schedule import consecutive
 from training.state import State, new_networks
@@ -38,9 +39,12 @@ class ThreadTeam(Team):
             self._baton.acquire()
         return values
 
-    def sum_(self, tensor):
+    def start_sum(self, tensor):
+        """Until it is waited for, the tensor holds NaN."""
         self.sums.append(tuple(tensor.shape))
-        tensor.copy_(torch.stack(self.gather(tensor.clone())).sum(0))
+        total = torch.stack(self.gather(tensor.clone())).sum(0)
+        tensor.fill_(torch.nan)
+        return lambda: tensor.copy_(total)
 
     def copy_from_master_(self, tensor):
         tensor.copy_(self.gather(tensor.clone())[0])
@@ -85,7 +89,8 @@ class Bench:
         labels = LabelTable(np.arange(100) % classes, classes) if classes else LabelTable.empty(100)
         self._own = consecutive(shares)[self.team.rank]
         numerics = computing.get("numerics", Numerics())
-        self.trainer = Trainer(self.state, recipe, labels, shares, micro_batch or len(self._own), self.team, numerics)
+        pacing = computing.get("pacing") or choose_pacing(recipe, side, micro_batch or len(self._own))
+        self.trainer = Trainer(self.state, recipe, labels, shares, pacing, self.team, numerics)
 
     def reals(self):
         random = np.random.default_rng(self.state.step)
@@ -98,12 +103,14 @@ class Bench:
         """Each phase's gradient, with the sums that ride behind it. Nothing is updated."""
         found = {}
         for phase in self.trainer.phases:
-            self.trainer.find_gradient(phase, self.reals())
-            found[phase.name] = phase.optimiser.gradient.clone()
-            found[f"{phase.name} sums"] = phase.optimiser.passengers.clone()
+            values, sums, wait = self.trainer.find_gradient(phase, self.reals())
+            wait()
+            found[phase.name] = values
+            found[f"{phase.name} sums"] = torch.cat([sums.w, torch.stack([sums.length, sums.real_sign])])
         return found
 
     def run(self, steps):
         for _ in range(steps):
             self.trainer.step(self.reals())
+        self.trainer.settle()
         return self.state

@@ -3,15 +3,20 @@
 import itertools
 import sys
 
+import numpy as np
 import torch
 
 from tests.support import standins
 from torch_utils.ops import dispatch
-from torch_utils.ops.bias_act import Activation, BiasActCall, bias_act
+from torch_utils.ops.activation import Activation
+from torch_utils.ops.adam import AdamCall
+from torch_utils.ops.bias_act import bias_act
 from torch_utils.ops.calls import SCALAR_NAMES
 from torch_utils.ops.cpu_backend import CpuBackend
 from torch_utils.ops.selfcheck import check_backend
+from torch_utils.ops.styled_act import styled_act
 from torch_utils.ops.upfirdn2d import GEOMETRIES, upfirdn2d
+from torch_utils.ops.warp import warp
 
 CPU = torch.device("cpu")
 
@@ -26,14 +31,24 @@ def edges():
         x = torch.ones(1, 3, side, side + 1).contiguous(memory_format=layout).requires_grad_()
         upfirdn2d(x, (0.5,) * taps, up=up, down=down, pad=pad).sum().backward()
     bias_act(torch.ones(65)[1:].view(1, 8, 8), torch.ones(8), Activation())
+    for shape, layout, blur in itertools.product(
+        [(1, 1, 2, 2), (3, 5, 2, 3), (1, 132, 3, 3), (1, 1, 91, 92), (2, 4, 46, 47)],
+        [torch.contiguous_format, torch.channels_last],
+        [None, (1.0,) * 4],
+    ):
+        z = torch.ones(shape).contiguous(memory_format=layout).requires_grad_()
+        noise = torch.ones(shape[0], 1, *(side - bool(blur) for side in shape[2:]))
+        y = styled_act(z, torch.ones(3, *shape[:2]), noise, Activation(), blur=blur)
+        bias_act(y, None, Activation()).sum().backward()
+    for scale, shift in ((1, 0), (0.01, 7), (50, -3), (1, 1e12), (-1, -1e12)):
+        maps = np.array([[[scale, 0.1, shift], [0, scale, shift]]])
+        warp(torch.ones(1, 1, 8, 8, requires_grad=True), maps, 26, (1.0,) * 12).sum().backward()
 
 
 def overrun(backend):
     """A call that claims one element too many, to show that the sanitizer is watching."""
-    x, out = torch.ones(1, 1, 101), torch.empty(100)
-    backend.run(
-        BiasActCall(torch.float32, x=x, out=out, size=101, channels=1, inner=101, slope=1.0, gain=1.0, clamp=9.0)
-    )
+    tensors = {name: torch.ones(100) for name in ("gradient", "weights", "moment")}
+    backend.run(AdamCall(torch.float32, **tensors, size=101))
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def machine(cards, **settings):
 
 
 def compile_for_host(source, architecture, flags=()):
-    entries = re.findall(r"__launch_bounds__\(THREADS\) (\w+)\(", source)
+    entries = re.findall(r"__launch_bounds__\(THREADS[^)]*\) (\w+)\(", source)
     text = "\n".join(['#include "host_cuda.h"', source, *(f"EXPORT({entry})" for entry in entries)])
     return bytes(build(f"{hashlib.sha256(repr((text, flags)).encode()).hexdigest()[:16]}.so", text, *flags))
 

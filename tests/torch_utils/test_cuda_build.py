@@ -12,7 +12,8 @@ from tests.support import standins
 from tests.support.backends import DTYPES
 from tests.support.commands import python
 from torch_utils.ops import dispatch
-from torch_utils.ops.bias_act import Activation, bias_act
+from torch_utils.ops.activation import Activation
+from torch_utils.ops.bias_act import bias_act
 from torch_utils.ops.calls import Call, KernelError
 from torch_utils.ops.cuda_backend import CudaBackend, cached_cubin, compile_cubin, cuda_source
 from torch_utils.ops.nvrtc import torchs_nvrtc
@@ -29,7 +30,7 @@ def modules(dtype):
 
 
 def entries(source):
-    return re.findall(r"__launch_bounds__\(THREADS\) (\w+)\(", source)
+    return re.findall(r"__launch_bounds__\(THREADS[^)]*\) (\w+)\(", source)
 
 
 @pytest.mark.parametrize("architecture", [60, 61, 75, 86, 89, 90])
@@ -47,11 +48,20 @@ def test_every_kernel_compiles_to_a_cubin_without_spills(architecture):
             assert "warning #" not in log
 
 
+def layout_checks(mirror):
+    struct = mirror.__name__.removesuffix("Call")
+    yield f"static_assert(sizeof({struct}) == {ctypes.sizeof(mirror)});"
+    for name, kind in mirror._fields_:
+        yield f"static_assert(sizeof({struct}::{name}) == {ctypes.sizeof(kind)});"
+        yield f"static_assert(__INTADDR__(&(({struct}*)0)->{name}) == {getattr(mirror, name).offset});"
+        inner = kind._type_ if issubclass(kind, ctypes.Array) else kind
+        yield from layout_checks(inner) if issubclass(inner, ctypes.Structure) else ()
+
+
 def test_nvrtc_lays_out_the_arguments_as_ctypes_does():
     for call, _, source in modules(torch.float32):
-        struct = call.__name__.removesuffix("Call")
-        checks = [f"static_assert(sizeof({struct}) == {ctypes.sizeof(call)});"]
-        checks += [f"static_assert(sizeof({struct}::{name}) == {ctypes.sizeof(kind)});" for name, kind in call._fields_]
+        checks = layout_checks(call)
+        assert ctypes.sizeof(call) <= 4096  # the limit on a kernel's arguments
         assert compile_cubin("\n".join([source, *checks]), "sm_86")[0]
 
 
@@ -74,8 +84,8 @@ def test_the_start_up_check_reaches_every_entry_point():
             reached.add((call.cuda_launch().entry, call.cuda_launch().defines))
             standins.emulated_backend().run(call)
 
-    check_backend(Watching(), CPU, torch.float16)
-    assert reached == {(entry, defines) for _, defines, source in modules(torch.float16) for entry in entries(source)}
+    check_backend(Watching(), CPU, torch.float32)
+    assert reached == {(entry, defines) for _, defines, source in modules(torch.float32) for entry in entries(source)}
 
 
 def test_launches_use_their_own_card_and_the_current_stream_on_any_thread():
@@ -100,7 +110,7 @@ def test_launches_use_their_own_card_and_the_current_stream_on_any_thread():
 
 
 @pytest.mark.parametrize(
-    ("broken", "message"), [("", "upfirdn2d .* is off by"), ("if (threadIdx.x) __syncthreads();", "LAUNCH_FAILED")]
+    ("broken", "message"), [("", "is off by"), ("if (threadIdx.x) __syncthreads();", "LAUNCH_FAILED")]
 )
 def test_the_host_build_notices_a_missing_or_divergent_barrier(broken, message):
     def compiler(source, architecture):

@@ -1,3 +1,4 @@
+import ctypes
 import signal
 
 import pytest
@@ -5,7 +6,8 @@ import torch
 
 from tests.support.commands import python
 from torch_utils.ops import dispatch
-from torch_utils.ops.bias_act import Activation, bias_act
+from torch_utils.ops.activation import Activation
+from torch_utils.ops.bias_act import bias_act
 from torch_utils.ops.calls import KernelError
 from torch_utils.ops.cpu_backend import CpuBackend
 from torch_utils.ops.selfcheck import check_backend
@@ -56,15 +58,24 @@ def test_without_a_compiler_the_ops_warn_once_and_work(monkeypatch):
     assert len(caught) == 1 and [result.item() for result in results] == [2, 2]
 
 
-@pytest.mark.parametrize("op", ["bias_act", "upfirdn2d", "keyed_random"])
+OUTPUTS = {
+    "channelwise": lambda call: call.out[0],
+    "upfirdn2d": lambda call: call.out,
+    "keyed_random": lambda call: call.out,
+    "weights": lambda call: call.layers[0].gradient,
+    "warp": lambda call: call.images if call.adjoint else None,
+    "adam": lambda call: call.average,
+}
+
+
+@pytest.mark.parametrize("source", OUTPUTS)
 @pytest.mark.parametrize("error", [0.01, float("nan")])
-def test_the_check_notices_one_wrong_value(op, error):
+def test_the_check_notices_one_wrong_value(source, error):
     class Faulty(CpuBackend):
         def run(self, call):
             super().run(call)
-            if call.source == op:
-                out = call.tensors["out"]
-                out[(-1,) * out.ndim] += error
+            if call.source == source and (address := OUTPUTS[source](call)):
+                ctypes.c_float.from_address(address).value += error
 
-    with pytest.raises(KernelError, match=op):
+    with pytest.raises(KernelError, match="bias_act" if source == "channelwise" else source):
         check_backend(Faulty(), CPU, torch.float32)

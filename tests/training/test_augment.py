@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.backends import relative_error
+from tests.support.backends import relative_error, running
 from training.augment.corruptions import filter_bands, filter_bank
-from training.augment.geometry import position_matrices, warp
+from training.augment.geometry import move, position_matrices
 from training.augment.parameters import draw_parameters
 from training.augment.pipe import AugmentPipe, augment
 from training.augment.transforms import TRANSFORMS
@@ -59,14 +59,15 @@ def test_at_p_0_the_images_pass_unchanged(channels):
     assert relative_error(AugmentPipe(TRANSFORMS)(images), images) < 1e-6  # the low-pass is stored to 7 digits
 
 
+@running("plain")
 def test_reflecting_only_what_is_reached_changes_nothing():
     images, matrices = (
         torch.randn(24, 1, 32, 32).double(),
         position_matrices(draw_parameters(TRANSFORMS, 0.3, 32, draws(24)), 24),
     )
     matrices[0, :2, :2] *= 9  # makes the whole batch take the full reflection
-    together = warp(images, matrices)
-    assert relative_error(torch.cat([warp(images[[n]], matrices[[n]]) for n in range(24)]), together) < 1e-13
+    together = move(images, matrices)
+    assert relative_error(torch.cat([move(images[[n]], matrices[[n]]) for n in range(24)]), together) < 1e-13
 
 
 def test_images_smaller_than_the_band_filter_are_reflected_again_and_again():

@@ -19,6 +19,7 @@ from training.data.labels import LabelTable
 from training.draws import Draws
 from training.losses import Reals
 from training.networks.numerics import Numerics
+from training.pacing import choose_pacing
 from training.schedule import consecutive
 from training.state import Networks, State
 from training.step import Trainer
@@ -73,7 +74,7 @@ def check_gradients(case, device, shares, micro_batch, monkeypatch):
     networks, arrays = load(case, device)
     planes = [buffer for name, buffer in networks.G.synthesis.named_buffers() if name.endswith("noise_const")]
     drawn = {"z": arrays["z"], "direction": arrays["pl_noise"]}
-    drawn |= {f"noise{place}": plane.expand(8, 1, -1, -1) for place, plane in enumerate(planes)}
+    drawn["noise"] = torch.cat([plane.flatten() for plane in planes]).expand(8, -1)
     monkeypatch.setattr(Draws, "normal", lambda self, name, *shape: drawn[name][list(self.samples)])
     monkeypatch.setattr(Draws, "host_integers", lambda self, name, limit: np.array(self.samples))
     recipe = replace(small_recipe(8), gamma=10, mixing=0, transforms=())
@@ -82,17 +83,18 @@ def check_gradients(case, device, shares, micro_batch, monkeypatch):
     def work(team):
         state = State(load(case, device)[0], recipe, device, torch.float32)
         state.pl_mean.fill_(0.5)
-        trainer = Trainer(state, recipe, labels, shares, micro_batch, team, Numerics())
+        trainer = Trainer(state, recipe, labels, shares, choose_pacing(recipe, 32, micro_batch), team, Numerics())
         reals = Reals((arrays["real"][consecutive(shares)[team.rank]] + 1) * 127.5, np.arange(8))
         assert [phase.name for phase in trainer.phases] == ["Gmain", "Greg", "Dmain", "Dreg"]
         for phase in trainer.phases:
-            trainer.find_gradient(phase, reals)
+            gradient = trainer.find_gradient(phase, reals)
+            gradient.wait()
             prefix, parameters = f"grad/{phase.name}/", dict(getattr(state, phase.name[0]).named_parameters())
             assert {name.removeprefix(prefix) for name in arrays if name.startswith(prefix)} <= parameters.keys()
             expected = [
                 arrays.get(prefix + name, torch.zeros_like(value)).flatten() for name, value in parameters.items()
             ]
-            assert relative_error(phase.optimiser.gradient / phase.interval, torch.cat(expected)) < 1e-3, phase.name
+            assert relative_error(gradient.values / phase.interval, torch.cat(expected)) < 1e-3, phase.name
 
     on_ranks(len(shares), work)
 

@@ -9,6 +9,7 @@ from tests.support.backends import relative_error
 from tests.support.commands import TINY, last_snapshot, train
 from tests.support.ranks import Bench, on_ranks, small_recipe
 from training.networks.sizes import group_sizes
+from training.pacing import Pacing
 from training.schedule import make_schedule
 from training.statistics import combine
 
@@ -21,16 +22,20 @@ RANKS = st.lists(st.tuples(st.integers(1, 6), st.integers(1, 7)), min_size=1, ma
     group=st.integers(1, 9),
     classes=st.sampled_from([0, 3]),
     architecture=st.sampled_from(["resnet", "orig"]),
+    joint=st.booleans(),
+    regularisers=st.integers(1, 7),
 )
-@example(ranks=[(1, 1)] * 7, group=4, classes=3, architecture="resnet")
-@example(ranks=[(2, 2), (2, 1), (2, 2)], group=32, classes=0, architecture="orig")
-@example(ranks=[(7, 7), (14, 5), (9, 9)], group=4, classes=3, architecture="resnet")
-def test_any_split_gives_the_same_gradients_and_statistics(ranks, group, classes, architecture):
+@example(ranks=[(1, 1)] * 7, group=4, classes=3, architecture="resnet", joint=True, regularisers=2)
+@example(ranks=[(2, 2), (2, 1), (2, 2)], group=32, classes=0, architecture="orig", joint=False, regularisers=1)
+@example(ranks=[(7, 7), (14, 5), (9, 9)], group=4, classes=3, architecture="resnet", joint=True, regularisers=2)
+def test_any_split_gives_the_same_gradients_and_statistics(ranks, group, classes, architecture, joint, regularisers):
     shares = [share for share, _ in ranks]
     recipe = small_recipe(sum(shares), group=group, d_architecture=architecture)
 
     def work(team):
-        bench = Bench(recipe, shares, ranks[team.rank][1], team, classes=classes)
+        bench = Bench(
+            recipe, shares, team=team, classes=classes, pacing=Pacing(ranks[team.rank][1], regularisers, joint)
+        )
         return bench.gradients(), bench.trainer.statistics.take()
 
     alone = Bench(recipe, classes=classes)

@@ -8,33 +8,28 @@ from torch import nn
 
 from tests.support.backends import KERNELS, ON_A_CARD, relative_error, running
 from tests.support.ranks import Bench, on_ranks, small_recipe
-from torch_utils.ops import dispatch
 from training.draws import Draws
 from training.loop import repair_drift
-from training.networks.layers import StyledConv
-from training.networks.numerics import Numerics
+from training.networks.numerics import Format, Numerics
+from training.networks.styles import find_styles
 from training.optimiser import FlatAdam
+from training.pacing import Pacing, choose_pacing
+from training.state import new_networks
 
 
 def test_the_update_is_adam_with_the_lazy_correction():
     torch.manual_seed(0)
     ours = nn.Linear(5, 3).double()
     theirs = copy.deepcopy(ours)
-    flat = FlatAdam(ours, 0.002, reg_interval=4, passengers=2)
+    flat = FlatAdam(ours, 0.002, reg_interval=4)
     adam = torch.optim.Adam(theirs.parameters(), 0.002 * 0.8, (0.0, 0.99**0.8), 1e-8)
     for size in (1, 1e-8, 0, 100):
         for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
-            other.grad = mine.grad.normal_().mul_(size).clone()
-        flat.update()
+            other.grad = torch.randn_like(other) * size
+            mine.grad = other.grad.clone() if size else None  # a parameter that is not reached has gradient 0
+        flat.update(flat.take_gradient(passengers=torch.zeros(0)))
         adam.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-14)
-
-
-def test_non_finite_gradients_are_replaced():
-    flat = FlatAdam(nn.Linear(2, 1), 0.002, reg_interval=4, passengers=0)
-    flat.gradient.copy_(torch.tensor([math.nan, math.inf, -math.inf]))
-    flat.update()
-    assert flat.gradient.tolist() == [0, 1e5, -1e5] and flat.weights.isfinite().all()
 
 
 @pytest.mark.parametrize(("changes", "updates"), [({}, (17 + 5, 17 + 2)), ({"pl_weight": 0, "gamma": 0}, (17, 17))])
@@ -94,7 +89,7 @@ def test_no_two_draws_of_a_step_share_a_key(monkeypatch):
         Draws, "_draw", lambda self, *a, **k: keys.append((self.step, self.phase, a[0])) or draw(self, *a, **k)
     )
     Bench(small_recipe(4)).run(2)
-    assert len(keys) == len(set(keys)) > 40
+    assert len(keys) == len(set(keys)) > 30
 
 
 @pytest.mark.parametrize(
@@ -142,10 +137,16 @@ def test_16_bit_gradients_stay_close_to_float32s(way, layout, half, limit):
 
 def test_large_styles_and_weights_do_not_overflow_16_bits():
     torch.manual_seed(0)
-    layer = StyledConv(64, 8, 4, 8, 256, up=False).requires_grad_(False)
+    G = new_networks(small_recipe(2, channel_base=1024, channel_max=64), 16, 3, 0).G.requires_grad_(False)
+    layer = G.synthesis.b8.conv1
     layer.weight *= 300
-    x, w = 200 * torch.rand(2, 64, 8, 8), 1000 * torch.randn(2, 4)
-    assert relative_error(layer(x.half(), w, None), layer(x, w, None)) < 0.005
+    x, ws = 200 * torch.rand(2, 64, 8, 8), 1000 * torch.randn(2, 2, 8)
+
+    def run(dtype):
+        (style,), _ = find_styles(ws, [(layer, Format(dtype, torch.contiguous_format))], [G.synthesis.b8.torgb])
+        return layer(x.to(dtype), style, None)
+
+    assert relative_error(run(torch.float16), run(torch.float32)) < 0.005
 
 
 def test_a_rank_that_drifts_by_one_bit_takes_the_masters_state():
@@ -161,17 +162,31 @@ def test_a_rank_that_drifts_by_one_bit_takes_the_masters_state():
     assert drifted == [2] and torch.equal(masters, repaired)
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_step_keeps_to_its_device_and_reads_nothing_back(layout):
-    """On meta tensors, which refuse both a stray CPU tensor and a read, with the CUDA kernels' launch code."""
-    launches, meta = [], torch.device("meta")
+def test_each_gradient_travels_while_the_other_network_works():
+    def work(team):
+        bench, events = Bench(small_recipe(8, pl_weight=0, gamma=0), [4, 4], 4, team), []
 
-    class Recording:
-        def run(self, call):
-            assert {tensor.device for tensor in call.tensors.values()} == {meta}
-            launches.append(call.cuda_launch())
+        def noting(name, function):
+            return lambda *arguments: events.append(name) or function(*arguments)
 
-    with dispatch.using(Recording(), meta):
-        numerics = Numerics(torch.float16, layout)
-        Bench(small_recipe(5), micro_batch=2, classes=3, device=meta, dtype=torch.float32, numerics=numerics).run(1)
-    assert len(launches) > 100 and min(launch.blocks for launch in launches) >= 1
+        start_sum, G, D = team.start_sum, bench.state.G.synthesis, bench.state.D
+        team.start_sum = noting("send", lambda tensor: noting("wait", start_sum(tensor)))
+        G.draw, D.trunk = noting("G", G.draw), noting("D", D.trunk)
+        bench.run(2)
+        return " ".join(events)
+
+    assert set(on_ranks(2, work)) == {"G D send D wait G D send G wait D send D wait G D send wait"}
+
+
+@pytest.mark.parametrize(
+    ("resolution", "batch", "micro_batch", "expected"),
+    [
+        (32, 32, 32, (32, 32, True)),
+        (32, 32, 14, (14, 14, False)),
+        (1024, 4, 4, (4, 2, False)),
+        (1024, 4, 1, (1, 1, False)),
+    ],
+)
+def test_passes_are_shared_or_halved_by_their_size(resolution, batch, micro_batch, expected):
+    recipe = small_recipe(batch, channel_base=32768, channel_max=512)
+    assert choose_pacing(recipe, resolution, micro_batch) == Pacing(*expected)

@@ -38,18 +38,36 @@ class Launch(NamedTuple):
     defines: Defines = ()
 
 
-class Call(ctypes.Structure):
-    """Subclasses mirror a struct of csrc/SOURCE.h. Tensors become addresses, and floats become `Number`s."""
+class Struct(ctypes.Structure):
+    """Subclasses mirror a struct in csrc. Tensors become addresses, floats `Number`s and lists arrays; None is zero."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.tensors: list[Tensor] = []  # which must outlive the launch
+        for name, value in fields.items():
+            if value is not None:
+                setattr(self, name, value if type(value) is int else self._converted(value))
+
+    def _converted(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            return value.data_ptr()
+        if isinstance(value, float):
+            return value, value
+        if isinstance(value, Struct):
+            self.tensors += value.tensors
+        return tuple(map(self._converted, value)) if type(value) is list else value
+
+
+class Call(Struct):
+    """The argument of the kernels in csrc/SOURCE.cu and csrc/SOURCE.cpp."""
 
     source: ClassVar[str]
     variants: ClassVar[tuple[Defines, ...]] = ((),)  # every `Launch.defines` that the op can ask for
+    in_place: ClassVar[bool] = False  # it writes all its tensors but the first, after reading them
 
     def __init__(self, dtype: torch.dtype, **fields: Any) -> None:
+        super().__init__(**fields)
         self.dtype = dtype
-        self.tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
-        for name, tensor in self.tensors.items():
-            fields[name] = tensor.data_ptr()
-        super().__init__(**{name: (value, value) if type(value) is float else value for name, value in fields.items()})
 
     def cuda_launch(self) -> Launch:
         raise NotImplementedError

@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_utils.ops.calls import layout_of, real_dtype
+from torch_utils.ops.dispatch import backend_for
+from torch_utils.ops.modulate import modulate, modulate_gradient
+
 # Not thread-local: autograd runs a card's backward pass on a thread of its own.
 _inputs_only = False
 
@@ -29,6 +33,16 @@ def conv2d(x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0, tran
     return _Convolution.apply(x, weight, _Shape(stride, padding, transposed))
 
 
+def modulated_conv2d(
+    x: Tensor, styles: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0, transposed: bool = False
+) -> Tensor:
+    """The convolution of x times `styles` [N, C]. With kernels that product is not kept, but made again."""
+    shape = _Shape(stride, padding, transposed)
+    if backend_for(x.device, x.dtype) is None or x.numel() == 0:
+        return _Convolution.apply(x * styles.to(x.dtype)[:, :, None, None], weight, shape)
+    return _ModulatedConvolution.apply(x, styles.to(real_dtype(x.dtype)), weight, shape)
+
+
 @contextmanager
 def input_gradients_only() -> Iterator[None]:
     """Skip the weights' gradients, for an `autograd.grad` that does not ask for them. A Function is not told."""
@@ -44,21 +58,42 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, shape: _Shape) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.shape, ctx.input_size = shape, x.shape[2:]
-        return torch.convolution(x, weight, None, *shape.arguments())
+        y = torch.convolution(x, weight, None, *shape.arguments())
+        ctx.shape, ctx.input_size, ctx.layout = shape, x.shape[2:], layout_of(y)
+        return y
 
     @staticmethod
     def backward(ctx: Any, by_y: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (x, weight), shape = ctx.saved_tensors, ctx.shape
-        by_x = by_weight = None
-        if ctx.needs_input_grad[0]:
-            # A strided convolution may leave its last rows unread; its transpose must put them back.
-            unread = tuple(
-                0 if shape.transposed else (side + 2 * shape.padding - kernel) % shape.stride
-                for side, kernel in zip(ctx.input_size, weight.shape[2:], strict=True)
-            )
-            by_x = _Convolution.apply(by_y, weight, _Shape(shape.stride, shape.padding, not shape.transposed, unread))
-        if ctx.needs_input_grad[1] and not _inputs_only:
-            wanted = [False, True, False]
-            by_weight = torch.ops.aten.convolution_backward(by_y, x, weight, None, *shape.arguments(), wanted)[1]
-        return by_x, by_weight, None
+        x, weight = ctx.saved_tensors
+        by_y = by_y.contiguous(memory_format=ctx.layout)  # or a 1x1 convolution would pass another layout on
+        wanted = ctx.needs_input_grad[1] and not _inputs_only
+        by_weight = _by_weight(by_y, x, weight, ctx.shape) if wanted else None
+        return _by_input(by_y, weight, ctx.shape, ctx.input_size) if ctx.needs_input_grad[0] else None, by_weight, None
+
+
+class _ModulatedConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, styles: Tensor, weight: Tensor, shape: _Shape) -> Tensor:
+        ctx.save_for_backward(x, styles, weight)
+        ctx.shape = shape
+        return torch.convolution(modulate(x, styles), weight, None, *shape.arguments())
+
+    @staticmethod
+    def backward(ctx: Any, by_y: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
+        x, styles, weight = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[2] and not _inputs_only
+        by_weight = _by_weight(by_y, modulate(x, styles), weight, ctx.shape) if wanted else None
+        return *modulate_gradient(_by_input(by_y, weight, ctx.shape, x.shape[2:]), x, styles), by_weight, None
+
+
+def _by_input(by_y: Tensor, weight: Tensor, shape: _Shape, input_size: torch.Size) -> Tensor:
+    # A strided convolution may leave its last rows unread; its transpose must put them back.
+    unread = tuple(
+        0 if shape.transposed else (side + 2 * shape.padding - kernel) % shape.stride
+        for side, kernel in zip(input_size, weight.shape[2:], strict=True)
+    )
+    return _Convolution.apply(by_y, weight, _Shape(shape.stride, shape.padding, not shape.transposed, unread))
+
+
+def _by_weight(by_y: Tensor, x: Tensor, weight: Tensor, shape: _Shape) -> Tensor:
+    return torch.ops.aten.convolution_backward(by_y, x, weight, None, *shape.arguments(), [False, True, False])[1]

@@ -16,6 +16,7 @@ from torch_utils.ops.calls import SCALAR_NAMES, Call, KernelError
 from torch_utils.ops.sources import cached_build, source_files
 
 _FLAGS = "-std=c++17 -O3 -fPIC -fno-math-errno -fno-trapping-math"
+_EXTRA_FLAGS = {"adam.cpp": "-ffp-contract=off"}
 _VECTOR_FLAGS = {"AVX2": "-mavx2 -mfma", "AVX512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma"}
 
 
@@ -42,7 +43,7 @@ def _library(dtype: torch.dtype) -> Path:
             return _build(shlex.join(compiler), f"{flags} -fopenmp-simd")
 
     # Machines that share a home folder may differ in all of these.
-    settings = (compiler, flags, platform.machine(), platform.libc_ver())
+    settings = (compiler, flags, _EXTRA_FLAGS, platform.machine(), platform.libc_ver())
     return cached_build(f"cpu-{SCALAR_NAMES[dtype]}.so", settings, build)
 
 
@@ -51,9 +52,9 @@ def _build(compiler: str, flags: str) -> bytes:
     units = [name for name in source_files() if name.endswith(".cpp")]
     command = f"{compiler.replace('$', '$$')} {flags}"
     script = [
-        f"rule compile\n  command = {command} -c $in -o $out",
+        f"rule compile\n  command = {command} $extra -c $in -o $out",
         f"rule link\n  command = {command} -shared $in -o $out",
-        *(f"build {unit}.o: compile {unit}" for unit in units),
+        *(f"build {unit}.o: compile {unit}\n  extra = {_EXTRA_FLAGS.get(unit, '')}" for unit in units),
         f"build kernels.so: link {' '.join(f'{unit}.o' for unit in units)}\n",
     ]
     with tempfile.TemporaryDirectory(prefix="sg2-build-") as folder:

@@ -29,6 +29,13 @@ def backend_for(device: torch.device, dtype: torch.dtype) -> Backend | None:
     return _chosen[device, dtype]
 
 
+def kernels_for(device: torch.device, dtype: torch.dtype) -> Backend:
+    """For the parts of an op that has already chosen the kernels, such as its backward pass."""
+    if backend := backend_for(device, dtype):
+        return backend
+    raise KernelError(f"the kernels for {dtype} on {device} were turned off between a forward and its backward pass")
+
+
 def enable_kernels(device: torch.device, dtypes: Iterable[torch.dtype]) -> None:
     """Build the kernels and check them against the plain versions. On a KernelError the device is left plain."""
     from torch_utils.ops.selfcheck import check_backend  # it runs the ops, which import this module

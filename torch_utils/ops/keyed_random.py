@@ -2,7 +2,7 @@
 
 import math
 from ctypes import c_uint32, c_uint64, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,17 +40,26 @@ def _plain(key: Key, samples: Tensor, columns: int, dtype: torch.dtype, normal: 
     c0, c1 = torch.broadcast_tensors(
         torch.arange(divide_up(columns, 4), device=samples.device), samples[:, None] & _WORD
     )
-    c2, c3 = torch.full_like(c0, key.step & _WORD), torch.full_like(c0, key.stream & _WORD)
+    words: tuple[Tensor, ...] = c0, c1, torch.full_like(c0, key.step & _WORD), torch.full_like(c0, key.stream & _WORD)
+    if samples.device.type == "cpu":  # the host draws a few values at a time, and for so few NumPy is much quicker
+        words = tuple(map(torch.from_numpy, _philox(key, *(word.numpy() for word in words))))
+    else:
+        words = _philox(key, *words)
+    values = (torch.stack(words, dim=2) >> 8 | 1).to(real_dtype(dtype)) * 2.0**-24
+    if normal:
+        radius, angle = (-2 * values[..., 0::2].log()).sqrt(), 2 * math.pi * values[..., 1::2]
+        values = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=3)
+    return values.flatten(1)[:, :columns].to(dtype).contiguous()
+
+
+def _philox(key: Key, c0: Any, c1: Any, c2: Any, c3: Any) -> tuple[Any, ...]:
+    """On int64 tensors or arrays."""
     key0, key1 = key.seed & _WORD, key.seed >> 32 & _WORD
     for _ in range(10):
         even, odd = c0 * 0xD2511F53, c2 * 0xCD9E8D57  # these wrap, which leaves all 64 bits right
         c0, c1, c2, c3 = (odd >> 32 & _WORD) ^ c1 ^ key0, odd & _WORD, (even >> 32 & _WORD) ^ c3 ^ key1, even & _WORD
         key0, key1 = (key0 + 0x9E3779B9) & _WORD, (key1 + 0xBB67AE85) & _WORD
-    values = (torch.stack([c0, c1, c2, c3], dim=2) >> 8 | 1).to(real_dtype(dtype)) * 2.0**-24
-    if normal:
-        radius, angle = (-2 * values[..., 0::2].log()).sqrt(), 2 * math.pi * values[..., 1::2]
-        values = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=3)
-    return values.flatten(1)[:, :columns].to(dtype).contiguous()
+    return c0, c1, c2, c3
 
 
 class KeyedRandomCall(Call):

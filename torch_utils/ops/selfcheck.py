@@ -1,74 +1,145 @@
 """Compares every kernel of a backend with the plain version, in double on the CPU."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torch_utils.ops.bias_act import Activation, bias_act
+from torch_utils.ops.activation import Activation
+from torch_utils.ops.adam import Average, adam_update
+from torch_utils.ops.bias_act import bias_act
 from torch_utils.ops.calls import Backend, KernelError, real_dtype
-from torch_utils.ops.dispatch import using
+from torch_utils.ops.dispatch import backend_for, using
 from torch_utils.ops.keyed_random import Key, keyed_random
-from torch_utils.ops.upfirdn2d import GEOMETRIES, upfirdn2d
+from torch_utils.ops.modulate import modulate
+from torch_utils.ops.project import project
+from torch_utils.ops.styled_act import styled_act
+from torch_utils.ops.upfirdn2d import GEOMETRIES, branch_off, upfirdn2d
+from torch_utils.ops.warp import warp
+from torch_utils.ops.weights import Form, ready_weights
 
 _CPU = torch.device("cpu")
 _NCHW, _NHWC = torch.contiguous_format, torch.channels_last
 
-# A trial computes on a device, in a dtype, from inputs that every dtype holds exactly.
-_Trial = Callable[[torch.device, torch.dtype], list[Tensor]]
+_LEAKY = Activation(0.25, 2.0, 4.5)  # exact in every dtype, so that no rounding can move a value across a kink
+
+
+class _Inputs:
+    """Makes the same sequence of tensors for every trial, with values that every dtype holds exactly."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, layout: torch.memory_format) -> None:
+        self.device, self.dtype, self.layout = device, dtype, layout
+        self._generator = torch.Generator().manual_seed(0)
+
+    def real(self, *shape: int) -> Tensor:
+        """Odd multiples of 1/8 within +-2, in the dtype of the arithmetic."""
+        values = (torch.randint(-8, 8, shape, generator=self._generator, device=_CPU) + 0.5) / 4
+        return values.to(self.device, real_dtype(self.dtype))
+
+    def stored(self, *shape: int) -> Tensor:
+        return self.real(*shape).to(self.dtype, memory_format=self.layout)
+
+    def with_gradients(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        weights = [self.real(*output.shape).to(output.dtype) for output in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, inputs, weights)]
+
+
+_Trial = Callable[[_Inputs], list[Tensor]]
 
 
 def check_backend(backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
     tolerance = max(2 * torch.finfo(dtype).eps, 64 * torch.finfo(real_dtype(dtype)).eps)
     with torch.inference_mode(False), torch.enable_grad():
-        for name, trial in _trials():
+        for name, layout, trial in _trials(dtype):
             with using(None, _CPU):
-                expected = trial(_CPU, torch.float64)
+                expected = trial(_Inputs(_CPU, torch.float64, layout))
             with using(backend, device):
-                found = trial(device, dtype)
+                found = trial(_Inputs(device, dtype, layout))
             for right, result in zip(expected, found, strict=True):
                 error = float(((result.cpu().double() - right).abs().max() / right.abs().max()).detach())
                 if not error <= tolerance:
                     raise KernelError(f"{name} in {dtype} is off by {error:.2g} of its largest value")
 
 
-def _trials() -> Iterator[tuple[str, _Trial]]:
-    """Between them the shapes reach every CUDA entry point."""
-    for shape, layout in (((2, 3, 5, 7), _NCHW), ((2, 3, 16, 32), _NCHW), ((2, 16, 3, 5), _NHWC)):
-        yield "bias_act", functools.partial(_bias_act, shape, layout)
-    for geometry in GEOMETRIES:
-        for shape, layout in (((1, 3, 13, 15), _NCHW), ((1, 2, 19, 70), _NCHW), ((1, 18, 12, 13), _NHWC)):
-            yield "upfirdn2d", functools.partial(_upfirdn2d, geometry, shape, layout)
-    yield "keyed_random", _keyed_random
+def _trials(dtype: torch.dtype) -> Iterator[tuple[str, torch.memory_format, _Trial]]:
+    """Between them they reach every CUDA entry point that the dtype has a use for."""
+    for shape, layout in (((2, 3, 5, 7), _NCHW), ((2, 3, 16, 32), _NCHW), ((2, 16, 13, 23), _NHWC)):
+        for trial in (_bias_act, _modulate, _project, _styled_act):
+            yield trial.__name__[1:], layout, functools.partial(trial, shape)
+    for shape, layout in (((1, 3, 13, 15), _NCHW), ((1, 2, 19, 70), _NCHW), ((1, 18, 12, 13), _NHWC)):
+        for geometry in GEOMETRIES:
+            yield "upfirdn2d", layout, functools.partial(_upfirdn2d, geometry, shape)
+        yield "upfirdn2d", layout, functools.partial(_finishing_filters, shape)
+    yield "weights", _NHWC, _weights
+    yield "keyed_random", _NCHW, _keyed_random
+    yield "warp", _NCHW, _warp
+    if dtype == real_dtype(dtype):
+        yield "adam", _NCHW, _adam
 
 
-def _pattern(shape: tuple[int, ...], salt: int) -> Tensor:
-    """Odd multiples of 1/32 within +-2."""
-    return (torch.randint(-32, 32, shape, generator=torch.Generator().manual_seed(salt), device=_CPU) + 0.5) / 16
+def _bias_act(shape: tuple[int, ...], make: _Inputs) -> list[Tensor]:
+    x, bias = make.stored(*shape).requires_grad_(), (make.real(shape[1]) / 2).requires_grad_()
+    return make.with_gradients([bias_act(x, bias, _LEAKY, make.stored(*shape))], [x, bias])
 
 
-def _bias_act(
-    shape: tuple[int, ...], layout: torch.memory_format, device: torch.device, dtype: torch.dtype
-) -> list[Tensor]:
-    x, by_y = (_pattern(shape, salt).to(device, dtype, memory_format=layout) for salt in (1, 2))
-    bias = (_pattern(shape[1:2], 3) / 2).to(device, dtype)  # no sum lands on zero or on the clamp
-    y = bias_act(x.requires_grad_(), bias, Activation(0.2, 1.5, 2.25))
-    return [y, *torch.autograd.grad(y, x, by_y)]
+def _modulate(shape: tuple[int, ...], make: _Inputs) -> list[Tensor]:
+    x, styles = make.stored(*shape).requires_grad_(), make.real(*shape[:2]).requires_grad_()
+    product = modulate(x, styles) if backend_for(x.device, x.dtype) else x * styles[:, :, None, None]
+    return make.with_gradients([product], [x, styles])
 
 
-def _upfirdn2d(
-    geometry: tuple[int, int, int],
-    shape: tuple[int, ...],
-    layout: torch.memory_format,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> list[Tensor]:
+def _project(shape: tuple[int, ...], make: _Inputs) -> list[Tensor]:
+    x, mixtures = make.stored(*shape).requires_grad_(), make.real(3, *shape[:2]).requires_grad_()
+    return make.with_gradients(project(x, mixtures), [x, mixtures])
+
+
+def _factors(shape: tuple[int, ...], make: _Inputs) -> Tensor:
+    """Such that the activation's input is an odd multiple of 1/16, given noise in eighths and z in eighths."""
+    scale, strength, bias = make.real(3, *shape[:2])
+    return torch.stack([scale.sign() + 2, strength.sign(), bias / 2]).requires_grad_()
+
+
+def _styled_act(shape: tuple[int, ...], make: _Inputs) -> list[Tensor]:
+    z, factors = make.stored(*shape).requires_grad_(), _factors(shape, make)
+    y = styled_act(z, factors, make.real(shape[0], 1, *shape[2:]), _LEAKY)
+    by_y = make.stored(*shape).requires_grad_()
+    return [y, *make.with_gradients(torch.autograd.grad(y, [z, factors], by_y, create_graph=True), [by_y, z])]
+
+
+def _upfirdn2d(geometry: tuple[int, int, int], shape: tuple[int, ...], make: _Inputs) -> list[Tensor]:
     up, down, count = geometry
-    x = _pattern(shape, 4).to(device, dtype, memory_format=layout)
-    return [upfirdn2d(x, tuple(_pattern((count,), 5).tolist()), up=up, down=down, pad=(3, 2))]
+    return [upfirdn2d(make.stored(*shape), tuple(make.real(count).tolist()), up=up, down=down, pad=(3, 2))]
 
 
-def _keyed_random(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    key, samples = Key(0x123456789ABCDEF0, 77, 0xFEDCBA98), torch.tensor([5, 0, 70000], device=device)
-    return [keyed_random(key, samples, 403, dtype, normal=normal) for normal in (False, True)]
+def _finishing_filters(shape: tuple[int, ...], make: _Inputs) -> list[Tensor]:
+    x, taps = make.stored(*shape).requires_grad_(), tuple((make.real(4) / 4).tolist())
+    y = styled_act(x, _factors(shape, make), make.real(shape[0], 1, shape[2] - 1, shape[3] - 1), _LEAKY, blur=taps)
+    return [y, *make.with_gradients(branch_off(x, taps, down=2, pad=(1, 1)), [x])]
+
+
+def _weights(make: _Inputs) -> list[Tensor]:
+    weights = [make.real(*shape).requires_grad_() for shape in ((3, 260, 3, 3), (5, 4, 1, 1))]
+    forms = Form(make.dtype, _NHWC, 0.3, normalise=True, transposed=True), Form(make.dtype, _NCHW, 0.7)
+    ready, scales, squares = ready_weights(weights, forms, squares=True)
+    assert squares is not None
+    return [scales, *make.with_gradients([*ready, squares], weights)]
+
+
+def _keyed_random(make: _Inputs) -> list[Tensor]:
+    key, samples = Key(0x123456789ABCDEF0, 77, 0xFEDCBA98), torch.tensor([5, 0, 70000], device=make.device)
+    return [keyed_random(key, samples, 403, make.dtype, normal=normal) for normal in (False, True)]
+
+
+def _warp(make: _Inputs) -> list[Tensor]:
+    images, taps = make.stored(2, 3, 9, 9).requires_grad_(), tuple(make.real(12).tolist())
+    maps = np.array([[[0.75, 0.5, 3.25], [-0.5, 1, -2]], [[-2.5, 0.25, 1], [0.125, 2, 7.5]]])
+    return make.with_gradients([warp(images, maps, 34, taps)], [images])
+
+
+def _adam(make: _Inputs) -> list[Tensor]:
+    gradient, weights, moment, average = make.real(4, 300)
+    gradient[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    adam_update(gradient, weights, moment.abs_(), 0.5, 0.9, 3, Average(average, 0.7))
+    return [weights, moment[3:], average]

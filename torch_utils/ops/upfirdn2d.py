@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torch_utils.ops.activation import ActivationSettings, Table
 from torch_utils.ops.calls import Backend, Call, Defines, Launch, Number, check_size, divide_up, layout_of
 from torch_utils.ops.dispatch import backend_for
 
@@ -16,14 +17,26 @@ from torch_utils.ops.dispatch import backend_for
 GEOMETRIES = ((1, 1, 4), (2, 1, 4), (1, 2, 4), (2, 1, 12), (1, 2, 12))
 
 
-class _Filter(NamedTuple):
+class Filter(NamedTuple):
     taps: tuple[float, ...]
     up: int
     down: int
     before: int
 
-    def adjoint(self) -> "_Filter":
-        return _Filter(self.taps[::-1], self.down, self.up, len(self.taps) - 1 - self.before)
+    def adjoint(self) -> "Filter":
+        return Filter(self.taps[::-1], self.down, self.up, len(self.taps) - 1 - self.before)
+
+
+def plan_filter(
+    x: Tensor, taps: tuple[float, ...], up: int, down: int, pad: tuple[int, int]
+) -> tuple[Filter, tuple[int, int]]:
+    """The filter of `upfirdn2d`, and the size of its result."""
+    if (up, down, len(taps)) not in GEOMETRIES:
+        raise ValueError(f"There is no kernel for up={up}, down={down} and {len(taps)} taps.")
+    height, width = ((side * up + sum(pad) - len(taps)) // down + 1 for side in x.shape[2:])
+    if min(height, width) < 1:
+        raise ValueError(f"An image of {list(x.shape[2:])} with padding {pad} is smaller than the filter.")
+    return Filter(taps, up, down, pad[0]), (height, width)
 
 
 def upfirdn2d(
@@ -34,29 +47,52 @@ def upfirdn2d(
     Along each axis: put `up - 1` zeros after each pixel, pad (negative numbers crop), correlate with `taps`,
     and keep every `down`-th value from the first.
     """
-    if (up, down, len(taps)) not in GEOMETRIES:
-        raise ValueError(f"There is no kernel for up={up}, down={down} and {len(taps)} taps.")
-    height, width = ((side * up + sum(pad) - len(taps)) // down + 1 for side in x.shape[2:])
-    if min(height, width) < 1:
-        raise ValueError(f"An image of {list(x.shape[2:])} with padding {pad} is smaller than the filter.")
-    return _Resample.apply(x, _Filter(taps, up, down, pad[0]), (height, width))
+    return resample(x, *plan_filter(x, taps, up, down, pad))
+
+
+def branch_off(x: Tensor, taps: tuple[float, ...], *, down: int, pad: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """x and its `upfirdn2d`. Going on with the x that is returned lets the filter's backward add the two gradients."""
+    return _Branch.apply(x, *plan_filter(x, taps, 1, down, pad))
+
+
+def resample(x: Tensor, fir: Filter, size: tuple[int, ...], addend: Tensor | None = None) -> Tensor:
+    return _Resample.apply(x, fir, size, addend)
 
 
 class _Resample(torch.autograd.Function):
     """The plain version goes through here too: torch's own second derivative of a grouped convolution is very slow."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, fir: _Filter, size: tuple[int, int]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, fir: Filter, size: tuple[int, int], addend: Tensor | None) -> Tensor:
         ctx.adjoint = fir.adjoint(), tuple(x.shape[2:])
-        backend = backend_for(x.device, x.dtype)
-        return _plain(x, fir, size) if backend is None or x.numel() == 0 else _run(x, fir, size, backend)
+        return _filtered(x, fir, size, addend)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Resample.apply(gradient, *ctx.adjoint), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, Tensor | None]:
+        return resample(gradient, *ctx.adjoint), None, None, gradient if ctx.needs_input_grad[3] else None
 
 
-def _plain(x: Tensor, fir: _Filter, size: tuple[int, int]) -> Tensor:
+class _Branch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, fir: Filter, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        ctx.adjoint = fir.adjoint(), tuple(x.shape[2:])
+        return x.view_as(x), _filtered(x, fir, size, None)
+
+    @staticmethod
+    def backward(ctx: Any, by_x: Tensor, by_filtered: Tensor) -> tuple[Tensor, None, None]:
+        fir, size = ctx.adjoint
+        return resample(by_filtered, fir, size, by_x), None, None
+
+
+def _filtered(x: Tensor, fir: Filter, size: tuple[int, int], addend: Tensor | None) -> Tensor:
+    backend = backend_for(x.device, x.dtype)
+    if backend is None or x.numel() == 0:
+        return _plain(x, fir, size) if addend is None else _plain(x, fir, size) + addend
+    layout = layout_of(x)
+    return run_filter(x, fir, size, backend, addend=None if addend is None else addend.contiguous(memory_format=layout))
+
+
+def _plain(x: Tensor, fir: Filter, size: tuple[int, int]) -> Tensor:
     batch, channels, height, width = x.shape
     if fir.up > 1:
         spread = x.new_zeros(batch, channels, height * fir.up, width * fir.up)
@@ -96,7 +132,11 @@ class UpFirDnCall(Call):
     source = "upfirdn2d"
     variants = tuple(_defines(*geometry) for geometry in GEOMETRIES)
     _fields_ = (
-        *((name, c_void_p) for name in ("x", "out")),
+        *((name, c_void_p) for name in ("x", "out", "addend")),
+        ("factors", Table),
+        ("noise", c_void_p),
+        ("activation", ActivationSettings),
+        *((name, c_int32) for name in ("noise_stride", "channels")),
         *((name, c_int32) for name in ("outer", "inner", "in_height", "in_width", "out_height", "out_width")),
         *((name, c_int32) for name in ("up", "down", "before", "tap_count")),
         ("taps", Number * 12),
@@ -109,7 +149,8 @@ class UpFirDnCall(Call):
         return Launch(f"upfirdn2d_{name}", blocks, _defines(self.up, self.down, self.tap_count))
 
 
-def _run(x: Tensor, fir: _Filter, size: tuple[int, int], backend: Backend) -> Tensor:
+def run_filter(x: Tensor, fir: Filter, size: tuple[int, int], backend: Backend, **finish: Any) -> Tensor:
+    """`finish` has the fields of the call that say what happens to the result before it is stored."""
     batch, channels, height, width = x.shape
     check_size(x.numel(), batch * channels * math.prod(size))
     layout = layout_of(x)
@@ -130,6 +171,8 @@ def _run(x: Tensor, fir: _Filter, size: tuple[int, int], backend: Backend) -> Te
         before=fir.before,
         tap_count=len(fir.taps),
         taps=tuple((tap, tap) for tap in fir.taps),
+        channels=channels,
+        **finish,
     )
     backend.run(call)
     return out

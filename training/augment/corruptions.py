@@ -6,7 +6,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
-from training.draws import Array, upload
+from torch_utils.upload import upload
+from training.draws import Array
 
 _BAND_POWER = np.array([10, 1, 1, 1]) / 13  # of natural images, roughly
 

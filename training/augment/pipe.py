@@ -5,12 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from torch_utils.upload import upload
 from training.augment.colour import recolour
 from training.augment.corruptions import cut_out, filter_bands
-from training.augment.geometry import position_matrices, warp
+from training.augment.geometry import move, position_matrices
 from training.augment.parameters import Parameters, draw_parameters
 from training.augment.transforms import BLIT, COLOUR, GEOMETRY, TRANSFORMS
-from training.draws import Draws, upload
+from training.draws import Draws
 
 
 class AugmentPipe(nn.Module):
@@ -36,7 +37,7 @@ class AugmentPipe(nn.Module):
 
 def augment(images: Tensor, parameters: Parameters, draws: Draws) -> Tensor:
     if parameters.keys() & {*BLIT, *GEOMETRY}:
-        images = warp(images, position_matrices(parameters, len(images)))
+        images = move(images, position_matrices(parameters, len(images)))
     if parameters.keys() & set(COLOUR):
         images = recolour(images, parameters)
     if "imgfilter" in parameters:

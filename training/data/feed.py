@@ -35,11 +35,12 @@ class Feed:
         self._pixels, self._transfers = self._start()
 
     def take(self) -> Reals:
-        self.finish_transfers()
-        reals = Reals(self._pixels.to(self._device, non_blocking=True), self._indices(self._step))
-        self._step += 1
-        if self._step < self._steps:
-            self._pixels, self._transfers = self._start()
+        with self._team.waiting():
+            self.finish_transfers()
+            reals = Reals(self._pixels.to(self._device, non_blocking=True), self._indices(self._step))
+            self._step += 1
+            if self._step < self._steps:
+                self._pixels, self._transfers = self._start()
         return reals
 
     def finish_transfers(self) -> None:

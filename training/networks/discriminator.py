@@ -7,10 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from training.networks.layers import Conv, Dense, Skip, blur_filter
+from torch_utils.ops.weights import Form, ready_weights
+from training.networks.layers import Conv, Dense, Skip, blur_filter, equalising_gain
 from training.networks.mapping import Mapping
 from training.networks.numerics import Numerics
 from training.networks.sizes import block_widths, group_sizes, may_use_fp16
+
+_HALF_POWER = math.sqrt(0.5)  # for each of a residual block's two paths
 
 
 class DiscriminatorBlock(nn.Module):
@@ -35,12 +38,17 @@ class DiscriminatorBlock(nn.Module):
         if architecture == "resnet":
             self.skip = Skip(widths[side], widths[side // 2])
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def layers(self) -> list[Conv | Skip]:
+        return [layer for layer in self.children() if isinstance(layer, Conv | Skip)]
+
+    def forward(self, x: Tensor, weights: dict[nn.Module, Tensor]) -> Tensor:
+        """`weights` has each layer's, ready for use."""
         if self.is_first:
-            x = self.fromrgb(x)
-        if self.architecture == "orig":
-            return self.conv1(self.conv0(x))
-        return self.skip(x, math.sqrt(0.5)) + self.conv1(self.conv0(x), math.sqrt(0.5))
+            x = self.fromrgb(x, weights[self.fromrgb])
+        x, skipped = self.skip(x, weights[self.skip]) if self.architecture == "resnet" else (x, None)
+        x = self.conv0(x, weights[self.conv0])
+        return self.conv1(x, weights[self.conv1], 1.0 if skipped is None else _HALF_POWER, skipped)
 
 
 class MinibatchStddev(nn.Module):
@@ -53,7 +61,7 @@ class MinibatchStddev(nn.Module):
         runs = [(size, size * len(list(equal))) for size, equal in itertools.groupby(sizes)]
         spreads = []
         for (size, _), samples in zip(runs, x.split([length for _, length in runs]), strict=True):
-            groups = samples.reshape(-1, size, x[0].numel())
+            groups = samples.reshape(-1, size, math.prod(x.shape[1:]))
             variance = (groups - groups.mean(1, keepdim=True)).square().mean(1)
             spreads.append((variance + 1e-8).sqrt().mean(1, keepdim=True).expand(-1, size).flatten())
         return torch.cat([x, torch.cat(spreads)[:, None, None, None].expand(-1, 1, *x.shape[2:])], dim=1)
@@ -69,7 +77,8 @@ class Head(nn.Module):
 
     def forward(self, features: Tensor, embedding: Tensor | None, sizes: Sequence[int]) -> Tensor:
         """Logits [N] from the trunk's features [N, width, 4, 4] and the embedded labels [N, width]."""
-        out = self.out(self.fc(self.conv(self.mbstd(features, sizes)).flatten(1)))
+        x = self.conv(self.mbstd(features, sizes), self.conv.weight * equalising_gain(self.conv.weight))
+        out = self.out(self.fc(x.flatten(1)))
         return out.squeeze(1) if embedding is None else (out * embedding).sum(1) / math.sqrt(out.shape[1])
 
 
@@ -113,9 +122,17 @@ class Discriminator(nn.Module):
         return self.b4(features, self.embed(c), group_sizes(len(img), self.b4.mbstd.group_size))[:, None]
 
     def trunk(self, images: Tensor, numerics: Numerics) -> Tensor:
-        x, dtype = images, self.b4.out.weight.dtype
-        for block in self._blocks():
-            x = block(numerics.enter_block(x, block.use_fp16, dtype))
+        dtype = self.b4.out.weight.dtype
+        formats = {block: numerics.block_format(block.use_fp16, dtype) for block in self._blocks()}
+        forms: dict[nn.Module, Form] = {
+            layer: Form(*format, equalising_gain(layer.weight) * (_HALF_POWER if isinstance(layer, Skip) else 1))
+            for block, format in formats.items()
+            for layer in block.layers
+        }
+        ready = ready_weights([layer.weight for block in formats for layer in block.layers], list(forms.values()))
+        x, weights = images, dict(zip(forms, ready.weights, strict=True))
+        for block, format in formats.items():
+            x = block(format.convert(x), weights)
         return x.to(dtype).contiguous()
 
     def embed(self, labels: Tensor | None) -> Tensor | None:
@@ -123,7 +140,7 @@ class Discriminator(nn.Module):
 
     def freeze(self, count: int) -> None:
         """Freeze-D: take the first layers of the trunk out of training."""
-        for layer in [layer for block in self._blocks() for layer in block.children()][:count]:
+        for layer in [layer for block in self._blocks() for layer in block.layers][:count]:
             layer.requires_grad_(False)
 
     def _blocks(self) -> list[DiscriminatorBlock]:

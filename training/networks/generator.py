@@ -1,15 +1,16 @@
 """The generator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from training.networks.layers import StyledConv, ToRGB, blur_filter, upsample_image
+from training.networks.layers import StyledConv, ToRGB, blur_filter
 from training.networks.mapping import Mapping
 from training.networks.numerics import Numerics
 from training.networks.sizes import block_widths, may_use_fp16
+from training.networks.styles import find_styles
 
 # Given a layer and the place of its w, the layer's noise.
 NoiseSource = Callable[[StyledConv, int], Tensor | None]
@@ -29,15 +30,9 @@ class SynthesisBlock(nn.Module):
         self.conv1 = StyledConv(widths[side], widths[side], w_dim, side, conv_clamp, up=False)
         self.torgb = ToRGB(widths[side], img_channels, w_dim, conv_clamp)
 
-    def forward(
-        self, x: Tensor, image: Tensor | None, ws: Sequence[Tensor], noise: NoiseSource
-    ) -> tuple[Tensor, Tensor]:
-        place = 2 * (self.resolution.bit_length() - 3)  # of conv1's w
-        if self.resolution > 4:
-            x = self.conv0(x, ws[place - 1], noise(self.conv0, place - 1))
-        x = self.conv1(x, ws[place], noise(self.conv1, place))
-        rgb = self.torgb(x, ws[place + 1]).to(ws[0].dtype).contiguous()
-        return x, rgb if image is None else upsample_image(image) + rgb
+    @property
+    def convs(self) -> list[StyledConv]:
+        return [self.conv1] if self.resolution == 4 else [self.conv0, self.conv1]
 
 
 class Synthesis(nn.Module):
@@ -67,11 +62,22 @@ class Synthesis(nn.Module):
             raise ValueError(f"noise_mode must be 'random', 'const' or 'none', not {noise_mode!r}.")
         return self.draw(ws, sources[noise_mode], Numerics.for_inference(ws.device, force_fp32))
 
+    @property
+    def noise_sides(self) -> list[int]:
+        """Of each convolution's noise, in the order of their w."""
+        return [layer.resolution for side in self.block_resolutions for layer in getattr(self, f"b{side}").convs]
+
     def draw(self, ws: Tensor, noise: NoiseSource, numerics: Numerics) -> Tensor:
-        x, image, styles = self.b4.const.expand(len(ws), -1, -1, -1), None, ws.unbind(1)
-        for side in self.block_resolutions:
-            block = getattr(self, f"b{side}")
-            x, image = block(numerics.enter_block(x, block.use_fp16, ws.dtype), image, styles, noise)
+        blocks = [getattr(self, f"b{side}") for side in self.block_resolutions]
+        formats = [numerics.block_format(block.use_fp16, ws.dtype) for block in blocks]
+        convs = [(layer, format) for block, format in zip(blocks, formats, strict=True) for layer in block.convs]
+        styles, rgb_styles = find_styles(ws, convs, [block.torgb for block in blocks])
+
+        x, image = self.b4.const.expand(len(ws), -1, -1, -1), None
+        for place, (layer, format) in enumerate(convs):
+            x = layer(format.convert(x), styles[place], noise(layer, place))
+            if not layer.up:  # the last of its block
+                x, image = blocks[place // 2].torgb(x, rgb_styles[place // 2], image)
         assert image is not None
         return image
 

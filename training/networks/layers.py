@@ -1,15 +1,17 @@
 """The layers. Weights are stored at unit variance and scaled when used, which equalises Adam's steps."""
 
 import math
-from typing import cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from torch_utils.ops.bias_act import Activation, bias_act
-from torch_utils.ops.conv import conv2d
-from torch_utils.ops.upfirdn2d import upfirdn2d
+from torch_utils.ops.activation import Activation
+from torch_utils.ops.bias_act import bias_act
+from torch_utils.ops.conv import conv2d, modulated_conv2d
+from torch_utils.ops.project import project
+from torch_utils.ops.styled_act import styled_act
+from torch_utils.ops.upfirdn2d import branch_off, upfirdn2d
 
 _BLUR = (1 / 8, 3 / 8, 3 / 8, 1 / 8)
 _BLUR_UP = tuple(2 * tap for tap in _BLUR)  # makes up for the inserted zeros
@@ -21,8 +23,8 @@ def blur_filter() -> Tensor:
     return torch.outer(torch.tensor(_BLUR), torch.tensor(_BLUR))
 
 
-def upsample_image(image: Tensor) -> Tensor:
-    return upfirdn2d(image, _BLUR_UP, up=2, pad=(2, 1))
+def equalising_gain(weight: Tensor) -> float:
+    return 1 / math.sqrt(math.prod(weight.shape[1:]))
 
 
 def _leaky(clamp: float | None = None, gain: float = 1.0) -> Activation:
@@ -53,13 +55,13 @@ class Conv(nn.Module):
         self.register_buffer("resample_filter", blur_filter())
         self.down, self.conv_clamp = down, conv_clamp
 
-    def forward(self, x: Tensor, gain: float = 1.0) -> Tensor:
-        weight = _equalised(self.weight).to(x.dtype)
+    def forward(self, x: Tensor, weight: Tensor, gain: float = 1.0, residual: Tensor | None = None) -> Tensor:
+        """`weight` is this layer's, equalised and in the format of x."""
         if self.down:
             x = conv2d(upfirdn2d(x, _BLUR, pad=(2, 2)), weight, stride=2)
         else:
             x = conv2d(x, weight, padding=weight.shape[-1] // 2)
-        return bias_act(x, self.bias, _leaky(self.conv_clamp, gain))
+        return bias_act(x, self.bias, _leaky(self.conv_clamp, gain), residual, overwrite=True)
 
 
 class Skip(nn.Module):
@@ -70,8 +72,18 @@ class Skip(nn.Module):
         self.weight = nn.Parameter(torch.randn(outputs, inputs, 1, 1))
         self.register_buffer("resample_filter", blur_filter())
 
-    def forward(self, x: Tensor, gain: float) -> Tensor:
-        return conv2d(upfirdn2d(x, _BLUR, down=2, pad=(1, 1)), _equalised(self.weight, gain).to(x.dtype))
+    def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """x, to go on with, and this path's result."""
+        x, halved = branch_off(x, _BLUR, down=2, pad=(1, 1))
+        return x, conv2d(halved, weight)
+
+
+class Style(NamedTuple):
+    """What a `StyledConv` takes from w and from its parameters. See styles.py."""
+
+    styles: Tensor  # [N, inputs]
+    weight: Tensor
+    factors: Tensor  # [3, N, outputs]: demodulation, noise strength and bias
 
 
 class StyledConv(nn.Module):
@@ -89,27 +101,14 @@ class StyledConv(nn.Module):
         self.register_buffer("noise_const", torch.randn(side, side))
         self.resolution, self.up, self.conv_clamp = side, up, conv_clamp
 
-    def forward(self, x: Tensor, w: Tensor, noise: Tensor | None) -> Tensor:
-        """x: [N, I, H, W]; w: [N, w_dim]; noise: [N, 1, side, side] or one plane for all."""
-        styles, weight = self.affine(w), cast(Tensor, self.weight)
-        demodulation = (F.linear(styles.square(), weight.square().sum((2, 3))) + 1e-8).rsqrt()  # [N, O]
-        if x.dtype == torch.float16:
-            # Shrink both factors so that no sum overflows. The scales cancel exactly, so they take no gradient.
-            style_scale = styles.detach().abs().amax(1, keepdim=True).clamp_min(1e-8)
-            weight_scale = weight.detach().abs().amax((1, 2, 3)).clamp_min(1e-8) * math.sqrt(weight[0].numel())
-            styles, weight = styles / style_scale, weight / weight_scale[:, None, None, None]
-            demodulation = demodulation * style_scale * weight_scale
-
-        x = x * _per_channel(styles, x)
+    def forward(self, x: Tensor, style: Style, noise: Tensor | None) -> Tensor:
+        """`noise` is [N, 1, side, side], or one plane for all."""
         if self.up:
-            x = conv2d(x, weight.transpose(0, 1).to(x.dtype), stride=2, transposed=True)
-            x = upfirdn2d(x, _BLUR_UP, pad=(1, 1))
+            z = modulated_conv2d(x, style.styles, style.weight, stride=2, transposed=True)
         else:
-            x = conv2d(x, weight.to(x.dtype), padding=1)
-        x = x * _per_channel(demodulation, x)
-        if noise is not None:
-            x = x + (noise * self.noise_strength).to(x.dtype)
-        return bias_act(x, self.bias, _leaky(self.conv_clamp))
+            z = modulated_conv2d(x, style.styles, style.weight, padding=1)
+        blur = _BLUR_UP if self.up else None
+        return styled_act(z, style.factors, noise, _leaky(self.conv_clamp), blur=blur, overwrite=True)
 
 
 class ToRGB(nn.Module):
@@ -120,15 +119,8 @@ class ToRGB(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.conv_clamp = conv_clamp
 
-    def forward(self, x: Tensor, w: Tensor) -> Tensor:
-        styles = self.affine(w) / math.sqrt(x.shape[1])  # scaled here, where it keeps 16-bit products small
-        y = conv2d(x * _per_channel(styles, x), self.weight.to(x.dtype))
-        return bias_act(y, self.bias, Activation(clamp=self.conv_clamp))
-
-
-def _equalised(weight: Tensor, gain: float = 1.0) -> Tensor:
-    return weight * (gain / math.sqrt(math.prod(weight.shape[1:])))
-
-
-def _per_channel(factors: Tensor, like: Tensor) -> Tensor:
-    return factors.to(like.dtype)[:, :, None, None]
+    def forward(self, x: Tensor, styles: Tensor, image: Tensor | None) -> tuple[Tensor, Tensor]:
+        """x, to go on with, and its colours added to the image of the block before."""
+        x, colours = project(x, self.weight.view(len(self.weight), 1, -1) * (styles * equalising_gain(self.weight)))
+        below = None if image is None else upfirdn2d(image, _BLUR_UP, up=2, pad=(2, 1))
+        return x, bias_act(colours, self.bias, Activation(clamp=self.conv_clamp), below)

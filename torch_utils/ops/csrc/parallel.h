@@ -1,6 +1,20 @@
-// Threads for the CPU kernels: OpenMP, and so the pool that torch already has.
+// Vectors and threads for the CPU kernels. The threads are OpenMP's, and so the pool that torch already has.
 #pragma once
 #include "scalars.h"
+
+// No iteration of the next loop reads what another writes. Unlike `omp simd`, this lets local structs stay in registers.
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+static INLINE Real total(const Real* values, int count) {
+    Real sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < count; ++i) sum += values[i];
+    return sum;
+}
 
 // Calls body(begin, end) on consecutive parts of 0..count. `cost` is about the values touched for one item.
 template <class Body>

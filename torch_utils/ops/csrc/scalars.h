@@ -4,9 +4,11 @@
 
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
 #else
 #include <math.h>
 #define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 12")
 #endif
 
 typedef unsigned int u32;
@@ -19,6 +21,13 @@ typedef float Float32;
 typedef double Float64;
 
 #ifdef __CUDA_ARCH__
+
+// Through the read-only cache. On a P40 other loads pass by the first-level cache.
+template <class T>
+INLINE T fetch(const T* address) {
+    if constexpr (sizeof(T) == 2) return T(__ldg(reinterpret_cast<const unsigned short*>(address)));
+    else return __ldg(address);
+}
 
 INLINE u32 bits_of(float value) { return __float_as_uint(value); }
 INLINE float float_of(u32 bits) { return __uint_as_float(bits); }
@@ -36,6 +45,9 @@ INLINE Float16 narrow_as(Float16, float value) {
 }
 
 #else
+
+template <class T>
+INLINE T fetch(const T* address) { return *address; }
 
 INLINE u32 bits_of(float value) {
     u32 bits;

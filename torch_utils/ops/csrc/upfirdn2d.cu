@@ -48,13 +48,22 @@ static INLINE void upfirdn2d_tile(const UpFirDn& a) {
     }
     __syncthreads();
 
+    const Activation activation(a.activation);
     for (u32 i = threadIdx.x; i < OUTER * HEIGHT * WIDTH * INNER; i += THREADS) {
         const int column = i % (INNER * WIDTH), row = i / (INNER * WIDTH) % HEIGHT, plane = i / (INNER * WIDTH * HEIGHT);
         const int n = outer0 + plane, y = out_y0 + row, x = out_x0 + column / INNER, c = inner0 + column % INNER;
         if (n >= a.outer || y >= a.out_height || x >= a.out_width || c >= a.inner) continue;
         const Real* line = across + plane * IN_HEIGHT * WIDTH * INNER + column;
-        const Real value = filter_line<WIDTH * INNER>(a, line, start_y + row * DOWN - in_y0 * UP);
-        a.out[((n * a.out_height + y) * a.out_width + x) * a.inner + c] = narrow(value);
+        const int at = ((n * a.out_height + y) * a.out_width + x) * a.inner + c;
+        Real value = filter_line<WIDTH * INNER>(a, line, start_y + row * DOWN - in_y0 * UP);
+        if (a.addend) value += widen(a.addend[at]);
+        if (UP == 1 && DOWN == 1 && a.factors.rows) {
+            const int sample = INNER > 1 ? n : n / a.channels, channel = INNER > 1 ? c : n % a.channels;
+            const Real noise = a.noise ? fetch(a.noise + (sample * a.noise_stride + y * a.out_width + x)) : Real(0);
+            const Table& f = a.factors;
+            value = activation.apply(f.at(0, sample, channel) * value + f.at(1, sample, channel) * noise + f.at(2, sample, channel));
+        }
+        a.out[at] = narrow(value);
     }
 }
 

@@ -1,0 +1,123 @@
+"""Counts the memory, launches and traffic that work would take on a card, by running it on meta tensors.
+
+The ops take their CUDA path, up to the launch. What cuDNN and cuBLAS do inside is unknown: each call counts as one
+launch that reads its inputs and writes its outputs once, without a workspace.
+"""
+
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_utils.ops.calls import Call, divide_up, layout_of
+from torch_utils.ops.dispatch import using
+
+META = torch.device("meta")
+
+_BLOCK_BYTES = 512  # torch's allocator rounds up to this
+_CAT_INPUTS = 64  # that one launch takes
+_NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "squeeze_"}
+_FIRST_UNREAD = {"copy_", "fill_", "zero_", "new_zeros", "new_ones", "zeros_like", "ones_like", "full_like"}
+
+
+class Counts(NamedTuple):
+    peak_bytes: int
+    launches: int
+    traffic_bytes: int
+
+
+class Counter(TorchDispatchMode):
+    """Sees the tensors that are made while it is counting, for as long as they live."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live_bytes = self._peak = self._launches = self._traffic = 0
+        self._storages: set[int] = set()
+
+    @contextmanager
+    def counting(self) -> Iterator["Counter"]:
+        with using(self, META), self:
+            yield self
+
+    def take(self) -> Counts:
+        """Since the last call."""
+        counts = Counts(self._peak, self._launches, self._traffic)
+        self._peak, self._launches, self._traffic = self.live_bytes, 0, 0
+        return counts
+
+    def run(self, call: Call) -> None:
+        """As the kernels' backend."""
+        if call.cuda_launch().blocks < 1 or not all(tensor.is_meta for tensor in call.tensors):
+            raise RuntimeError(f"A card would refuse this launch of {call.source}.")
+        self._launches += 1
+        self._traffic += traffic_of(call)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        convolves = name in ("convolution", "convolution_backward") and args[0].is_meta
+        result = self._convolve(func, args) if convolves else func(*args, **kwargs)
+        if outputs := _meta_tensors([result]):
+            for tensor in outputs:
+                self._watch(tensor)
+            if name not in _NO_LAUNCH:
+                inputs = _meta_tensors(args[1:] if name in _FIRST_UNREAD else args)
+                self._launch(inputs, outputs, divide_up(len(inputs), _CAT_INPUTS) if name == "cat" else 1)
+        return result
+
+    def _convolve(self, func: Any, args: Sequence[Any]) -> Any:
+        """As torch's cuDNN path: channels-last if input or weight is, with a copy of each operand that is not."""
+        operands = _meta_tensors(args)
+        nhwc = any(layout_of(tensor) == torch.channels_last for tensor in operands[-2:])
+        layout = torch.channels_last if nhwc else torch.contiguous_format
+
+        def arranged(like: Tensor) -> Tensor:
+            return self._watch(torch.empty_like(like, memory_format=layout))
+
+        copies = [arranged(tensor) for tensor in operands if not tensor.is_contiguous(memory_format=layout)]
+        self._launch(copies, copies, len(copies))
+        result = func(*args)
+        if isinstance(result, Tensor):
+            return arranged(result)
+        return tuple(arranged(part) if wanted else None for part, wanted in zip(result, args[-1], strict=True))
+
+    def _launch(self, read: Sequence[Tensor], written: Sequence[Tensor], launches: int = 1) -> None:
+        self._launches += launches
+        self._traffic += sum(map(_touched_bytes, (*read, *written)))
+
+    def _watch(self, tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._storages:
+            size = divide_up(storage.nbytes(), _BLOCK_BYTES) * _BLOCK_BYTES
+            self._storages.add(id(storage))
+            weakref.finalize(storage, self._forget, id(storage), size)
+            self.live_bytes += size
+            self._peak = max(self._peak, self.live_bytes)
+        return tensor
+
+    def _forget(self, storage: int, size: int) -> None:
+        self._storages.discard(storage)
+        self.live_bytes -= size
+
+
+def traffic_of(call: Call) -> int:
+    """The bytes that a kernel reads and writes."""
+    return sum(map(_touched_bytes, call.tensors + (call.tensors[1:] if call.in_place else [])))
+
+
+def _meta_tensors(values: Sequence[Any]) -> list[Tensor]:
+    flat = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    return [item for item in flat if isinstance(item, Tensor) and item.is_meta]
+
+
+def _touched_bytes(tensor: Tensor) -> int:
+    """A broadcast axis is read once."""
+    return tensor.itemsize * math.prod(
+        size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride
+    )

@@ -1,0 +1,66 @@
+"""Adam without a first moment, and the moving average of the weights, in one pass over flat tensors.
+
+Every rank makes the update by itself, and all must get the same bits, whatever their cards. So each operation, here and
+in adam.h, rounds once: no `addcmul`, `lerp` or `alpha=`, which may or may not become a fused multiply-add.
+"""
+
+import math
+from ctypes import c_uint32, c_void_p
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_utils.ops.calls import THREADS, Call, Launch, Number, check_size, divide_up, real_dtype
+from torch_utils.ops.dispatch import backend_for
+
+_EPSILON = 1e-8
+_INFINITE = 1e5  # what an infinite gradient counts as; a NaN counts as 0
+
+
+class Average(NamedTuple):
+    weights: Tensor
+    keep: float
+
+
+def adam_update(
+    gradient: Tensor, weights: Tensor, moment: Tensor, rate: float, beta2: float, count: int, average: Average | None
+) -> None:
+    """Update number `count`, from 1, in place. The tensors are contiguous vectors, alike in size, dtype and device."""
+    correction, backend = 1 / math.sqrt(1 - beta2**count), backend_for(weights.device, weights.dtype)
+    if backend is None or weights.dtype != real_dtype(weights.dtype):
+        gradient = gradient.nan_to_num(0, _INFINITE, -_INFINITE)
+        scratch = gradient * gradient
+        moment.mul_(beta2).add_(scratch.mul_(1 - beta2))
+        torch.sqrt(moment, out=scratch).mul_(correction).add_(_EPSILON)
+        weights.sub_(gradient.div_(scratch).mul_(rate))
+        if average:
+            move_towards(average.weights, weights, average.keep)
+        return
+    check_size(len(weights))
+    tensors = {"gradient": gradient, "weights": weights, "moment": moment, "average": average and average.weights}
+    numbers = {"beta2": beta2, "rest": 1 - beta2, "correction": correction, "rate": float(rate)}
+    keep = average and float(average.keep)
+    backend.run(
+        AdamCall(
+            weights.dtype, **tensors, **numbers, epsilon=_EPSILON, infinite=_INFINITE, keep=keep, size=len(weights)
+        )
+    )
+
+
+def move_towards(average: Tensor, target: Tensor, keep: float) -> None:
+    """average = keep * average + (1 - keep) * target"""
+    average.sub_(target).mul_(keep).add_(target)
+
+
+class AdamCall(Call):
+    source = "adam"
+    in_place = True
+    _fields_ = (
+        *((name, c_void_p) for name in ("gradient", "weights", "moment", "average")),
+        *((name, Number) for name in ("beta2", "rest", "correction", "epsilon", "rate", "infinite", "keep")),
+        ("size", c_uint32),
+    )
+
+    def cuda_launch(self) -> Launch:
+        return Launch("adam", divide_up(self.size, THREADS))

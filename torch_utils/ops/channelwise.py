@@ -1,0 +1,156 @@
+"""Launches the rules of channelwise.h: one pass over activations, with factors and sums for each sample's channels."""
+
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from ctypes import c_uint32, c_void_p
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_utils.ops.activation import Activation, ActivationSettings, Table
+from torch_utils.ops.calls import THREADS, Call, Launch, check_size, divide_up, real_dtype
+from torch_utils.ops.dispatch import kernels_for
+
+_PACK = 4
+_TURNS = 8  # of a CUDA thread through its chunk: enough to pay for the sums, few enough to fill the card
+
+
+class Rule(enum.Enum):
+    """Each has its number, and how many tensors and sums it gives."""
+
+    Modulate = 0, 1, 0
+    ModulateGradient = 1, 1, 1
+    ProjectGradient = 2, 1, 3
+    BiasAct = 3, 1, 0
+    BiasActGradient = 4, 1, 1
+    StyledAct = 5, 1, 0
+    StyledActGradient = 6, 1, 3
+    StyledActCurvature = 7, 2, 3
+
+    def __init__(self, number: int, outs: int, sums: int) -> None:
+        self.number, self.outs, self.sums = number, outs, sums
+
+
+class _Tiling(NamedTuple):
+    samples: int
+    channels: int
+    pixels: int
+    interleaved: int
+    packed: int
+    span: int
+    team: int
+
+
+class ChannelwiseCall(Call):
+    source = "channelwise"
+    variants = tuple((("RULE", rule.name),) for rule in Rule)
+    _fields_ = (
+        ("in", c_void_p * 3),
+        ("out", c_void_p * 2),
+        ("planes", c_void_p),
+        ("factors", Table * 2),
+        *((name, c_void_p) for name in ("marks", "sums")),
+        ("activation", ActivationSettings),
+        *((name, c_uint32) for name in ("rule", "samples", "channels", "pixels", "plane_count", "plane_stride")),
+        *((name, c_uint32) for name in ("interleaved", "packed", "span", "team")),
+    )
+
+    def cuda_launch(self) -> Launch:
+        entry = "single" if not self.packed else "interleaved" if self.interleaved else "planar"
+        columns = self.samples * self.channels // (_PACK if entry == "interleaved" else 1)
+        blocks = divide_up(columns, THREADS // self.team) * divide_up(self.pixels, self.span)
+        return Launch(f"channelwise_{entry}", blocks, self.variants[self.rule])
+
+
+def sweep(
+    rule: Rule,
+    inputs: Sequence[Tensor | None],
+    factors: Sequence[Tensor],
+    layout: torch.memory_format,
+    *,
+    planes: Tensor | None = None,
+    activation: Activation = Activation(),  # noqa: B008 (a tuple)
+    marks: Tensor | None = None,
+    summing: bool = True,
+    overwrite: bool = False,
+) -> list[Tensor]:
+    """The rule's tensors in `layout`, and then its sums as [rule.sums, N, C].
+
+    The inputs are [N, C, ...], and the planes [N or 1, K, ...]. Planes and factors have the dtype of the arithmetic.
+    `overwrite` lets the first result take the first input's memory.
+    """
+    first = inputs[0]
+    assert first is not None
+    check_size(first.numel())
+    tiling = _tiling(first.shape, layout)
+    arranged = [None if tensor is None else _arranged(tensor, layout) for tensor in inputs]
+    results = [
+        first if overwrite and not place and arranged[0] is first else torch.empty_like(first, memory_format=layout)
+        for place in range(rule.outs)
+    ]
+    chunks, sums = divide_up(tiling.pixels, tiling.span), None
+    if summing and rule.sums:
+        sums = first.new_empty(chunks, rule.sums, *first.shape[:2], dtype=real_dtype(first.dtype))
+    if planes is not None:
+        planes = arranged_planes(planes)
+    call = ChannelwiseCall(
+        first.dtype,
+        **{"in": arranged},
+        out=results,
+        planes=planes,
+        plane_count=None if planes is None else planes.shape[1],
+        plane_stride=None if planes is None else sample_stride(planes),
+        factors=[Table.of(table) for table in factors],
+        marks=marks,
+        sums=sums,
+        activation=ActivationSettings.of(activation),
+        rule=rule.number,
+        **tiling._asdict(),
+    )
+    kernels_for(first.device, first.dtype).run(call)
+    return results if sums is None else [*results, sums.sum(0) if chunks > 1 else sums.squeeze_(0)]
+
+
+def new_marks(x: Tensor, layout: torch.memory_format) -> Tensor:
+    """Room for two bits an element. They can be read only with that shape and layout."""
+    check_size(x.numel())
+    return x.new_empty(x.numel() // (_PACK if _tiling(x.shape, layout).packed else 1), dtype=torch.uint8)
+
+
+def arranged_planes(planes: Tensor) -> Tensor:
+    """With each sample's values consecutive and aligned. Samples may lie apart, as in a slice of a larger draw."""
+    count, height, width = planes.shape[1:]
+    dense = planes.stride()[2:] == (width, 1) and (count == 1 or planes.stride(1) == height * width)
+    if dense and planes.data_ptr() % 16 == 0 and sample_stride(planes) % _PACK == 0:
+        check_size(planes.shape[0] * sample_stride(planes))
+        return planes
+    return _arranged(planes, torch.contiguous_format)
+
+
+def sample_stride(planes: Tensor) -> int:
+    return planes.stride(0) if planes.shape[0] > 1 else 0
+
+
+def _arranged(x: Tensor, layout: torch.memory_format) -> Tensor:
+    x = x.contiguous(memory_format=layout)
+    return x if x.data_ptr() % 16 == 0 else x.clone(memory_format=layout)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tiling(shape: torch.Size, layout: torch.memory_format) -> _Tiling:
+    samples, channels, pixels = shape[0], shape[1], math.prod(shape[2:])
+    interleaved = channels > 1 and (layout == torch.channels_last or pixels == 1)
+    width = 1 if (channels if interleaved else pixels) % _PACK else _PACK
+    if interleaved:  # up to a warp across the channels
+        team, step = min(THREADS // min(_power_of_two(channels // width), 32), _power_of_two(pixels)), 1
+    else:  # at least 8 threads in a row, to use whole lines of memory
+        packs, step = pixels // width, width
+        team = min(max(_power_of_two(divide_up(packs, _TURNS)), 8), _power_of_two(packs), THREADS)
+    return _Tiling(samples, channels, pixels, int(interleaved), int(width > 1), team * step * _TURNS, team)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

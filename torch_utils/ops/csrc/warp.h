@@ -1,0 +1,65 @@
+// Samples the reflected, twice upsampled image without making it: the filter and the bilinear weights together reach
+// 7 x 7 pixels. Positions are in doubled pixels, with 0 at the first one of the image itself.
+#pragma once
+#include "scalars.h"
+
+constexpr int FILTER = 12, REACH = 7, COLOURS = 3;
+
+// Mirrored in warp.py. `adjoint` writes the images from the points.
+struct Warp {
+    Scalar* images;    // [samples, channels, side, side], with COLOURS channels at most
+    Scalar* grids;     // [samples, channels, points, points]
+    const Real* maps;  // [samples, 2, 3], from a point to a position, both counted from their centres
+    Number taps[FILTER];
+    int samples, channels, side, points, adjoint;
+};
+
+struct Map {
+    Real xx, xy, x0, yx, yy, y0, middle;
+
+    INLINE Map(const Warp& a, int sample) {
+        const Real* m = a.maps + sample * 6;
+        xx = m[0], xy = m[1], x0 = m[2] + (a.side - Real(0.5));
+        yx = m[3], yy = m[4], y0 = m[5] + (a.side - Real(0.5));
+        middle = Real(a.points - 1) / 2;
+    }
+    INLINE Real x(int column, int row) const { return xx * (column - middle) + (xy * (row - middle) + x0); }
+    INLINE Real y(int column, int row) const { return yx * (column - middle) + (yy * (row - middle) + y0); }
+};
+
+// The two doubled pixels around a position. Past the reflections they count for nothing.
+struct Neighbours {
+    int first;
+    Real first_weight, second_weight;
+
+    INLINE Neighbours(Real position, int side) {
+        const int lowest = -2 * (side - 1), highest = 4 * side - 3;
+        const Real near = position > lowest - 2 ? (position < highest + 2 ? position : Real(highest + 2)) : Real(lowest - 2);
+        const Real whole = floor(near);
+        first = int(whole);
+        first_weight = first >= lowest && first <= highest ? 1 - (near - whole) : Real(0);
+        second_weight = first >= lowest - 1 && first < highest ? near - whole : Real(0);
+    }
+
+    // Doubled pixel i takes taps[2 j - i + 6] of pixel j. So the pixels start at this one, with tap `first & 1`.
+    INLINE int first_pixel() const { return (first - 5) >> 1; }
+};
+
+// The pixels that a position reads along one axis, and their weights. Folded or not, they lie within REACH in a row.
+struct Footprint {
+    int pixels[REACH];
+    Real weights[REACH];
+
+    INLINE Footprint(const Warp& a, Real position) {
+        const Neighbours n(position, a.side);
+        const int last = a.side - 1;
+        UNROLLED for (int m = 0; m < REACH; ++m) {
+            const Real before = m ? a.taps[m ? 2 * m - 1 : 0].get() : Real(0);
+            const Real even = m < 6 ? a.taps[m < 6 ? 2 * m : 0].get() : Real(0), odd = m < 6 ? a.taps[m < 6 ? 2 * m + 1 : 0].get() : Real(0);
+            const Real weight = n.first & 1 ? n.first_weight * odd + n.second_weight * even : n.first_weight * even + n.second_weight * before;
+            const int wanted = n.first_pixel() + m, j = wanted < -last ? -last : wanted > 2 * last ? 2 * last : wanted;
+            pixels[m] = j < 0 ? -j : j > last ? 2 * last - j : j;
+            weights[m] = j == wanted ? weight : Real(0);
+        }
+    }
+};

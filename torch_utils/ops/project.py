@@ -1,0 +1,55 @@
+"""From a few mixtures of a sample's channels to its colours: the modulated 1x1 convolution of toRGB."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_utils.ops.calls import layout_of, real_dtype
+from torch_utils.ops.channelwise import Rule, sweep
+from torch_utils.ops.dispatch import backend_for
+
+_MAX_COLOURS = 3
+
+
+def project(x: Tensor, mixtures: Tensor) -> tuple[Tensor, Tensor]:
+    """x [N, C, H, W], and the colours [N, K, H, W] that `mixtures` [K, N, C] makes of it, in the dtype of `mixtures`.
+
+    Going on with the x that is returned lets one pass add up its two gradients. Differentiable to any order.
+    """
+    fits = len(mixtures) <= _MAX_COLOURS and mixtures.dtype == real_dtype(x.dtype) and x.numel()
+    return _Project.apply(x, mixtures) if fits and backend_for(x.device, x.dtype) else (x, _colours(x, mixtures))
+
+
+def _colours(x: Tensor, mixtures: Tensor) -> Tensor:
+    return torch.bmm(mixtures.transpose(0, 1).to(x.dtype), x.flatten(2)).unflatten(2, x.shape[2:]).to(mixtures.dtype)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mixtures: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, mixtures)
+        ctx.set_materialize_grads(False)
+        return x.view_as(x), _colours(x, mixtures)
+
+    @staticmethod
+    def backward(ctx: Any, by_x: Tensor | None, by_colours: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        return (by_x, None) if by_colours is None else _Gradient.apply(by_x, by_colours, *ctx.saved_tensors)
+
+
+class _Gradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, by_x: Tensor | None, by_colours: Tensor, x: Tensor, mixtures: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(by_colours, x, mixtures)
+        total, by_mixtures = sweep(Rule.ProjectGradient, [x, by_x], [mixtures], layout_of(x), planes=by_colours)
+        return total, by_mixtures[: len(mixtures)]
+
+    @staticmethod
+    def backward(ctx: Any, along_x: Tensor, along_mixtures: Tensor) -> tuple[Tensor | None, ...]:
+        """The colours are bilinear, so this is their derivative, and their gradient, at (along_x, along_mixtures)."""
+        by_colours, x, mixtures = ctx.saved_tensors
+        derivative = _colours(along_x, mixtures) + _colours(x, along_mixtures) if ctx.needs_input_grad[1] else None
+        gradients = _Gradient.apply(None, by_colours, along_x, along_mixtures)
+        return along_x if ctx.needs_input_grad[0] else None, derivative, *gradients

@@ -1,0 +1,108 @@
+"""Samples an image on an affine grid, as if it had been reflected on every side and upsampled twice.
+
+The kernels never make that image: their shapes do not depend on the maps, and their backward pass is deterministic.
+"""
+
+import math
+from ctypes import c_int32, c_void_p
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from torch_utils.ops.calls import THREADS, Call, Launch, Number, check_size, divide_up, real_dtype
+from torch_utils.ops.dispatch import backend_for, kernels_for
+from torch_utils.ops.upfirdn2d import upfirdn2d
+from torch_utils.upload import upload
+
+_MAX_CHANNELS = 3
+_TILE_WIDTH = 8
+
+
+def warp(images: Tensor, maps: NDArray[np.float64], points: int, taps: tuple[float, ...]) -> Tensor:
+    """[N, C, points, points] from square images. Differentiable to any order by the images.
+
+    They are reflected by `side - 1` pixels, with zeros beyond, and go through `upfirdn2d(taps, up=2, pad=(6, 5))`. That
+    is read bilinearly. The invertible `maps` [N, 2, 3] take a point to its position there, both from their centres.
+    """
+    if maps.shape != (len(images), 2, 3) or images.shape[2] != images.shape[3] or len(taps) != 12:
+        raise ValueError(
+            f"Expected square images with a map each, and 12 taps; got {list(images.shape)}, {maps.shape}."
+        )
+    if backend_for(images.device, images.dtype) is None or images.shape[1] > _MAX_CHANNELS or images.numel() == 0:
+        return _plain(images, maps, points, taps)
+    check_size(images.numel(), images.shape[0] * images.shape[1] * points**2)
+    return _Warp.apply(images, upload(maps, images, real_dtype(images.dtype)), taps, points, False)
+
+
+class _Warp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, maps: Tensor, taps: tuple[float, ...], side: int, adjoint: bool) -> Tensor:
+        ctx.save_for_backward(maps)
+        ctx.reverse = taps, x.shape[2], not adjoint
+        x, out = x.contiguous(), x.new_empty(*x.shape[:2], side, side)
+        images, grids = (out, x) if adjoint else (x, out)
+        sizes = {"samples": x.shape[0], "channels": x.shape[1], "side": images.shape[2], "points": grids.shape[2]}
+        call = WarpCall(x.dtype, images=images, grids=grids, maps=maps, taps=list(taps), adjoint=int(adjoint), **sizes)
+        kernels_for(x.device, x.dtype).run(call)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return _Warp.apply(gradient, *ctx.saved_tensors, *ctx.reverse), None, None, None, None
+
+
+class WarpCall(Call):
+    source = "warp"
+    _fields_ = (
+        *((name, c_void_p) for name in ("images", "grids", "maps")),
+        ("taps", Number * 12),
+        *((name, c_int32) for name in ("samples", "channels", "side", "points", "adjoint")),
+    )
+
+    def cuda_launch(self) -> Launch:
+        entry, side = ("warp_adjoint", self.side) if self.adjoint else ("warp_forward", self.points)
+        return Launch(entry, self.samples * divide_up(side, _TILE_WIDTH) * divide_up(side, THREADS // _TILE_WIDTH))
+
+
+def _plain(images: Tensor, maps: NDArray[np.float64], points: int, taps: tuple[float, ...]) -> Tensor:
+    # Reflect only as far as the points and the filter reach, rounded up so that few shapes occur.
+    side = images.shape[-1]
+    reach = (np.abs(maps) @ [points / 2, points / 2, 1]).max(initial=0) / 2 + 5 - side / 2
+    unit = max(side // 8, 4)
+    margin = min(math.ceil(max(reach, 0) / unit) * unit, side - 1)
+    doubled = upfirdn2d(F.pad(images, [margin] * 4, mode="reflect"), taps, up=2, pad=(6, 5))
+
+    columns = upload(maps.transpose(2, 0, 1) / (side + 2 * margin), images)
+    along_x, along_y, start = columns[:, :, None, None, :]
+    steps = torch.arange(points, dtype=images.dtype, device=images.device) - (points - 1) / 2
+    return _Sample.apply(doubled, along_x * steps[:, None] + (along_y * steps[:, None, None] + start))
+
+
+class _Sample(torch.autograd.Function):
+    """Bilinear sampling and `_Scatter` are each other's derivative. In torch 2.7 grid_sample has no second one."""
+
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, grid: Tensor) -> Tensor:
+        ctx.save_for_backward(grid)
+        ctx.shape = images.shape
+        return F.grid_sample(images, grid, align_corners=False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Scatter.apply(gradient, *ctx.saved_tensors, ctx.shape), None
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, grid: Tensor, shape: torch.Size) -> Tensor:
+        ctx.save_for_backward(grid)
+        images = values.new_zeros(()).expand(shape)  # only their shape matters to this gradient
+        return torch.ops.aten.grid_sampler_2d_backward(values, images, grid, 0, 0, False, [True, False])[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Sample.apply(gradient, *ctx.saved_tensors), None, None

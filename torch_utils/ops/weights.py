@@ -1,0 +1,149 @@
+"""Makes all of a network's convolution weights ready in one pass for each dtype: scaled, rounded and laid out."""
+
+import itertools
+from collections.abc import Sequence
+from ctypes import c_uint32, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from torch_utils.ops.calls import Call, Launch, Number, Struct, check_size, layout_of, real_dtype
+from torch_utils.ops.dispatch import backend_for, kernels_for
+
+_MAX_LAYERS = 32  # in one call: a kernel's arguments may take 4 KiB
+
+
+class Form(NamedTuple):
+    dtype: torch.dtype
+    layout: torch.memory_format
+    gain: float = 1.0
+    normalise: bool = False  # also divide each filter by its largest magnitude, which takes no gradient
+    transposed: bool = False  # [inputs, outputs, ...], for a transposed convolution
+
+
+class ReadyWeights(NamedTuple):
+    weights: Sequence[Tensor]
+    scales: Tensor  # [layers, width]: what each filter was multiplied by, padded with ones
+    squares: (
+        Tensor | None
+    )  # [layers, width, width]: the stored weights' squares summed over the taps, padded with zeros
+
+
+def ready_weights(weights: Sequence[Tensor], forms: Sequence[Form], *, squares: bool = False) -> ReadyWeights:
+    """The weights are [outputs, inputs, k, k]. Differentiable once, which is all that the regularisers need."""
+    width, like = max(max(weight.shape[:2]) for weight in weights), weights[0]
+    if all(real_dtype(form.dtype) == like.dtype and backend_for(like.device, form.dtype) for form in forms):
+        scales, table, *ready = _Ready.apply(forms, width, squares, *(weight.contiguous() for weight in weights))
+        return ReadyWeights(ready, scales, table)
+    return _plain(weights, forms, width, squares)
+
+
+def _plain(weights: Sequence[Tensor], forms: Sequence[Form], width: int, squares: bool) -> ReadyWeights:
+    ready, scales = [], weights[0].new_ones(len(weights), width)
+    for place, (weight, form) in enumerate(zip(weights, forms, strict=True)):
+        largest = weight.detach().abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-8) if form.normalise else 1
+        scale = form.gain / largest
+        scales[place, : len(weight)] = scale.flatten() if isinstance(scale, Tensor) else scale
+        scaled = (weight * scale).transpose(0, 1) if form.transposed else weight * scale
+        ready.append(scaled.to(form.dtype).contiguous(memory_format=form.layout))
+    if not squares:
+        return ReadyWeights(ready, scales, None)
+    sums = [F.pad(w.square().sum((2, 3)), (0, width - w.shape[1], 0, width - w.shape[0])) for w in weights]
+    return ReadyWeights(ready, scales, torch.stack(sums))
+
+
+class _Ready(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forms: Sequence[Form], width: int, squares: bool, *weights: Tensor) -> tuple[Any, ...]:
+        scales = weights[0].new_ones(len(weights), width)
+        table = weights[0].new_zeros(len(weights), width, width) if squares else None
+        ready = []
+        for weight, form in zip(weights, forms, strict=True):
+            shape = (weight.transpose(0, 1) if form.transposed else weight).shape
+            ready.append(torch.empty(shape, dtype=form.dtype, device=weight.device, memory_format=form.layout))
+        _run(weights, forms, ready, scales, table)
+        ctx.save_for_backward(scales, *weights)
+        ctx.set_materialize_grads(False)
+        ctx.forms = forms
+        ctx.mark_non_differentiable(scales, *(r for r, w in zip(ready, weights, strict=True) if not w.requires_grad))
+        return scales, table, *ready
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: None, by_table: Tensor | None, *by_ready: Tensor | None) -> tuple[Tensor | None, ...]:
+        scales, *weights = ctx.saved_tensors
+        gradients = [
+            torch.empty_like(w) if wanted else None for w, wanted in zip(weights, ctx.needs_input_grad[3:], strict=True)
+        ]
+        dense = [None if part is None else part.contiguous(memory_format=layout_of(part)) for part in by_ready]
+        _run(weights, ctx.forms, dense, scales, None if by_table is None else by_table.contiguous(), gradients)
+        return None, None, None, *gradients
+
+
+class WeightLayer(Struct):
+    _fields_ = (
+        *((name, c_void_p) for name in ("weight", "ready", "squares", "scales", "gradient")),
+        ("gain", Number),
+        *((name, c_uint32) for name in ("outputs", "inputs", "taps", "output_stride", "input_stride", "tap_stride")),
+        *((name, c_uint32) for name in ("first_filter", "normalise")),
+    )
+
+
+class WeightsCall(Call):
+    source = "weights"
+    _fields_ = (
+        ("layers", WeightLayer * _MAX_LAYERS),
+        *((name, c_uint32) for name in ("count", "filters", "pitch", "backward")),
+    )
+
+    def cuda_launch(self) -> Launch:
+        return Launch("weights_backward" if self.backward else "weights_forward", self.filters)
+
+
+def _run(
+    weights: Sequence[Tensor],
+    forms: Sequence[Form],
+    ready: Sequence[Tensor | None],
+    scales: Tensor,
+    table: Tensor | None,
+    gradients: Sequence[Tensor | None] = (),
+) -> None:
+    """Backward if there are `gradients` to fill. `ready` and `table` are then the gradients by those."""
+
+    def layer(place: int, first_filter: int) -> WeightLayer:
+        weight, form, result = weights[place], forms[place], ready[place]
+        check_size(weight.numel())
+        first, second, _, tap = (0, 0, 0, 0) if result is None else result.stride()
+        return WeightLayer(
+            weight=None if gradients and table is None else weight,
+            ready=result,
+            squares=None if table is None else table[place],
+            scales=scales[place],
+            gradient=gradients[place] if gradients else None,
+            gain=float(form.gain),
+            outputs=weight.shape[0],
+            inputs=weight.shape[1],
+            taps=weight.shape[2] * weight.shape[3],
+            output_stride=second if form.transposed else first,
+            input_stride=first if form.transposed else second,
+            tap_stride=tap,
+            first_filter=first_filter,
+            normalise=int(form.normalise),
+        )
+
+    wanted = [place for place in range(len(weights)) if not gradients or gradients[place] is not None]
+    for dtype in dict.fromkeys(forms[place].dtype for place in wanted):
+        alike = [place for place in wanted if forms[place].dtype == dtype]
+        for start in range(0, len(alike), _MAX_LAYERS):
+            places = alike[start : start + _MAX_LAYERS]
+            *firsts, filters = itertools.accumulate((weights[place].shape[0] for place in places), initial=0)
+            sizes = {
+                "count": len(places),
+                "filters": filters,
+                "pitch": scales.shape[1],
+                "backward": int(bool(gradients)),
+            }
+            kernels_for(scales.device, dtype).run(WeightsCall(dtype, layers=list(map(layer, places, firsts)), **sizes))

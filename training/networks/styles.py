@@ -1,0 +1,64 @@
+"""All that the synthesis layers take from w, found for every layer at once.
+
+Each layer's share is tiny, and a dozen launches for each would outweigh the small blocks. So the layers are padded to
+one width, and styles and demodulation are one batched product each.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_utils.ops.weights import Form, ready_weights
+from training.networks.layers import Style, StyledConv, ToRGB, equalising_gain
+from training.networks.numerics import Format
+
+
+def find_styles(
+    ws: Tensor, convs: Sequence[tuple[StyledConv, Format]], torgbs: Sequence[ToRGB]
+) -> tuple[list[Style], list[Tensor]]:
+    """For the convolutions, which take `ws` in order, and for the toRGBs, which take every second one."""
+    layers, count = [layer for layer, _ in convs], len(convs)
+    ready = ready_weights([layer.weight for layer in layers], [_form(*pair) for pair in convs], squares=True)
+    assert ready.squares is not None
+    width, affines = ready.scales.shape[1], [*(layer.affine for layer in layers), *(rgb.affine for rgb in torgbs)]
+
+    # [layers, width, N] from here on.
+    w = torch.cat([ws[:, :count], ws[:, 1::2]], dim=1).permute(1, 2, 0) * affines[0].weight_gain
+    weights, biases = (_stacked([getattr(affine, name) for affine in affines], width) for name in ("weight", "bias"))
+    styles, rgb_styles = torch.baddbmm(biases[:, :, None], weights, w).split([count, len(torgbs)])
+    scales = (torch.bmm(ready.squares, styles.square()) + 1e-8).rsqrt()
+    if any(format.dtype == torch.float16 for _, format in convs):
+        # Shrink styles and weights so that no sum overflows. This cancels exactly, so it takes no gradient.
+        largest = styles.detach().abs().amax(1, keepdim=True).clamp_min(1e-8)
+        styles, scales = styles / largest, scales * (largest / ready.scales[:, :, None])
+
+    strengths = torch.stack([layer.noise_strength for layer in layers])[:, None, None]
+    shifts = _stacked([layer.bias for layer in layers], width)[:, :, None]
+    factors = torch.stack(torch.broadcast_tensors(scales, strengths, shifts))
+    for_convs = zip(
+        _unpadded(styles, [layer.weight.shape[1] for layer in layers]),
+        ready.weights,
+        _unpadded(factors, [layer.weight.shape[0] for layer in layers]),
+        strict=True,
+    )
+    return [Style(*parts) for parts in for_convs], _unpadded(rgb_styles, [layer.weight.shape[1] for layer in torgbs])
+
+
+def _form(layer: StyledConv, format: Format) -> Form:
+    shrink = format.dtype == torch.float16
+    return Form(*format, equalising_gain(layer.weight) if shrink else 1.0, shrink, layer.up)
+
+
+def _stacked(tensors: Sequence[Tensor], width: int) -> Tensor:
+    """[len(tensors), width, ...], with rows of zeros after each one's own."""
+    zeros = tensors[0].new_zeros(width - min(map(len, tensors)), *tensors[0].shape[1:])
+    parts = [part for tensor in tensors for part in (tensor, zeros[: width - len(tensor)]) if len(part)]
+    return torch.cat(parts).unflatten(0, (len(tensors), width))
+
+
+def _unpadded(table: Tensor, widths: Sequence[int]) -> list[Tensor]:
+    """Each layer's [..., N, its width], from [..., layers, width, N]."""
+    sizes = [(size, own) for width in widths for size, own in ((width, True), (table.shape[-2] - width, False)) if size]
+    parts = table.flatten(-3, -2).mT.split([size for size, _ in sizes], dim=-1)
+    return [part for part, (_, own) in zip(parts, sizes, strict=True) if own]
