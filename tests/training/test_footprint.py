@@ -1,0 +1,54 @@
+"""Guards the counted figures of docs/performance.md. Meta tensors also refuse a stray CPU tensor, and any read."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from benchmarks.counts import GIB, count_phases, count_steps, yardstick
+from tests.support.ranks import small_recipe
+from torch_utils.counting import META, Counter
+from training.data.labels import LabelTable
+from training.footprint import count_first_step
+from training.networks.numerics import Numerics
+from training.state import new_networks
+
+NUMERICS = [Numerics(torch.float16, layout) for layout in (torch.contiguous_format, torch.channels_last)]
+
+
+@pytest.mark.parametrize("numerics", NUMERICS)
+def test_the_mean_step_at_1024_px_keeps_its_targets(numerics):
+    peak, launches, traffic = count_phases(yardstick(), 4, numerics)["Mean step"]
+    assert 2 * GIB < peak <= 3.5 * GIB and 1000 < launches <= 1800 and 50 * GIB < traffic <= 95 * GIB
+
+
+@pytest.mark.parametrize("numerics", NUMERICS)
+def test_so_does_its_peak_with_updates_and_augmentation_at_any_p(numerics):
+    always = yardstick(augmented=True)
+    counts = count_steps(always, 4, numerics, steps=2)
+    assert counts.peak_bytes <= 3.5 * GIB
+    assert count_steps(dataclasses.replace(always, augment_p=0), 4, numerics, steps=2) == counts
+
+
+def test_a_batch_of_32_in_turns_of_one_fits_a_small_card():
+    assert count_steps(yardstick(32, augmented=True), 1, NUMERICS[1], steps=1).peak_bytes <= 2.2 * GIB
+
+
+@pytest.mark.parametrize("numerics", NUMERICS)
+def test_labels_turns_and_every_augmentation_keep_to_the_device_and_read_nothing_back(numerics):
+    labels = LabelTable(torch.arange(9).numpy(), 9)
+    assert count_first_step(small_recipe(5), (3, 16), labels, 2, numerics).launches > 100
+
+
+def test_a_frozen_discriminator_keeps_two_bits_for_each_activation():
+    with Counter().counting() as counter:
+        with META:
+            D = new_networks(yardstick(), 1024, 3, 0).D.requires_grad_(False)
+        images = torch.empty(4, 3, 1024, 1024, device=META, requires_grad=True)
+        before = counter.live_bytes
+        features = D.trunk(images, NUMERICS[0])
+        kept = counter.live_bytes - before - features.nbytes
+    widths = {side: min(32768 // side, 512) for side in (2**power for power in range(2, 11))}
+    activations = 4 * (2 * sum(side * side * width for side, width in widths.items()) - 16 * 512)
+    weights = sum(value.nbytes for name, value in D.named_parameters() if not name.startswith("b4."))
+    assert activations / 4 < kept < activations / 4 + weights
