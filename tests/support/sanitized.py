@@ -11,7 +11,6 @@ from torch_utils.ops import dispatch
 from torch_utils.ops.activation import Activation
 from torch_utils.ops.adam import AdamCall
 from torch_utils.ops.bias_act import bias_act
-from torch_utils.ops.calls import SCALAR_NAMES
 from torch_utils.ops.cpu_backend import CpuBackend
 from torch_utils.ops.selfcheck import check_backend
 from torch_utils.ops.styled_act import styled_act
@@ -28,7 +27,7 @@ def edges():
         [(1, (11, 11)), (2, (0, 12)), (17, (-3, 1)), (16, (13, -2))],
         [torch.contiguous_format, torch.channels_last],
     ):
-        x = torch.ones(1, 3, side, side + 1).contiguous(memory_format=layout).requires_grad_()
+        x = torch.ones(1, 4, side, side + 1).contiguous(memory_format=layout).requires_grad_()
         upfirdn2d(x, (0.5,) * taps, up=up, down=down, pad=pad).sum().backward()
     bias_act(torch.ones(65)[1:].view(1, 8, 8), torch.ones(8), Activation())
     for shape, layout, blur in itertools.product(
@@ -53,7 +52,7 @@ def overrun(backend):
 
 if __name__ == "__main__":
     backend = CpuBackend() if sys.argv[1] == "c++" else standins.emulated_backend(standins.SANITIZE)
-    for dtype in SCALAR_NAMES:
+    for dtype in (torch.float16, torch.float32, torch.float64):  # every size of element
         check_backend(backend, CPU, dtype)
     with dispatch.using(backend, CPU):
         edges()

@@ -22,7 +22,7 @@ def as_matrix(side, taps, up, down, pad):
 @given(
     geometry=st.sampled_from(GEOMETRIES),
     shape=st.tuples(
-        st.integers(1, 2), st.sampled_from([1, 3, 17]), st.integers(1, 20), st.sampled_from([1, 4, 9, 33, 70])
+        st.integers(1, 2), st.sampled_from([1, 3, 8]), st.integers(1, 20), st.sampled_from([1, 4, 9, 33, 70])
     ),
     pad=st.tuples(st.integers(-3, 12), st.integers(-3, 12)),
     layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),

@@ -9,6 +9,7 @@ from torch import Tensor
 from dnnlib.errors import ReportedError
 
 THREADS = 256  # in every CUDA block
+PACK = 4  # as in scalars.h
 SCALAR_NAMES = {
     torch.float16: "Float16",
     torch.bfloat16: "BFloat16",

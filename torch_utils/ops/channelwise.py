@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from torch_utils.ops.activation import Activation, ActivationSettings, Table
-from torch_utils.ops.calls import THREADS, Call, Launch, check_size, divide_up, real_dtype
+from torch_utils.ops.calls import PACK, THREADS, Call, Launch, check_size, divide_up, real_dtype
 from torch_utils.ops.dispatch import kernels_for
 
-_PACK = 4
 _TURNS = 8  # of a CUDA thread through its chunk: enough to pay for the sums, few enough to fill the card
 
 
@@ -60,7 +59,7 @@ class ChannelwiseCall(Call):
 
     def cuda_launch(self) -> Launch:
         entry = "single" if not self.packed else "interleaved" if self.interleaved else "planar"
-        columns = self.samples * self.channels // (_PACK if entry == "interleaved" else 1)
+        columns = self.samples * self.channels // (PACK if entry == "interleaved" else 1)
         blocks = divide_up(columns, THREADS // self.team) * divide_up(self.pixels, self.span)
         return Launch(f"channelwise_{entry}", blocks, self.variants[self.rule])
 
@@ -117,14 +116,14 @@ def sweep(
 def new_marks(x: Tensor, layout: torch.memory_format) -> Tensor:
     """Room for two bits an element. They can be read only with that shape and layout."""
     check_size(x.numel())
-    return x.new_empty(x.numel() // (_PACK if _tiling(x.shape, layout).packed else 1), dtype=torch.uint8)
+    return x.new_empty(x.numel() // (PACK if _tiling(x.shape, layout).packed else 1), dtype=torch.uint8)
 
 
 def arranged_planes(planes: Tensor) -> Tensor:
     """With each sample's values consecutive and aligned. Samples may lie apart, as in a slice of a larger draw."""
     count, height, width = planes.shape[1:]
     dense = planes.stride()[2:] == (width, 1) and (count == 1 or planes.stride(1) == height * width)
-    if dense and planes.data_ptr() % 16 == 0 and sample_stride(planes) % _PACK == 0:
+    if dense and planes.data_ptr() % 16 == 0 and sample_stride(planes) % PACK == 0:
         check_size(planes.shape[0] * sample_stride(planes))
         return planes
     return _arranged(planes, torch.contiguous_format)
@@ -143,7 +142,7 @@ def _arranged(x: Tensor, layout: torch.memory_format) -> Tensor:
 def _tiling(shape: torch.Size, layout: torch.memory_format) -> _Tiling:
     samples, channels, pixels = shape[0], shape[1], math.prod(shape[2:])
     interleaved = channels > 1 and (layout == torch.channels_last or pixels == 1)
-    width = 1 if (channels if interleaved else pixels) % _PACK else _PACK
+    width = 1 if (channels if interleaved else pixels) % PACK else PACK
     if interleaved:  # up to a warp across the channels
         team, step = min(THREADS // min(_power_of_two(channels // width), 32), _power_of_two(pixels)), 1
     else:  # at least 8 threads in a row, to use whole lines of memory

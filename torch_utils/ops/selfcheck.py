@@ -68,7 +68,7 @@ def _trials(dtype: torch.dtype) -> Iterator[tuple[str, torch.memory_format, _Tri
     for shape, layout in (((2, 3, 5, 7), _NCHW), ((2, 3, 16, 32), _NCHW), ((2, 16, 13, 23), _NHWC)):
         for trial in (_bias_act, _modulate, _project, _styled_act):
             yield trial.__name__[1:], layout, functools.partial(trial, shape)
-    for shape, layout in (((1, 3, 13, 15), _NCHW), ((1, 2, 19, 70), _NCHW), ((1, 18, 12, 13), _NHWC)):
+    for shape, layout in (((2, 3, 19, 35), _NCHW), ((2, 3, 12, 13), _NHWC), ((2, 12, 13, 12), _NHWC)):
         for geometry in GEOMETRIES:
             yield "upfirdn2d", layout, functools.partial(_upfirdn2d, geometry, shape)
         yield "upfirdn2d", layout, functools.partial(_finishing_filters, shape)

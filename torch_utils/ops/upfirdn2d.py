@@ -10,11 +10,23 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torch_utils.ops.activation import ActivationSettings, Table
-from torch_utils.ops.calls import Backend, Call, Defines, Launch, Number, check_size, divide_up, layout_of
+from torch_utils.ops.calls import (
+    PACK,
+    THREADS,
+    Backend,
+    Call,
+    Defines,
+    Launch,
+    Number,
+    check_size,
+    divide_up,
+    layout_of,
+)
 from torch_utils.ops.dispatch import backend_for
 
 # The (up, down, taps) that have kernels: the networks' blur and the augmentation's low-pass. Closed under adjoints.
 GEOMETRIES = ((1, 1, 4), (2, 1, 4), (1, 2, 4), (2, 1, 12), (1, 2, 12))
+_ROWS = 8  # of a CUDA thread
 
 
 class Filter(NamedTuple):
@@ -112,20 +124,8 @@ def _taps_tensor(taps: tuple[float, ...], dtype: torch.dtype, device: torch.devi
     return torch.tensor(taps, dtype=dtype, device=device)
 
 
-@functools.cache
-def _tiles(down: int, taps: int) -> dict[str, tuple[int, int, int, int]]:
-    """Output tiles as (outer, height, width, inner). In double each fits the 48 KiB of shared memory of every card."""
-    return {
-        "wide": (1, 16 // down, 64 // down, 1),
-        "small": (2, 18 // down, 18 // down, 1),  # 18, since the blur makes sides of 2^n + 1
-        "deep": (1, 8 // down, 8 // down, 16 if taps == 4 else 8),
-    }
-
-
-@functools.cache
 def _defines(up: int, down: int, taps: int) -> Defines:
-    shapes = ((f"{name.upper()}_TILE", ", ".join(map(str, tile))) for name, tile in _tiles(down, taps).items())
-    return ("UP", up), ("DOWN", down), ("TAPS", taps), *shapes
+    return ("UP", up), ("DOWN", down), ("TAPS", taps), ("ROWS", _ROWS)
 
 
 class UpFirDnCall(Call):
@@ -143,10 +143,12 @@ class UpFirDnCall(Call):
     )
 
     def cuda_launch(self) -> Launch:
-        name = "deep" if self.inner > 1 else "small" if self.out_width * self.down <= 36 else "wide"
-        shape = self.outer, self.out_height, self.out_width, self.inner
-        blocks = math.prod(map(divide_up, shape, _tiles(self.down, self.tap_count)[name]))
-        return Launch(f"upfirdn2d_{name}", blocks, _defines(self.up, self.down, self.tap_count))
+        aligned = all((address or 0) % 16 == 0 for address in (self.x, self.addend))
+        packed = aligned and self.inner % PACK == 0
+        columns = self.outer * self.out_width * self.inner // (PACK if packed and self.tap_count == 4 else 1)
+        strips = divide_up(self.out_height + self.before % self.up, _ROWS)
+        entry, defines = f"upfirdn2d_{'packed' if packed else 'single'}", _defines(self.up, self.down, self.tap_count)
+        return Launch(entry, divide_up(columns * strips, THREADS), defines)
 
 
 def run_filter(x: Tensor, fir: Filter, size: tuple[int, int], backend: Backend, **finish: Any) -> Tensor:

@@ -4,11 +4,6 @@
 
 enum Layout { PLANAR, INTERLEAVED, EITHER };
 
-template <class T, int COUNT>
-struct alignas(COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) : 16) Pack {
-    T items[COUNT];
-};
-
 template <int COUNT, class T>
 static INLINE Pack<T, COUNT> load(bool present, const T* base, u32 at) {
     return present ? *reinterpret_cast<const Pack<T, COUNT>*>(base + at) : Pack<T, COUNT>{};
@@ -86,9 +81,6 @@ static INLINE void sweep(const Channelwise& a) {
             a.sums[((chunk * Rule::SUMS + k / CHANNELS) * a.samples + sample) * a.channels + channel + k % CHANNELS] = sums[k];
     }
 }
-
-// Left to itself, ptxas spills a few doubles to fit more blocks on a multiprocessor.
-constexpr int BLOCKS = sizeof(Real) == 8 ? 1 : 0;
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) channelwise_planar(const Channelwise a) { sweep<RULE, PLANAR, PACK>(a); }
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) channelwise_interleaved(const Channelwise a) { sweep<RULE, INTERLEAVED, PACK>(a); }

@@ -3,15 +3,13 @@
 #pragma once
 #include "activation.h"
 
-constexpr int PACK = 4;  // neighbours in memory that are read together, and whose marks share a byte
-
 // Mirrored in channelwise.py. Inputs, planes and factors that are missing count as zeros.
 struct Channelwise {
     const Scalar* in[3];
     Scalar* out[2];
     const Real* planes;    // [samples, plane_count, pixels]: the same for every channel
     Table factors[2];      // three rows each: the same for every pixel
-    unsigned char* marks;  // in an order of the backend's own; a byte each unless `packed`. Null keeps none
+    unsigned char* marks;  // in an order of the backend's own; a byte for each pack, or else element. Null keeps none
     Real* sums;            // [chunks, Rule::SUMS, samples, channels]; null keeps none
     ActivationSettings activation;
     u32 rule, samples, channels, pixels, plane_count, plane_stride;

@@ -23,10 +23,22 @@ typedef double Float64;
 #ifdef __CUDA_ARCH__
 
 // Through the read-only cache. On a P40 other loads pass by the first-level cache.
+template <class Word, class T>
+INLINE T fetch_as(const T* address) {
+    union {
+        T value;
+        Word words[sizeof(T) / sizeof(Word)];
+    } both;
+    UNROLLED for (int i = 0; i < int(sizeof(T) / sizeof(Word)); ++i) both.words[i] = __ldg(reinterpret_cast<const Word*>(address) + i);
+    return both.value;
+}
+
 template <class T>
 INLINE T fetch(const T* address) {
-    if constexpr (sizeof(T) == 2) return T(__ldg(reinterpret_cast<const unsigned short*>(address)));
-    else return __ldg(address);
+    if constexpr (sizeof(T) == 2) return fetch_as<unsigned short>(address);
+    else if constexpr (sizeof(T) == 4) return fetch_as<u32>(address);
+    else if constexpr (sizeof(T) == 8) return fetch_as<uint2>(address);
+    else return fetch_as<uint4>(address);
 }
 
 INLINE u32 bits_of(float value) { return __float_as_uint(value); }
@@ -94,6 +106,16 @@ typedef SCALAR Scalar;
 typedef decltype(widen(Scalar())) Real;
 
 INLINE Scalar narrow(Real value) { return narrow_as(Scalar(), value); }
+
+constexpr int PACK = 4;  // neighbours in memory that are read together
+
+template <class T, int COUNT>
+struct alignas(COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) : 16) Pack {
+    T items[COUNT];
+};
+
+// For __launch_bounds__. Left to itself, ptxas spills a few doubles to fit more blocks on a multiprocessor.
+constexpr int BLOCKS = sizeof(Real) == 8 ? 1 : 0;
 
 // An argument in both precisions, because converting from double is slow on most cards.
 struct Number {

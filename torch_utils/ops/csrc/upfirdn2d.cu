@@ -1,72 +1,74 @@
-// A block loads one tile into shared memory, filters its rows, and then its columns.
-// The build defines UP, DOWN, TAPS and the three tile shapes.
+// A thread makes ROWS outputs of one column, for one channel or a pack of them. It filters each input row once, and
+// keeps the partial columns in registers. Its neighbours' loads overlap its own, and meet in the read-only cache.
+// The build defines UP, DOWN, TAPS and ROWS.
 #include "upfirdn2d.h"
 
-// One output of a line whose inputs are STRIDE apart. `start` is its first tap's place in u, from the line's first input.
-template <int STRIDE>
-static INLINE Real filter_line(const UpFirDn& a, const Real* line, int start) {
-    const int first = (start + UP - 1) / UP;  // start > -UP
-    const bool odd = first * UP != start;     // the even taps meet inserted zeros
-    Real sum = 0;
+template <int WIDTH>
+static INLINE void upfirdn2d_strip(const UpFirDn& a) {
+    constexpr int COUNT = TAPS / UP;  // the taps that do not meet an inserted zero
+    constexpr int IN_ROWS = ((ROWS - 1) * DOWN + TAPS - 1) / UP + 1;
+    typedef Pack<Scalar, WIDTH> Values;
+
+    // Strips start where the first tap meets an input row, so that each tap's row is known when compiling.
+    const int shift = UP == 2 ? a.before & 1 : 0;
+    const u32 packs = a.inner / WIDTH, strips = (a.out_height + shift + ROWS - 1) / ROWS;
+    const u32 thread = blockIdx.x * THREADS + threadIdx.x, column = thread / packs, strip = column / a.out_width;
+    const int c = thread % packs * WIDTH, x = column % a.out_width, n = strip / strips, out_y0 = int(strip % strips) * ROWS - shift;
+    if (n >= a.outer) return;
+
+    const int start_x = x * DOWN - a.before, in_x0 = divide_up<UP>(start_x), in_y0 = (out_y0 * DOWN - a.before) / UP;
+    Real taps[COUNT];
+    bool inside[COUNT];
 #pragma unroll
-    for (int j = 0; j < TAPS / UP; ++j) {
-        // Constant indices keep the taps in the constant bank.
-        const Real tap = odd ? a.taps[j * UP + UP - 1].get() : a.taps[j * UP].get();
-        sum += tap * line[(first + j) * STRIDE];
+    for (int j = 0; j < COUNT; ++j) {
+        taps[j] = in_x0 * UP != start_x ? a.taps[j * UP + UP - 1].get() : a.taps[j * UP].get();
+        inside[j] = in_x0 + j >= 0 && in_x0 + j < a.in_width;
     }
-    return sum;
-}
 
-template <int OUTER, int HEIGHT, int WIDTH, int INNER>
-static INLINE void upfirdn2d_tile(const UpFirDn& a) {
-    constexpr int IN_HEIGHT = ((HEIGHT - 1) * DOWN + TAPS - 1) / UP + 1, IN_WIDTH = ((WIDTH - 1) * DOWN + TAPS - 1) / UP + 1;
-    __shared__ Real loaded[OUTER * IN_HEIGHT * IN_WIDTH * INNER];
-    __shared__ Real across[OUTER * IN_HEIGHT * WIDTH * INNER];
-
-    // Only the grid's first axis is long enough, so it holds all four.
-    u32 block = blockIdx.x;
-    const u32 tiles_inner = divide_up<INNER>(a.inner), tiles_x = divide_up<WIDTH>(a.out_width), tiles_y = divide_up<HEIGHT>(a.out_height);
-    const int inner0 = block % tiles_inner * INNER;
-    block /= tiles_inner;
-    const int out_x0 = block % tiles_x * WIDTH;
-    block /= tiles_x;
-    const int out_y0 = block % tiles_y * HEIGHT, outer0 = block / tiles_y * OUTER;
-    const int start_x = out_x0 * DOWN - a.before, in_x0 = divide_up<UP>(start_x);
-    const int start_y = out_y0 * DOWN - a.before, in_y0 = divide_up<UP>(start_y);
-
-    for (u32 i = threadIdx.x; i < OUTER * IN_HEIGHT * IN_WIDTH * INNER; i += THREADS) {
-        const int c = inner0 + int(i % INNER), x = in_x0 + int(i / INNER % IN_WIDTH);
-        const int y = in_y0 + int(i / (INNER * IN_WIDTH) % IN_HEIGHT), n = outer0 + int(i / (INNER * IN_WIDTH * IN_HEIGHT));
-        const bool inside = n < a.outer && y >= 0 && y < a.in_height && x >= 0 && x < a.in_width && c < a.inner;
-        loaded[i] = inside ? widen(a.x[((n * a.in_height + y) * a.in_width + x) * a.inner + c]) : Real(0);
-    }
-    __syncthreads();
-
-    for (u32 i = threadIdx.x; i < OUTER * IN_HEIGHT * WIDTH * INNER; i += THREADS) {
-        const int c = i % INNER, x = i / INNER % WIDTH, row = i / (INNER * WIDTH);
-        across[i] = filter_line<INNER>(a, loaded + row * IN_WIDTH * INNER + c, start_x + x * DOWN - in_x0 * UP);
-    }
-    __syncthreads();
-
+    const bool activating = UP == 1 && DOWN == 1 && a.factors.rows;
+    const int sample = activating ? u32(n * a.inner) / a.channels : 0;
     const Activation activation(a.activation);
-    for (u32 i = threadIdx.x; i < OUTER * HEIGHT * WIDTH * INNER; i += THREADS) {
-        const int column = i % (INNER * WIDTH), row = i / (INNER * WIDTH) % HEIGHT, plane = i / (INNER * WIDTH * HEIGHT);
-        const int n = outer0 + plane, y = out_y0 + row, x = out_x0 + column / INNER, c = inner0 + column % INNER;
-        if (n >= a.outer || y >= a.out_height || x >= a.out_width || c >= a.inner) continue;
-        const Real* line = across + plane * IN_HEIGHT * WIDTH * INNER + column;
-        const int at = ((n * a.out_height + y) * a.out_width + x) * a.inner + c;
-        Real value = filter_line<WIDTH * INNER>(a, line, start_y + row * DOWN - in_y0 * UP);
-        if (a.addend) value += widen(a.addend[at]);
-        if (UP == 1 && DOWN == 1 && a.factors.rows) {
-            const int sample = INNER > 1 ? n : n / a.channels, channel = INNER > 1 ? c : n % a.channels;
-            const Real noise = a.noise ? fetch(a.noise + (sample * a.noise_stride + y * a.out_width + x)) : Real(0);
-            const Table& f = a.factors;
-            value = activation.apply(f.at(0, sample, channel) * value + f.at(1, sample, channel) * noise + f.at(2, sample, channel));
+    Real factors[3][WIDTH];
+#pragma unroll
+    for (int k = 0; k < 3 * WIDTH; ++k)
+        factors[k / WIDTH][k % WIDTH] = activating ? a.factors.at(k / WIDTH, sample, n * a.inner - sample * a.channels + c + k % WIDTH) : Real(0);
+
+    // Offsets are unsigned, so that those of places outside the tensors, which are never used, may wrap.
+    const u32 in_pitch = a.in_width * a.inner, in_first = (u32(n) * a.in_height + in_y0) * in_pitch + u32(in_x0) * a.inner + c;
+    const u32 out_pitch = a.out_width * a.inner, out_first = (u32(n) * a.out_height + out_y0) * out_pitch + x * a.inner + c;
+    Real sums[ROWS][WIDTH] = {};
+    constexpr int AT_ONCE = TAPS == 4 ? IN_ROWS : 1;  // the long filter's loads would not all fit the registers
+#pragma unroll AT_ONCE
+    for (int i = 0; i < IN_ROWS; ++i) {
+        const bool row_inside = in_y0 + i >= 0 && in_y0 + i < a.in_height;
+        Real across[WIDTH] = {};
+#pragma unroll
+        for (int j = 0; j < COUNT; ++j) {
+            const u32 at = in_first + i * in_pitch + j * a.inner;
+            const Values values = row_inside && inside[j] ? fetch(reinterpret_cast<const Values*>(a.x + at)) : Values{};
+#pragma unroll
+            for (int w = 0; w < WIDTH; ++w) across[w] += taps[j] * widen(values.items[w]);
         }
-        a.out[at] = narrow(value);
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+            const int k = i * UP - r * DOWN, y = out_y0 + r;
+            if (k < 0 || k >= TAPS) continue;
+#pragma unroll
+            for (int w = 0; w < WIDTH; ++w) sums[r][w] += a.taps[k].get() * across[w];
+            if (k + UP < TAPS || y < 0 || y >= a.out_height) continue;  // on to the store after the row's last tap
+
+            const u32 at = out_first + r * out_pitch;
+            const Real noise = activating && a.noise ? fetch(a.noise + (sample * a.noise_stride + y * a.out_width + x)) : Real(0);
+            Values values = a.addend ? fetch(reinterpret_cast<const Values*>(a.addend + at)) : Values{};
+#pragma unroll
+            for (int w = 0; w < WIDTH; ++w) {
+                const Real z = a.addend ? sums[r][w] + widen(values.items[w]) : sums[r][w];
+                values.items[w] = narrow(activating ? activation.apply(factors[0][w] * z + factors[1][w] * noise + factors[2][w]) : z);
+            }
+            *reinterpret_cast<Values*>(a.out + at) = values;
+        }
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) upfirdn2d_wide(const UpFirDn a) { upfirdn2d_tile<WIDE_TILE>(a); }
-extern "C" __global__ void __launch_bounds__(THREADS) upfirdn2d_small(const UpFirDn a) { upfirdn2d_tile<SMALL_TILE>(a); }
-extern "C" __global__ void __launch_bounds__(THREADS) upfirdn2d_deep(const UpFirDn a) { upfirdn2d_tile<DEEP_TILE>(a); }
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) upfirdn2d_single(const UpFirDn a) { upfirdn2d_strip<1>(a); }
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) upfirdn2d_packed(const UpFirDn a) { upfirdn2d_strip<TAPS == 4 ? PACK : 1>(a); }

@@ -35,7 +35,7 @@ INLINE Real scale_for(const WeightLayer& l, Real largest) { return l.normalise ?
 INLINE void prepare_taps(const WeightLayer& l, u32 pitch, u32 o, u32 i, Real scale) {
     Real squares = 0;
     for (u32 k = 0; k < l.taps; ++k) {
-        const Real value = l.weight[(o * l.inputs + i) * l.taps + k];
+        const Real value = fetch(l.weight + ((o * l.inputs + i) * l.taps + k));
         l.ready[o * l.output_stride + i * l.input_stride + k * l.tap_stride] = narrow(value * scale);
         squares += value * value;
     }
@@ -46,7 +46,7 @@ INLINE void gradient_of_taps(const WeightLayer& l, u32 pitch, u32 o, u32 i, Real
     const Real by_squares = l.squares ? 2 * l.squares[o * pitch + i] : Real(0);
     for (u32 k = 0; k < l.taps; ++k) {
         const u32 at = (o * l.inputs + i) * l.taps + k;
-        const Real by_ready = l.ready ? widen(l.ready[o * l.output_stride + i * l.input_stride + k * l.tap_stride]) : Real(0);
-        l.gradient[at] = by_ready * scale + (l.squares ? by_squares * l.weight[at] : Real(0));
+        const Real by_ready = l.ready ? widen(fetch(l.ready + (o * l.output_stride + i * l.input_stride + k * l.tap_stride))) : Real(0);
+        l.gradient[at] = by_ready * scale + (l.squares ? by_squares * fetch(l.weight + at) : Real(0));
     }
 }
