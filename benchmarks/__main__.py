@@ -1,8 +1,10 @@
 import click
 
+from benchmarks.balance import balance
 from benchmarks.counts import counts
 from benchmarks.kernels import kernels
 from benchmarks.loader import loader
+from benchmarks.memory import memory
 from benchmarks.ranks import ranks
 
-click.Group(commands=[counts, kernels, loader, ranks])(prog_name="python -m benchmarks")
+click.Group(commands=[balance, counts, kernels, loader, memory, ranks])(prog_name="python -m benchmarks")

@@ -9,6 +9,7 @@ from training.data.labels import LabelTable
 from training.footprint import counted_trainer
 from training.job import CYCLE_STEPS
 from training.networks.numerics import Numerics
+from training.pacing import choose_pacing
 from training.recipe import Recipe, RecipeFlags, make_recipe
 
 GIB = 2**30
@@ -22,7 +23,11 @@ def yardstick(batch: int = 4, augmented: bool = False) -> Recipe:
 
 def count_phases(recipe: Recipe, micro_batch: int, numerics: Numerics) -> dict[str, Counts]:
     """Each phase's gradient without its update, and the mean step that they make."""
-    with counted_trainer(recipe, _IMAGE, _LABELS, micro_batch, numerics) as (counter, trainer, reals):
+    with counted_trainer(recipe, _IMAGE, _LABELS, choose_pacing(recipe, _IMAGE[1], micro_batch), numerics) as (
+        counter,
+        trainer,
+        reals,
+    ):
         phases = {}
         for phase in trainer.phases:
             trainer.find_gradient(phase, reals)
@@ -34,7 +39,11 @@ def count_phases(recipe: Recipe, micro_batch: int, numerics: Numerics) -> dict[s
 
 def count_steps(recipe: Recipe, micro_batch: int, numerics: Numerics, steps: int = CYCLE_STEPS) -> Counts:
     """The mean of whole steps, updates included."""
-    with counted_trainer(recipe, _IMAGE, _LABELS, micro_batch, numerics) as (counter, trainer, reals):
+    with counted_trainer(recipe, _IMAGE, _LABELS, choose_pacing(recipe, _IMAGE[1], micro_batch), numerics) as (
+        counter,
+        trainer,
+        reals,
+    ):
         for _ in range(steps):
             trainer.step(reals)
         trainer.settle()

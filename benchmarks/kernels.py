@@ -38,8 +38,7 @@ class _Profile:
     """A clock around each dense convolution and each kernel. Unlike a profiler it leaves the small operations alone."""
 
     def __init__(self, backend: Backend, device: torch.device) -> None:
-        self._backend, self.stopwatch = backend, Stopwatch(device)
-        self.stopwatch.totals = True
+        self._backend, self.stopwatch = backend, Stopwatch(device, totals=True)
         self.traffic: Counter[str] = Counter()
 
     def run(self, call: Call) -> None:

@@ -1,5 +1,13 @@
 """The models that are timed."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+
 from training.recipe import Recipe, RecipeFlags, make_recipe
 
 # By resolution: channel base, largest width and batch. The first two are for the CPU.
@@ -16,3 +24,17 @@ def workload_flags(resolution: int) -> list[str]:
     """The same for train.py."""
     cbase, cmax, batch = SIZES[resolution]
     return f"--resolution {resolution} --cbase {cbase} --cmax {cmax} --batch {batch} --aug fixed --p {_P}".split()
+
+
+def sec_per_kimg(*runs: list[str]) -> float:
+    """Of the slowest of those runs of train.py, made at the same time with one thread a rank."""
+    command = [sys.executable, str(Path(__file__).parents[1] / "train.py"), "--benchmark", "--json", "--workers", "1"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "0,1"}
+    processes = [
+        subprocess.Popen([*command, *flags], env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        for flags in runs
+    ]
+    outputs = [process.communicate() for process in processes]
+    if any(process.returncode for process in processes):
+        raise click.ClickException("".join(errors for _, errors in outputs))
+    return max(json.loads(report)["sec_per_kimg"]["median"] for report, _ in outputs)

@@ -17,3 +17,4 @@ class NoCardError(ReportedError):
     """The request is sound, but no card can serve it now."""
 
     exit_status = 75  # EX_TEMPFAIL
+    passing = True  # whether waiting can help

@@ -1,15 +1,23 @@
-"""python -m gpu_planner list | plan"""
+"""python -m gpu_planner list | plan | run | watch | doctor"""
 
+import sys
 from typing import Any
 
 import click
 
 from dnnlib.commands import run_command
+from dnnlib.text import first_few, printable
+from gpu_planner.api import booked
+from gpu_planner.booking import book
+from gpu_planner.claims import with_holders
 from gpu_planner.discovery import discover
 from gpu_planner.documents import inventory_json, plan_json
-from gpu_planner.flags import BATCH_RANGE, planner_options, rig_option, take_request
-from gpu_planner.plan import make_plan
+from gpu_planner.flags import BATCH_RANGE, choosing_options, planner_options, rig_option, take_request, window_option
+from gpu_planner.plan import share_out
+from gpu_planner.request import parse_seconds
+from gpu_planner.running import supervise
 from gpu_planner.tables import inventory_table, plan_table
+from gpu_planner.workload import Workload
 
 _DEFAULT_BATCH = 32
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
@@ -18,17 +26,18 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON 
 @click.group(invoke_without_command=True)
 @click.pass_context
 def _main(context: click.Context) -> None:
-    """See the NVIDIA cards of this machine, and how a batch would be shared among them."""
+    """See, choose and claim the NVIDIA cards of this machine."""
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
 
 
 @_main.command("list")
+@window_option
 @rig_option
 @_json_option
-def _list(rig: str | None, as_json: bool) -> None:
+def _list(load_window: float | None, rig: str | None, as_json: bool) -> None:
     """Show every card, with nvidia-smi's number and CUDA's."""
-    click.echo((inventory_json if as_json else inventory_table)(discover(rig)))
+    click.echo((inventory_json if as_json else inventory_table)(with_holders(discover(rig, window=load_window))))
 
 
 @_main.command("plan")
@@ -36,10 +45,49 @@ def _list(rig: str | None, as_json: bool) -> None:
 @planner_options
 @_json_option
 def _plan(batch: int | None, rig: str | None, as_json: bool, **flags: Any) -> None:
-    """Choose the cards and their shares, and give the reasons."""
-    request = take_request(flags)
+    """Choose the cards and their shares, and give the reasons. Claims nothing."""
+    request, workload = take_request(flags), Workload()
     batch = request.settle_batch(batch) or _DEFAULT_BATCH
-    click.echo((plan_json if as_json else plan_table)(make_plan(discover(rig), request, batch)))
+    chosen = book(lambda: discover(rig, window=request.load_window), request, workload, claim=None)
+    click.echo((plan_json if as_json else plan_table)(share_out(chosen, request, batch, workload)))
+
+
+@_main.command("run", context_settings={"allow_interspersed_args": False})
+@choosing_options
+@click.argument("command", nargs=-1, required=True)
+def _run(rig: str | None, command: tuple[str, ...], **flags: Any) -> int:
+    """Claim cards, and run COMMAND with only those visible, the master first.
+
+    \b
+      python -m gpu_planner run --gpus 2 --min-free 10GiB --wait -- python my_script.py
+    """
+    with booked(take_request(flags), rig, command) as booking:
+        using = [f"Using {first_few(list(map(str, booking.cards)), 16)}{' (simulated)' if rig else ''}."]
+        print(*map(printable, [*(using if booking.cards else []), *booking.notes]), sep="\n", file=sys.stderr)
+        return supervise(command, booking.environment)
+
+
+@_main.command("watch")
+@click.option("--interval", default="1", metavar="SECONDS", help="Between readings; 1 by default.")
+@click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after so many readings.")
+@rig_option
+def _watch(interval: str, count: int | None, rig: str | None) -> None:
+    """Show each card's memory, load and temperature, and the run and rank on it, until Ctrl-C."""
+    from gpu_planner.watch import watch  # here, so that the other commands start at once
+
+    watch(rig, max(parse_seconds("--interval", interval, 86400), 0.05), count)
+
+
+@_main.command("doctor")
+def _doctor() -> int:
+    """Check the driver, torch, the numbering, shared memory and stray contexts. The status is 1 on any finding."""
+    from gpu_planner.doctor import examine
+
+    status = 0
+    for finding in examine():
+        click.echo(finding)
+        status |= finding.cure is not None
+    return status
 
 
 if __name__ == "__main__":

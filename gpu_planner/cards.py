@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 Capability = tuple[int, int]
 
@@ -15,6 +16,18 @@ def gib(mib: float) -> str:
     return f"{mib / 1024:.1f}".removesuffix(".0")
 
 
+class Holder(NamedTuple):
+    """A run that has claimed a card."""
+
+    user: str
+    pid: int
+    command: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"{self.user} (pid {self.pid}, rank {self.rank}: {self.command})"
+
+
 @dataclass(frozen=True)
 class Card:
     index: int  # nvidia-smi's
@@ -24,10 +37,13 @@ class Card:
     free_mib: int
     utilization: int | None = None  # percent
     capability: Capability | None = None
-    speed: float = 1.0
+    speed: float | None = None  # an estimate, with a P100 as 1
     cuda_index: int | None = None  # CUDA's, with nothing hidden
     position: int | None = None  # in CUDA_VISIBLE_DEVICES, when that is set and lists the card
     problem: str | None = None  # why nobody can use the card; completes "it is ..."
+    temperature: int | None = None  # Celsius
+    holders: tuple[Holder, ...] = ()
+    node: int | None = None  # in a run on several machines
 
     @property
     def number(self) -> int:
@@ -39,19 +55,25 @@ class Card:
         return self.memory_mib - self.free_mib
 
     @property
-    def obstacle(self) -> str | None:
-        """Why the card is not free, or None if it is."""
-        if self.problem:
-            return self.problem
+    def claim(self) -> str | None:
+        return f"claimed by {' and '.join(map(str, self.holders))}" if self.holders else None
+
+    @property
+    def busyness(self) -> str | None:
         if 2 * self.free_mib < self.memory_mib:
             return f"busy: {gib(self.used_mib)} of {gib(self.memory_mib)} GiB in use"
         if (self.utilization or 0) > _BUSY_UTILIZATION:
             return f"busy: {self.utilization}% load"
         return None
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why the card is not free, or None if it is."""
+        return self.problem or self.claim or self.busyness
+
     def __str__(self) -> str:
         place = "" if self.position is None else f", position {self.position}"
-        return f"card {self.index} ({self.name}{place})"
+        return f"card {self.index} ({self.name}{place}){'' if self.node is None else f' of node {self.node}'}"
 
 
 @dataclass(frozen=True)
@@ -72,3 +94,8 @@ class Inventory:
 
 def with_uuid_prefix(cards: Iterable[Card], prefix: str) -> list[Card]:
     return [card for card in cards if card.uuid and card.uuid.lower().startswith(prefix.lower())]
+
+
+def visible_devices(cards: Iterable[Card]) -> str:
+    """The value of CUDA_VISIBLE_DEVICES that shows those cards, in that order."""
+    return ",".join(str(card.uuid) for card in cards)

@@ -13,16 +13,26 @@ from gpu_planner.rigs import read_rig
 from gpu_planner.visibility import asks_for_cpu, restrict
 
 
-def discover(rig: str | None = None, environment: Mapping[str, str] = os.environ) -> Inventory:
+def discover(
+    rig: str | None = None, environment: Mapping[str, str] = os.environ, window: float | None = None
+) -> Inventory:
+    """See `nvml.read_cards` for the window."""
     if rig is not None:
         return restrict(_stand_ins(read_rig(rig), environment), environment)
     if asks_for_cpu(environment):  # must work whatever state the driver is in
         return restrict(Inventory(()), environment)
-    return restrict(_real_cards(environment), environment)
+    return restrict(_real_cards(environment, window), environment)
 
 
-def _real_cards(environment: Mapping[str, str]) -> Inventory:
-    inventory, cuda = nvml.read_cards(), ask_cuda(environment)
+def refresh(inventory: Inventory) -> Inventory:
+    """The same real cards as they are at this instant, without asking CUDA again."""
+    readings = zip(inventory.cards, nvml.read_cards(window=0).cards, strict=False)
+    cards = (replace(new, cuda_index=old.cuda_index, position=old.position) for old, new in readings)
+    return replace(inventory, cards=tuple(cards))
+
+
+def _real_cards(environment: Mapping[str, str], window: float | None) -> Inventory:
+    inventory, cuda = nvml.read_cards(window), ask_cuda(environment)
     if not inventory.cards:
         if cuda.cards:
             raise NoCardError(

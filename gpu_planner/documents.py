@@ -25,6 +25,7 @@ def inventory_json(inventory: Inventory) -> str:
             "used_mib": card.used_mib,
             "free_mib": card.free_mib,
             "utilization": card.utilization,
+            "temperature": card.temperature,
             "problem": card.problem,
             "status": status(inventory, card),
         }
@@ -36,7 +37,15 @@ def inventory_json(inventory: Inventory) -> str:
 
 def plan_json(plan: Plan) -> str:
     ranks = [
-        {"rank": number, **_identity(rank.card), "batch": rank.share, "micro_batch": rank.micro_batch}
+        {
+            "rank": number,
+            **_identity(rank.card),
+            **({} if rank.node is None else {"node": rank.node}),
+            "batch": rank.share,
+            "micro_batch": rank.micro_batch,
+            **({} if rank.predicted_mib is None else {"predicted_mib": rank.predicted_mib}),
+            **({} if rank.waiting is None else {"estimated_waiting": round(rank.waiting, 3)}),
+        }
         for number, rank in enumerate(plan.ranks)
     ]
     skipped = [{**_identity(card), "reason": reason} for card, reason in plan.skipped]
@@ -54,4 +63,12 @@ def _identity(card: Card | None) -> dict[str, Any]:
     if card is None:
         return {"index": None, "uuid": None, "name": "CPU", "memory_mib": None}
     position = {} if card.position is None else {"position": card.position}
-    return {"index": card.index, **position, "uuid": card.uuid, "name": card.name, "memory_mib": card.memory_mib}
+    node = {} if card.node is None else {"node": card.node}
+    return {
+        **node,
+        "index": card.index,
+        **position,
+        "uuid": card.uuid,
+        "name": card.name,
+        "memory_mib": card.memory_mib,
+    }

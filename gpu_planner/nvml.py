@@ -1,30 +1,45 @@
 """The cards as NVML, and so nvidia-smi, sees them. Every quirk of that library stays in this module."""
 
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import pynvml
 
 from dnnlib.errors import NoCardError
 from gpu_planner.cards import MIG_PROBLEM, PROHIBITED_PROBLEM, Card, Inventory
+from gpu_planner.catalogue import model_named
 
 _MIB = 1 << 20
 _EMPTY_MIB = 512  # the driver's own reserve, which version 1 counts as used
+_IDLE_UTILIZATION = 5
 _SETTLING_SECONDS = 1.5
+_HISTORY_SECONDS = 10
+_GLANCE_SECONDS = 0.1  # of watching, when no window is asked for
+_POLL_SECONDS = 0.25
 _NO_DRIVER = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver is installed",
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
 }
 
 
-def read_cards() -> Inventory:
+def read_cards(window: float | None = None) -> Inventory:
+    """With the mean load and the least free memory over `window` seconds of watching. 0 is one reading.
+
+    By default the watching is brief, and the load comes from the driver's history where it keeps one.
+    """
     try:
-        pynvml.nvmlInit()
-        try:
-            return Inventory(_settled_cards())
-        finally:
-            pynvml.nvmlShutdown()
+        with _session():
+            readings, end = [_settled_cards() if window != 0 else _all_cards()], time.monotonic()
+            end += _GLANCE_SECONDS if window is None else window
+            while readings[0] and (left := end - time.monotonic()) > 0:
+                time.sleep(min(left, _POLL_SECONDS))
+                readings.append(_all_cards())
+            history = _HISTORY_SECONDS if window is None else window
+            return Inventory(tuple(_over_time(series, history) for series in zip(*readings, strict=False)))
     except pynvml.NVMLError as error:
         if error.value in _NO_DRIVER:
             return Inventory((), absence=_NO_DRIVER[error.value])
@@ -36,25 +51,63 @@ def read_cards() -> Inventory:
 
 
 def driver_version() -> str | None:
+    with suppress(pynvml.NVMLError), _session():
+        return pynvml.nvmlSystemGetDriverVersion()
+    return None
+
+
+def read_processes() -> list[tuple[int, int, int]]:
+    """(card, pid, MiB) for each context whose size is known. An empty list does not prove the cards idle."""
+    found = []
+    with suppress(pynvml.NVMLError), _session():
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):
+                processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(index))
+                found += [(index, one.pid, one.usedGpuMemory // _MIB) for one in processes if one.usedGpuMemory]
+    return found
+
+
+@contextmanager
+def _session() -> Iterator[None]:
+    pynvml.nvmlInit()
     try:
-        pynvml.nvmlInit()
-        try:
-            return pynvml.nvmlSystemGetDriverVersion()
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return None
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _over_time(series: Sequence[Card], seconds: float) -> Card:
+    """Past load does not count against a card that is idle and empty now."""
+    now, earlier = series[-1], [card for card in series if not card.problem]
+    if now.problem or not seconds or ((now.utilization or 0) <= _IDLE_UTILIZATION and now.used_mib < _EMPTY_MIB):
+        return now
+    loads = _history(now.index, seconds) or [card.utilization for card in earlier if card.utilization is not None]
+    free_mib = min(card.free_mib for card in earlier)
+    return replace(now, free_mib=free_mib, utilization=round(statistics.fmean(loads)) if loads else None)
+
+
+def _history(index: int, seconds: float) -> list[int]:
+    since = int((time.time() - seconds) * 1e6)
+    with suppress(pynvml.NVMLError):
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        samples = pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, since)[1]
+        return [sample.sampleValue.uiVal for sample in samples if sample.timeStamp >= since]
+    return []
+
+
+def _all_cards() -> tuple[Card, ...]:
+    return tuple(_read_card(index) for index in range(pynvml.nvmlDeviceGetCount()))
 
 
 def _settled_cards() -> tuple[Card, ...]:
     """While the driver starts it scrubs ECC memory, and an empty card then shows a high load for a moment."""
     deadline = time.monotonic() + _SETTLING_SECONDS
     while True:
-        cards = tuple(_read_card(index) for index in range(pynvml.nvmlDeviceGetCount()))
+        cards = _all_cards()
         doubtful = any(card.obstacle and not card.problem and card.used_mib < _EMPTY_MIB for card in cards)
         if not doubtful or time.monotonic() > deadline:
             return cards
-        time.sleep(0.25)
+        time.sleep(_POLL_SECONDS)
 
 
 def _read_card(index: int) -> Card:
@@ -69,6 +122,7 @@ def _read_card(index: int) -> Card:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)  # version 1, which every driver has
         load = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+        temperature = _optional(lambda card: pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU), handle)
         prohibited = _optional(pynvml.nvmlDeviceGetComputeMode, handle) == pynvml.NVML_COMPUTEMODE_PROHIBITED
     except pynvml.NVMLError as error:
         lost = error.value == pynvml.NVML_ERROR_GPU_IS_LOST
@@ -81,7 +135,9 @@ def _read_card(index: int) -> Card:
         free_mib=memory.free // _MIB,
         utilization=None if load is None else load.gpu,
         capability=capability,
+        speed=model_named(name).speed,
         problem=PROHIBITED_PROBLEM if prohibited else None,
+        temperature=temperature,
     )
 
 

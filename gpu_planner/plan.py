@@ -1,13 +1,17 @@
 """The plan: which card is which rank, and how much of the batch it takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted, first_few
+from gpu_planner.balance import Balancer, Shares
 from gpu_planner.cards import Card, Inventory
 from gpu_planner.request import Request, spell
-from gpu_planner.selection import best_first, choose, why_master
-from gpu_planner.shares import apportion_at_least_one
+from gpu_planner.selection import Shortlist, nothing_fits, shortfall, shortlist, why_master
+from gpu_planner.shares import apportion
+from gpu_planner.workload import Workload, largest_micro_batch
+
+_HINT_GAIN = 1.1
 
 
 @dataclass(frozen=True)
@@ -15,10 +19,13 @@ class Rank:
     card: Card | None  # None is the CPU
     share: int
     micro_batch: int
+    predicted_mib: int | None = None
+    waiting: float | None = None  # the estimated part of a step that it spends on the others
+    node: int | None = None
 
     @property
     def place(self) -> str:
-        return str(self.card or "the CPU")
+        return str(self.card or ("the CPU" if self.node is None else f"the CPU of node {self.node}"))
 
 
 @dataclass(frozen=True)
@@ -37,38 +44,57 @@ class Plan:
         return [rank.card for rank in self.ranks if rank.card]
 
 
-def make_plan(inventory: Inventory, request: Request, batch: int) -> Plan:
+def make_plan(inventory: Inventory, request: Request, batch: int, workload: Workload | None = None) -> Plan:
     """`batch` must agree with the request's split: see `Request.settle_batch`."""
-    if not inventory.visible and request.gpus == "auto" and request.master is None:
-        _check_split(request, ["the CPU"])
-        note = f"Using the CPU: {inventory.absence}."
-        return Plan((_rank(None, batch, request),), inventory.simulated, notes=(*inventory.notes, note))
+    workload = workload or Workload()
+    return share_out(shortlist(inventory, request, workload), request, batch, workload)
 
-    chosen = choose(inventory, request)
-    _check_split(request, [str(card) for card in chosen])
-    idle = set(best_first(chosen[1:])[batch - 1 :])
-    working = [card for card in chosen if card not in idle]
-    shares, why_shares = _shares(working, request, batch)
 
-    def why_skipped(card: Card) -> str:
-        if inventory.hides(card):
-            return "hidden by CUDA_VISIBLE_DEVICES"
-        if card in idle:
-            return f"a batch of {batch} leaves no sample for it"
-        return card.obstacle or "not chosen by --gpus"
+def share_out(chosen: Shortlist, request: Request, batch: int, workload: Workload) -> Plan:
+    if not chosen.cards:
+        return plan_for_cpus(chosen, request, batch, [None])
+    cards = list(chosen.cards)
+    _check_split(request, [str(card) for card in cards])
+    balancer = Balancer(cards, batch, request.max_micro_batch, workload)
+    shares, why_shares, why_none = _shares(cards, request, batch, balancer, workload)
+    sizes = {
+        card: largest_micro_batch(workload, card, share, request.max_micro_batch, card == cards[0])
+        for card, share in shares.items()
+    }
+    if unfit := {card: shortfall(workload, card, shares[card]) for card, size in sizes.items() if not size}:
+        if len(unfit) == len(cards) or (chosen.master_named and cards[0] in unfit):
+            raise nothing_fits(workload, {card: shares[card] for card in unfit})
+        return share_out(chosen.without(unfit), request, batch, workload)
 
-    in_use = set(working)
+    timed = len(shares) > 1 and workload.can_compare(cards)
+    step = balancer.step_seconds(shares) if timed else None
+
+    def rank(card: Card, share: int) -> Rank:
+        waiting = None if step is None else 1 - balancer.seconds(card, share) / step
+        need = workload.need_mib(card, share, sizes[card], card == cards[0])
+        return Rank(card, share, sizes[card], need, waiting, card.node)
+
+    skipped = [*chosen.skipped, *((card, why_none) for card in cards if card not in shares)]
     return Plan(
-        ranks=tuple(_rank(card, share, request) for card, share in zip(working, shares, strict=True)),
-        simulated=inventory.simulated,
-        skipped=tuple((card, why_skipped(card)) for card in inventory.cards if card not in in_use),
+        ranks=tuple(rank(card, share) for card, share in shares.items()),
+        simulated=chosen.simulated,
+        skipped=tuple(sorted(skipped, key=lambda pair: (pair[0].node or 0, pair[0].index))),
         notes=(
-            f"Rank 0 is {working[0]}: {why_master(working, request)}.",
-            *([why_shares] if len(working) > 1 else []),
-            *inventory.notes,
-            *(f"Warning: {card} is {card.obstacle}." for card in working if card.obstacle),
+            f"Rank 0 is {cards[0]}: {why_master(list(shares), chosen.master_named)}.",
+            *([why_shares] if len(shares) > 1 else []),
+            *(_hint(balancer, shares, workload) if request.balance != "speed" or request.split else []),
+            *chosen.notes,
         ),
     )
+
+
+def plan_for_cpus(chosen: Shortlist, request: Request, batch: int, nodes: list[int | None]) -> Plan:
+    """One rank on each machine, for as many as the batch reaches."""
+    _check_split(request, [Rank(None, 0, 0, node=node).place for node in nodes])
+    shares = request.split or apportion(batch, [1] * len(nodes))
+    ranks = (Rank(None, share, min(share, request.max_micro_batch or share)) for share in shares)
+    placed = tuple(replace(rank, node=node) for rank, node in zip(ranks, nodes, strict=True) if rank.share)
+    return Plan(placed, chosen.simulated, notes=chosen.notes)
 
 
 def _check_split(request: Request, places: list[str]) -> None:
@@ -79,14 +105,40 @@ def _check_split(request: Request, places: list[str]) -> None:
         )
 
 
-def _shares(cards: list[Card], request: Request, batch: int) -> tuple[list[int], str]:
+def _shares(
+    cards: list[Card], request: Request, batch: int, balancer: Balancer, workload: Workload
+) -> tuple[Shares, str, str]:
+    """With the reason for the shares, and the reason why a card has none."""
     if request.split:
-        return list(request.split), "The shares are those of --batch-split."
-    if request.balance == "even":
-        return apportion_at_least_one(batch, [1] * len(cards)), "The shares are equal (--balance even)."
-    memories = [card.memory_mib for card in cards]
-    return apportion_at_least_one(batch, memories), "The shares follow memory (--balance vram)."
+        return dict(zip(cards, request.split, strict=True)), "The shares are those of --batch-split.", ""
+    if request.balance == "speed":
+        reason = f"The shares follow {_source(workload)} speed (--balance speed)."
+        return balancer.by_speed(), reason, f"by its {_source(workload)} speed, the run is no faster with it"
+    by_memory = request.balance == "vram"
+    reason = "The shares follow memory (--balance vram)." if by_memory else "The shares are equal (--balance even)."
+    shares = balancer.in_proportion(by_memory)
+    if request.gpus == "auto" and len(cards) > 1 and workload.can_compare(cards):
+        fewer = balancer.without_laggards(by_memory)
+        if fewer != shares:
+            gain = balancer.slowest(shares) / balancer.slowest(fewer) - 1
+            return (
+                fewer,
+                reason,
+                f"too slow: the run is {gain:.0%} faster without ({_source(workload)}); see --gpus all",
+            )
+    return shares, reason, f"a batch of {batch} leaves no sample for it"
 
 
-def _rank(card: Card | None, share: int, request: Request) -> Rank:
-    return Rank(card, share, min(share, request.max_micro_batch or share))
+def _hint(balancer: Balancer, shares: Shares, workload: Workload) -> list[str]:
+    if len(balancer.cards) < 2 or not workload.can_compare(balancer.cards):
+        return []
+    fastest = balancer.by_speed()
+    gain = balancer.step_seconds(shares) / balancer.step_seconds(fastest)
+    if gain <= _HINT_GAIN:
+        return []
+    split = first_few([str(share) for share in fastest.values()], 16)
+    return [f"--balance speed would be {gain - 1:.0%} faster ({_source(workload)}), with shares of {split}."]
+
+
+def _source(workload: Workload) -> str:
+    return "measured" if workload.measured else "estimated"

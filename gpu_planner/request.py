@@ -5,20 +5,37 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dnnlib.errors import InputError
+from gpu_planner.cards import Card, gib
 
 CardName = int | str  # a number, or the start of a UUID
 Choice = Literal["auto", "all"] | int | tuple[CardName, ...]
 
 MAX_BATCH = 1 << 16
+BALANCES = ("vram", "speed", "even")
 
 
 @dataclass(frozen=True)
 class Request:
     gpus: Choice = "auto"  # an int is a count
+    at_most: int | None = None  # of the cards that "auto" finds
     master: CardName | None = None
     balance: str = "vram"
     split: tuple[int, ...] | None = None
     max_micro_batch: int | None = None
+    min_free_mib: int | None = None
+    wait: float = 0  # seconds
+    share_gpus: bool = False
+    load_window: float | None = None  # seconds
+
+    def obstacle(self, card: Card) -> str | None:
+        """Why the card is not free for this request, or None if it is."""
+        if card.problem or (card.claim and not self.share_gpus):
+            return card.obstacle
+        if self.min_free_mib is None:
+            return card.busyness
+        if card.free_mib < self.min_free_mib:
+            return f"short of memory: {gib(card.free_mib)} GiB free, and --min-free is {gib(self.min_free_mib)}"
+        return None
 
     @property
     def stated_count(self) -> int | None:
@@ -73,6 +90,25 @@ def parse_split(text: str) -> tuple[int, ...]:
     if sum(shares) > MAX_BATCH:
         raise InputError(f"--batch-split {text}: a batch may be {MAX_BATCH:,} at most.")
     return shares
+
+
+def parse_size(text: str) -> int:
+    """In MiB. GB is taken as GiB, as it is on a card's box."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*([mgt])(?:i?b)?", text.strip().lower())
+    if not match:
+        raise InputError(f"--min-free {text}: expected a size with its unit, such as 10GiB or 500MiB.")
+    return round(float(match[1]) * 1024 ** "mgt".index(match[2]))
+
+
+def parse_seconds(flag: str, text: str, limit: float) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = -1
+    if not 0 <= seconds <= limit:
+        bound = "" if limit == float("inf") else f", {limit:g} at most"
+        raise InputError(f"{flag} {text}: expected a number of seconds{bound}.")
+    return seconds
 
 
 def _whole_number(text: str) -> int | None:

@@ -2,14 +2,22 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from dnnlib.errors import InputError
 from gpu_planner.cards import Capability, Card
-from gpu_planner.catalogue import stand_in_uuid
+from gpu_planner.catalogue import model_named, stand_in_uuid
 
 _KEYS = ("name", "memory_mib", "used_mib", "utilization", "capability", "speed", "uuid", "problem")
-_DERIVED_KEYS = ("index", "cuda_index", "position", "free_mib", "status")  # so that `list --json` is a rig file
+_DERIVED_KEYS = (
+    "index",
+    "cuda_index",
+    "position",
+    "free_mib",
+    "temperature",
+    "status",
+)  # so that `list --json` is a rig file
 _MAX_MEMORY_MIB = 1 << 24
 
 
@@ -27,7 +35,9 @@ def cards_from_json(text: str) -> list[Card]:
             cards.append(_card(index, entry))
         except InputError as error:
             raise InputError(f"card {index}: {error}") from None
-    return cards
+    # Stated speeds are on a scale of the file's own, which the catalogue's would not match.
+    stated = any(card.speed for card in cards)
+    return [replace(card, speed=card.speed or (1.0 if stated else model_named(card.name).speed)) for card in cards]
 
 
 def _card(index: int, entry: Any) -> Card:
@@ -39,7 +49,7 @@ def _card(index: int, entry: Any) -> Card:
     for key in ("name", "memory_mib"):
         if key not in given:
             raise InputError(f'"{key}" is missing')
-    values = {"used_mib": 0, "utilization": 0, "speed": 1.0, "uuid": stand_in_uuid(index), "problem": ""} | given
+    values = {"used_mib": 0, "utilization": 0, "uuid": stand_in_uuid(index), "problem": ""} | given
 
     problem, uuid = _text(values, "problem") or None, _text(values, "uuid")
     if not re.fullmatch(r"GPU-[\w.-]+", uuid, flags=re.ASCII):
@@ -53,7 +63,7 @@ def _card(index: int, entry: Any) -> Card:
         free_mib=memory_mib - round(_number(values, "used_mib", 0, memory_mib)),
         utilization=round(_number(values, "utilization", 0, 100)),
         capability=_capability(values["capability"]) if "capability" in values else None,
-        speed=_number(values, "speed", 0.001, 1000),
+        speed=_number(values, "speed", 0.001, 1000) if "speed" in values else None,
         problem=problem,
     )
 

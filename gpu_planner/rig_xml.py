@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from dnnlib.errors import InputError
 from gpu_planner.cards import MIG_PROBLEM, PROHIBITED_PROBLEM, Card
-from gpu_planner.catalogue import CATALOGUE, stand_in_uuid
+from gpu_planner.catalogue import model_named, stand_in_uuid
 
 XML_ROOT = "nvidia_smi_log"
 
@@ -49,6 +49,8 @@ def _card(index: int, gpu: ElementTree.Element) -> Card:
         total,
         free_mib=max(0, min(free, total)),
         utilization=number("utilization/gpu_util", "%"),
-        capability=next((model.capability for model in CATALOGUE.values() if model.name == name), None),
+        capability=model_named(name).capability,
+        speed=model_named(name).speed,
         problem=problem,
+        temperature=number("temperature/gpu_temp", "C"),
     )

@@ -47,8 +47,8 @@ def _from_list(spec: str) -> list[Card]:
         _check_count(len(models) + count)
         models += [_model(name)] * count
     return [
-        Card(index, name, stand_in_uuid(index), memory_mib, memory_mib, 0, capability)
-        for index, (name, memory_mib, capability) in enumerate(models)
+        Card(index, name, stand_in_uuid(index), memory_mib, memory_mib, 0, capability, speed)
+        for index, (name, memory_mib, capability, speed) in enumerate(models)
     ]
 
 

@@ -1,31 +1,82 @@
 """Chooses the cards of a run, and the master among them."""
 
-from dnnlib.errors import InputError, NoCardError
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dnnlib.errors import InputError, NoCardError, ReportedError
 from dnnlib.text import counted, first_few
 from gpu_planner.cards import Card, Inventory, gib, with_uuid_prefix
 from gpu_planner.request import CardName, Request, spell
+from gpu_planner.workload import Workload, room_mib
 
 _CARDS_IN_A_MESSAGE = 16
+_IN_TURNS = 2  # the least share that a card would take one sample at a time
 
 
-def choose(inventory: Inventory, request: Request) -> list[Card]:
-    """The chosen cards in rank order: the master, then the others by number."""
-    named = None if request.master is None else _find(inventory, request.master, f"--master-gpu {request.master}")
+@dataclass(frozen=True)
+class Shortlist:
+    """The cards that may get a share. None at all means the CPU."""
+
+    cards: tuple[Card, ...]  # in rank order
+    skipped: tuple[tuple[Card, str], ...] = ()  # each with its reason
+    notes: tuple[str, ...] = ()
+    simulated: bool = False
+    master_named: bool = False
+
+    def without(self, reasons: Mapping[Card, str]) -> "Shortlist":
+        rest = [card for card in self.cards if card not in reasons]
+        master = self.cards[0] if self.cards[0] in rest else None
+        return replace(self, cards=in_rank_order(rest, master), skipped=(*self.skipped, *reasons.items()))
+
+
+def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Shortlist:
+    if not inventory.visible and request.gpus == "auto" and request.master is None:
+        return Shortlist((), (), (*inventory.notes, f"Using the CPU: {inventory.absence}."), inventory.simulated)
+    named = (
+        None if request.master is None else _find(inventory, request, request.master, f"--master-gpu {request.master}")
+    )
     if isinstance(request.gpus, tuple):
-        chosen = _listed(inventory, request.gpus, named)
+        offered = _listed(inventory, request, request.gpus, named)
     else:
-        chosen = _available(inventory, request, named)
-    master = named or max(chosen, key=lambda card: (card.memory_mib, card.free_mib // 1024, -card.number))
-    return [master, *sorted((card for card in chosen if card != master), key=lambda card: card.number)]
+        offered = _available(inventory, request, named)
+    unfit = {card: _IN_TURNS for card in offered if not workload.fits(card, _IN_TURNS, 1, master=True)}
+    chosen = [card for card in offered if card not in unfit]
+    if named in unfit:
+        raise nothing_fits(workload, {card: _IN_TURNS for card in unfit if card == named})
+    if len(chosen) < (request.gpus if isinstance(request.gpus, int) else 1):
+        raise _too_few(inventory, request, workload, chosen, unfit)
+    chosen = chosen[: request.gpus if isinstance(request.gpus, int) else request.at_most]
+
+    def why_skipped(card: Card) -> str:
+        if inventory.hides(card):
+            return "hidden by CUDA_VISIBLE_DEVICES"
+        return (
+            shortfall(workload, card, _IN_TURNS) if card in unfit else request.obstacle(card) or "not chosen by --gpus"
+        )
+
+    taken, cards = set(chosen), in_rank_order(chosen, named)
+    warnings = [f"Warning: {card} is {why}." for card in cards if (why := card.claim or request.obstacle(card))]
+    skipped = tuple((card, why_skipped(card)) for card in inventory.cards if card not in taken)
+    return Shortlist(cards, skipped, (*inventory.notes, *warnings), inventory.simulated, named is not None)
 
 
-def best_first(cards: list[Card]) -> list[Card]:
-    return sorted(cards, key=lambda card: (-card.memory_mib, card.utilization or 0, card.used_mib // 1024, card.number))
+def in_rank_order(cards: Sequence[Card], master: Card | None) -> tuple[Card, ...]:
+    """The master, by default the largest, and then the others by machine and number."""
+    ordered = sorted(cards, key=lambda card: (card.node or 0, card.number))
+    master = master or max(ordered, key=lambda card: (card.memory_mib, card.free_mib // 1024))
+    return master, *(card for card in ordered if card is not master)
 
 
-def why_master(chosen: list[Card], request: Request) -> str:
+def best_first(cards: Iterable[Card]) -> list[Card]:
+    return sorted(
+        cards,
+        key=lambda c: (len(c.holders), -c.memory_mib, c.utilization or 0, c.used_mib // 1024, c.node or 0, c.number),
+    )
+
+
+def why_master(chosen: list[Card], named: bool) -> str:
     master, *others = chosen
-    if request.master is not None:
+    if named:
         return "--master-gpu names it"
     if not others:
         return "it is the only card in use"
@@ -36,9 +87,28 @@ def why_master(chosen: list[Card], request: Request) -> str:
     return f"of the {gib(master.memory_mib)} GiB cards it {'comes first' if tied else 'has the most memory free'}"
 
 
-def _listed(inventory: Inventory, names: tuple[CardName, ...], master: Card | None) -> list[Card]:
+def shortfall(workload: Workload, card: Card, share: int) -> str:
+    """Why a card cannot hold one sample at a time. Completes "it is ..."."""
+    need = (workload.need_mib(card, share, 1, master=True) or 0) + card.free_mib - room_mib(card)
+    if need <= card.free_mib:
+        return f"too small: in a trial, one sample ran out of its {gib(card.free_mib)} GiB"
+    return f"too small: one sample at a time needs {need / 1024:.2f} GiB, and {card.free_mib / 1024:.2f} GiB is free"
+
+
+def nothing_fits(workload: Workload, shares: Mapping[Card, int], lead: str = "The run does not fit") -> ReportedError:
+    """The user's mistake, unless one of the cards would do if it were empty."""
+    reasons = [f"{card} is {shortfall(workload, card, share)}" for card, share in shares.items()]
+    message = f"{lead}: {first_few(reasons, _CARDS_IN_A_MESSAGE)}. {workload.advice}".strip()
+    return (NoCardError if any(_would_fit(workload, *pair) for pair in shares.items()) else InputError)(message)
+
+
+def _would_fit(workload: Workload, card: Card, share: int) -> bool:
+    return workload.fits(replace(card, free_mib=card.memory_mib), share, 1, master=True)
+
+
+def _listed(inventory: Inventory, request: Request, names: tuple[CardName, ...], master: Card | None) -> list[Card]:
     flag = f"--gpus {spell(names)}"
-    chosen = [_find(inventory, name, flag) for name in names]
+    chosen = [_find(inventory, request, name, flag) for name in names]
     if len(set(chosen)) < len(chosen):
         raise InputError(f"{flag} names a card twice.")
     if master and master not in chosen:
@@ -47,31 +117,70 @@ def _listed(inventory: Inventory, names: tuple[CardName, ...], master: Card | No
 
 
 def _available(inventory: Inventory, request: Request, master: Card | None) -> list[Card]:
-    visible, count = inventory.visible, request.stated_count
-    if (count or 1) > len(visible):
-        raise InputError(f"--gpus {request.gpus} needs {counted(count or 1, 'card')}. {_on_offer(inventory)}")
-    eligible = [card for card in visible if not (card.problem if request.gpus == "all" else card.obstacle)]
-    chosen = ([master] if master else []) + best_first([card for card in eligible if card != master])
-    if len(chosen) < (count or 1):
-        reasons = first_few(
-            [f"{card} is {card.obstacle}" for card in visible if card not in chosen], _CARDS_IN_A_MESSAGE
+    """The best first."""
+    visible, count = inventory.visible, request.stated_count or 1
+    if count > len(visible):
+        raise InputError(f"--gpus {request.gpus} needs {counted(count, 'card')}. {_on_offer(inventory)}")
+    if request.min_free_mib and sum(card.memory_mib >= request.min_free_mib for card in visible) < count:
+        too_few = "no card has" if count == 1 else f"fewer than {count} cards have"
+        raise InputError(
+            f"--min-free {gib(request.min_free_mib)}GiB: {too_few} that much memory. {_on_offer(inventory)}"
         )
-        shortage = f"--gpus {count}: only {len(chosen)} free" if chosen else "No card is free"
-        busy = any(card.obstacle and not card.problem for card in visible)
-        raise NoCardError(f"{shortage}: {reasons}.{' To use a busy card anyway, name it in --gpus.' if busy else ''}")
-    return chosen[:count]
+    if request.gpus == "all":
+        eligible = [_usable(request, card, "--gpus all") for card in visible if not card.problem]
+    else:
+        eligible = [card for card in visible if not request.obstacle(card)]
+    return ([master] if master else []) + best_first(card for card in eligible if card != master)
 
 
-def _find(inventory: Inventory, name: CardName, flag: str) -> Card:
+def _too_few(
+    inventory: Inventory, request: Request, workload: Workload, chosen: list[Card], unfit: dict[Card, int]
+) -> ReportedError:
+    count, taken = request.gpus if isinstance(request.gpus, int) else 1, set(chosen)
+    others = [card for card in inventory.visible if card not in taken and card not in unfit]
+    others = [] if isinstance(request.gpus, tuple) else others
+    if not others:
+        return nothing_fits(
+            workload, unfit, f"--gpus {count}: only {len(chosen)} will do" if chosen else "The run does not fit"
+        )
+    reasons = [f"{card} is {request.obstacle(card)}" for card in others]
+    reasons += [f"{card} is {shortfall(workload, card, _IN_TURNS)}" for card in unfit]
+    shortage = f"--gpus {count}: only {len(chosen)} free" if chosen else "No card is free"
+    hopes = [card for card in (*others, *unfit) if not card.problem and _would_fit(workload, card, _IN_TURNS)]
+    error = NoCardError(f"{shortage}: {first_few(reasons, _CARDS_IN_A_MESSAGE)}.{_ways_out(request, hopes)}")
+    error.passing = len(chosen) + len(hopes) >= count
+    return error
+
+
+def _ways_out(request: Request, hopes: list[Card]) -> str:
+    if request.wait or not hopes:
+        return ""
+    merely_busy = not request.min_free_mib and any(card.busyness and not card.holders for card in hopes)
+    return f" Add --wait to wait{', or name a busy card in --gpus to use it anyway' if merely_busy else ''}."
+
+
+def _find(inventory: Inventory, request: Request, name: CardName, flag: str) -> Card:
     visible = inventory.visible
     matches = with_uuid_prefix(visible, name) if isinstance(name, str) else [c for c in visible if c.number == name]
     if not matches:
         raise InputError(f"{flag}: there is no card {name}. {_on_offer(inventory)}")
     if len(matches) > 1:
         raise InputError(f"{flag}: {name} could be {first_few([str(card.uuid) for card in matches])}.")
-    if matches[0].problem:
-        raise NoCardError(f"{flag}: {matches[0]} is {matches[0].problem}.")
-    return matches[0]
+    return _usable(request, matches[0], flag)
+
+
+def _usable(request: Request, card: Card, flag: str) -> Card:
+    """A card that the user asks for may be busy. Nothing else may stand in its way."""
+    if card.problem:
+        error = NoCardError(f"{flag}: {card} is {card.problem}.")
+        error.passing = False
+        raise error
+    if card.claim and not request.share_gpus:
+        raise NoCardError(f"{flag}: {card} is {card.claim}.{'' if request.wait else ' Add --wait, or --share-gpus.'}")
+    if request.min_free_mib and card.free_mib < request.min_free_mib:
+        kind = InputError if card.memory_mib < request.min_free_mib else NoCardError
+        raise kind(f"{flag}: {card} is {request.obstacle(card)}.")
+    return card
 
 
 def _on_offer(inventory: Inventory) -> str:

@@ -34,3 +34,9 @@ def no_real_cards(request, monkeypatch):
         monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
         for name, value in standins.machine([]).items():
             monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(autouse=True)
+def private_claims(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("GPU_PLANNER_LOCK_DIR", str(tmp_path_factory.mktemp("machine") / "claims"))
+    monkeypatch.delenv("GPU_PLANNER_CLAIM", raising=False)

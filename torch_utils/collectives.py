@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -22,32 +21,29 @@ class Team:
     def __init__(self, rank: int = 0, size: int = 1, host_group: Any = None) -> None:
         self.rank, self.size, self._host = rank, size, host_group
         self.waiting: Callable[[], AbstractContextManager[object]] = nullcontext  # is entered around each wait
+        self.before_sending: Callable[[], None] = lambda: None
 
     @classmethod
-    def join(cls, rank: int, size: int, meeting_file: Path, nccl_device: torch.device | None) -> "Team":
-        """Meet through a file, so that runs on one machine cannot clash over a port."""
+    def join(cls, rank: int, size: int, store: Any, nccl_device: torch.device | None) -> "Team":
         backend = "nccl" if nccl_device else "gloo"
-        store = dist.FileStore(str(meeting_file), size)  # type: ignore[attr-defined, unused-ignore]
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=nccl_device)
         return cls(rank, size, dist.new_group(backend="gloo"))
 
-    def check_links(self, device: torch.device, seconds: float = 60) -> None:
+    def check_links(self, device: torch.device, seconds: float = 30) -> None:
         """ACS or an IOMMU can make copies between cards hang, or lose them without a word."""
-        if self._host is None:
-            return
         pattern = torch.arange(_PROBE_VALUES, dtype=torch.float32, device=device) % 251
         values = pattern * (self.rank + 1)
         dist.barrier(self._host)
         work, deadline = dist.all_reduce(values, async_op=True), time.monotonic() + seconds
-        advice = "If ACS or an IOMMU blocks copies between the cards, NCCL_P2P_DISABLE=1 avoids them."
         while work and not work.is_completed():
             if time.monotonic() > deadline:
-                raise ReportedError(f"a trial sum over the ranks did not finish in {seconds:g} s. {advice}")
+                raise ReportedError(f"a trial sum over the ranks did not finish in {seconds:g} s.")
             time.sleep(0.01)
         if work:
             work.wait()
         if not torch.equal(values, pattern * (self.size * (self.size + 1) // 2)):
-            raise ReportedError(f"a trial sum over the ranks came out wrong. {advice}")
+            raise ReportedError("a trial sum over the ranks came out wrong.")
+        dist.barrier(self._host)  # no rank goes on unless all can
 
     def leave(self) -> None:
         if self._host is not None:
@@ -56,6 +52,7 @@ class Team:
 
     def start_sum(self, tensor: Tensor) -> Callable[[], None]:
         """Sum in place, beside later work. With NCCL the function returned makes the card wait, and not the host."""
+        self.before_sending()
         work = None if self._host is None else dist.all_reduce(tensor, async_op=True)
 
         def wait() -> None:

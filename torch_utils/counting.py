@@ -24,6 +24,8 @@ _CAT_INPUTS = 64  # that one launch takes
 _NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "squeeze_"}
 _FIRST_UNREAD = {"copy_", "fill_", "zero_", "new_zeros", "new_ones", "zeros_like", "ones_like", "full_like"}
 
+_results: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+
 
 class Counts(NamedTuple):
     peak_bytes: int
@@ -38,16 +40,17 @@ class Counter(TorchDispatchMode):
         super().__init__()
         self.live_bytes = self._peak = self._launches = self._traffic = 0
         self._storages: set[int] = set()
+        self.timeline: list[int] = []  # the live bytes after each allocation
 
     @contextmanager
     def counting(self) -> Iterator["Counter"]:
-        with using(self, META), self:
+        with using(self, META), using(None, torch.device("cpu")), self:  # beside a card the host uses no kernels
             yield self
 
     def take(self) -> Counts:
         """Since the last call."""
         counts = Counts(self._peak, self._launches, self._traffic)
-        self._peak, self._launches, self._traffic = self.live_bytes, 0, 0
+        self._peak, self._launches, self._traffic, self.timeline = self.live_bytes, 0, 0, []
         return counts
 
     def run(self, call: Call) -> None:
@@ -62,7 +65,7 @@ class Counter(TorchDispatchMode):
         if func.is_view:
             return func(*args, **kwargs)
         convolves = name in ("convolution", "convolution_backward") and args[0].is_meta
-        result = self._convolve(func, args) if convolves else func(*args, **kwargs)
+        result = self._convolve(func, args) if convolves else _evaluate(func, args, kwargs)
         if outputs := _meta_tensors([result]):
             for tensor in outputs:
                 self._watch(tensor)
@@ -82,7 +85,7 @@ class Counter(TorchDispatchMode):
 
         copies = [arranged(tensor) for tensor in operands if not tensor.is_contiguous(memory_format=layout)]
         self._launch(copies, copies, len(copies))
-        result = func(*args)
+        result = _evaluate(func, args, {})
         if isinstance(result, Tensor):
             return arranged(result)
         return tuple(arranged(part) if wanted else None for part, wanted in zip(result, args[-1], strict=True))
@@ -99,11 +102,31 @@ class Counter(TorchDispatchMode):
             weakref.finalize(storage, self._forget, id(storage), size)
             self.live_bytes += size
             self._peak = max(self._peak, self.live_bytes)
+            self.timeline.append(self.live_bytes)
         return tensor
 
     def _forget(self, storage: int, size: int) -> None:
         self._storages.discard(storage)
         self.live_bytes -= size
+
+
+def _evaluate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Torch finds a meta result's shape in slow Python, and a step asks for the same ones again and again."""
+    key = func, _described(args), _described(list(kwargs.items()))
+    if key in _results:
+        size, stride, dtype = _results[key]
+        return args[0] if func._schema.is_mutable else torch.empty_strided(size, stride, dtype=dtype, device=META)
+    result = func(*args, **kwargs)
+    plain = not func._schema.is_mutable or (result is args[0] and torch.Tag.inplace_view not in func.tags)
+    if plain and isinstance(result, Tensor) and result.is_meta and func.overloadpacket.__name__ not in _NO_LAUNCH:
+        _results[key] = result.shape, result.stride(), result.dtype
+    return result
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
 def traffic_of(call: Call) -> int:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from torch_utils.collectives import Team
 from training.device import take_peak_memory
 from training.job import CYCLE_STEPS, WARM_UP_STEPS
 from training.step import Trainer
+from training.workclock import WorkClock
 
 
 class Measurement(NamedTuple):
@@ -21,18 +21,19 @@ class Measurement(NamedTuple):
     warm_up_peak_bytes: int
 
 
-def measure(trainer: Trainer, team: Team, steps: int, advance: Callable[[], bool]) -> Measurement | None:
+def measure(trainer: Trainer, clock: WorkClock, steps: int, advance: Callable[[], bool]) -> Measurement | None:
     """`advance` makes a step, and says whether the run was told to stop. Then there is no result."""
     device, stopwatch = trainer.state.pl_mean.device, trainer.stopwatch
-    stopwatch.totals, team.waiting = True, lambda: stopwatch.timing("waiting")
+    stopwatch.totals = True
     seconds: list[float] = []
     totals: dict[str, float] = {}
 
     def run(count: int) -> dict[str, float] | None:
+        clock.restart()
         if any(advance() for _ in range(count)):
             return None
         trainer.settle()
-        return stopwatch.take_milliseconds()  # which waits for the card
+        return {**stopwatch.take_milliseconds(), "waiting": 1000 * clock.take()[1]}  # which waits for the card
 
     if run(WARM_UP_STEPS) is None:
         return None

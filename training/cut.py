@@ -14,10 +14,9 @@ from torch.func import functional_call
 
 from torch_utils.collectives import Team
 from torch_utils.ops.conv import input_gradients_only
-from training.draws import Samples
 from training.networks.discriminator import Discriminator
 from training.networks.numerics import Numerics
-from training.schedule import Bundle, Schedule, consecutive
+from training.schedule import Bundle, Samples, Schedule, consecutive
 
 # Both must give the same values whenever they are asked for the same samples.
 Images = Callable[[Samples], Tensor]

@@ -29,10 +29,10 @@ def open_device(job: Job, rank: int) -> torch.device:
     return torch.device("cuda", ordinal)
 
 
-def limit_memory(job: Job, rank: int, device: torch.device) -> int:
+def limit_memory(job: Job, rank: int, device: torch.device, held_back: int = 0) -> int:
     """Returns the bytes that torch may take on the card. Past them cuDNN settles for a smaller workspace."""
     free, total = torch.cuda.mem_get_info(device)
-    budget = max(free - _HEADROOM_BYTES, free // 2) + torch.cuda.memory_reserved(device)
+    budget = max(free - _HEADROOM_BYTES - held_back, free // 2) + torch.cuda.memory_reserved(device)
     if job.plan.simulated and (stand_in := job.plan.ranks[rank].card):
         budget = min(budget, stand_in.memory_mib * 2**20)
     torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), device)

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_utils.ops.keyed_random import Key, keyed_random
+from training.schedule import Samples
 
 Array = NDArray[Any]
-Samples = tuple[int, ...]  # places in the global batch
 
 _HOST = torch.device("cpu")
 

@@ -71,7 +71,7 @@ _FLAGS = (
     ),
     _flag("--nobench", bool, "Turn off cuDNN's autotuning, which saves memory."),
     _flag("--allow-tf32", bool, "Let cards that have TF32 use it."),
-    _flag("--workers", click.IntRange(1, 256), "The processes that decode images; 3 by default.", 3),
+    _flag("--workers", click.IntRange(1, 256), "The processes that decode images. By default, to suit the machine."),
     # Output
     _flag("--tick", _KIMG, "The kimg between log lines; 4 by default."),
     _flag("--snap", _COUNT, "The ticks between snapshots; 50 by default, and 1 for demo."),

@@ -17,6 +17,13 @@ from training.networks.numerics import Numerics
 from training.schedule import in_turns
 
 
+@torch.no_grad()
+def generate(G: Generator, z: torch.Tensor, labels: torch.Tensor, numerics: Numerics) -> torch.Tensor:
+    """Pixels, with the constant noise."""
+    images = G.synthesis.draw(G.mapping(z, labels), lambda layer, _: layer.noise_const, numerics)
+    return ((images + 1) * 127.5).nan_to_num().round().clamp(0, 255).byte()
+
+
 class Grid:
     def __init__(self, dataset: Dataset, seed: int) -> None:
         self._dataset, self._seed = dataset, seed
@@ -34,14 +41,11 @@ class Grid:
         else:
             self.indices = np.resize(order, rows * self._columns)
 
-    @torch.no_grad()
     def fakes(self, G: Generator, numerics: Numerics, micro_batch: int) -> NDArray[np.uint8]:
         like, labels, sheets = G.mapping.w_avg, self._dataset.labels, []
         for cells in in_turns(range(len(self.indices)), micro_batch):
             z = Draws(self._seed, 0, "grid", cells, like.device, like.dtype).normal("z", G.z_dim)
-            ws = G.mapping(z, upload(labels.rows(self.indices[list(cells)]), like))
-            images = G.synthesis.draw(ws, lambda layer, _: layer.noise_const, numerics)
-            sheets.append(((images + 1) * 127.5).nan_to_num().round().clamp(0, 255).byte().cpu().numpy())
+            sheets.append(generate(G, z, upload(labels.rows(self.indices[list(cells)]), like), numerics).cpu().numpy())
         return np.concatenate(sheets)
 
     def save(self, pixels: NDArray[np.uint8], path: Path) -> None:

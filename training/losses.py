@@ -14,12 +14,12 @@ from torch_utils.ops.conv import input_gradients_only
 from torch_utils.upload import upload
 from training.cut import CutDiscriminator, Side
 from training.data.labels import LabelTable
-from training.draws import Array, Draws, Samples, index_tensor
+from training.draws import Array, Draws, index_tensor
 from training.networks.numerics import Numerics
 from training.optimiser import FlatAdam
 from training.pacing import Pacing
 from training.recipe import Recipe
-from training.schedule import make_schedule
+from training.schedule import Samples, make_schedule
 from training.state import State
 from training.statistics import Statistics
 

@@ -5,7 +5,7 @@ import pickle
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dnnlib.files import atomic_write
 from training.job import Job
@@ -36,6 +36,18 @@ class Mailbox:
 
     def run_folder(self) -> Path | None:
         return self._read("run-folder") if (self.folder / "run-folder").exists() else None
+
+    def post_stage(self, rank: int, stage: Literal["met", "linked"]) -> None:
+        self._post(f"stage-{rank}", stage)
+
+    def stage(self, rank: int) -> str | None:
+        return self._read(f"stage-{rank}") if (self.folder / f"stage-{rank}").exists() else None
+
+    def post_result(self, value: object) -> None:
+        self._post("result", value)
+
+    def result(self) -> Any:
+        return self._read("result")
 
     def post_stop(self) -> None:
         """A rank was told to stop, perhaps not by the launcher."""

@@ -1,18 +1,12 @@
-"""Turns flags into a job. Whatever can be wrong with them is found here, before anything starts or is written."""
+"""Turns flags into a job, still without cards. Whatever can be wrong with them is found here."""
 
 import dataclasses
 import os
 from pathlib import Path
 from typing import Any
 
-from dnnlib.errors import InputError, NoCardError
-from dnnlib.text import counted, printable
-from gpu_planner.cards import Card
-from gpu_planner.discovery import discover
-from gpu_planner.flags import take_request
-from gpu_planner.plan import Plan, make_plan
-from gpu_planner.request import Request
-from gpu_planner.tables import plan_table
+from dnnlib.errors import InputError
+from dnnlib.text import counted
 from training.data.dataset import SAMPLE, Dataset, open_dataset
 from training.job import CYCLE_STEPS, WARM_UP_STEPS, Computing, Job
 from training.pretrained import find_snapshot
@@ -26,11 +20,10 @@ _METRICS = (
 )
 
 
-def prepare_job(flags: dict[str, Any], benchmark: str | None = None) -> Job:
-    if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
-        raise InputError("train.py starts its own process for each card. Run it with python, not torchrun.")
-    request = take_request(flags)
-    flags["batch"] = request.settle_batch(flags["batch"])
+def prepare_job(flags: dict[str, Any], stated_cards: int | None = None, benchmark: str | None = None) -> Job:
+    """It has no plan yet."""
+    if flags["rig_device"] and flags["rig"] is None:
+        raise InputError("--rig-device needs --rig.")
     flags["cfg"] = flags["cfg"] or ("demo" if flags["data"] is None and flags["resolution"] is None else "auto")
     recipe_flags, computing = _pick(RecipeFlags, flags), _pick(Computing, flags)
     outdir = Path(os.path.expanduser(flags["outdir"]))
@@ -42,39 +35,33 @@ def prepare_job(flags: dict[str, Any], benchmark: str | None = None) -> Job:
     if flags["data"] is None:
         notes.insert(0, "No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT).")
     transfer = flags["resume"] not in (None, "noresume")
-    recipe = make_recipe(recipe_flags, dataset.resolution, request.stated_count, transfer)
-    if difference := upstream_difference(recipe, recipe_flags, dataset.resolution, request.stated_count):
+    recipe = make_recipe(recipe_flags, dataset.resolution, stated_cards, transfer)
+    if difference := upstream_difference(recipe, recipe_flags, dataset.resolution, stated_cards):
         notes.append(difference)
     if benchmark:
         cycles = -(-recipe.steps // CYCLE_STEPS) if flags["kimg"] else _BENCHMARK_CYCLES
         recipe = dataclasses.replace(recipe, kimg=(WARM_UP_STEPS + cycles * CYCLE_STEPS) * recipe.batch / 1000)
         notes.append(f"Benchmark: {WARM_UP_STEPS} steps to warm up, then {counted(cycles, 'cycle')} of {CYCLE_STEPS}.")
 
-    # Where stand-ins share a real card, CUDA_VISIBLE_DEVICES is about that card.
-    inventory = discover(flags["rig"], {} if flags["rig"] and flags["rig_device"] == "cuda" else os.environ)
-    plan = make_plan(inventory, request, recipe.batch)
-    cards = _real_cards(plan, flags["rig_device"])
-    _check_precision(computing.precision, recipe, cards)
-    description = describe_run(dataset, recipe, plan.simulated, flags["desc"])
+    if computing.precision in ("fp16", "bf16") and not recipe.num_fp16_res:
+        raise InputError(f"--fp32 rules out --precision {computing.precision}. Drop one of them.")
+    description = describe_run(dataset, recipe, flags["rig"] is not None, flags["desc"])
     resume = find_snapshot(flags["resume"]) if transfer else None
     if resume:
-        from training.transfer import starting_networks  # only this needs torch in the launcher, and only on the CPU
+        from training.transfer import starting_networks  # and torch, on the CPU only
 
         notes += [f"Starting from the weights of {resume}.", *starting_networks(recipe, dataset, resume)[1]]
 
-    lines = [_describe_data(dataset), _describe_recipe(recipe), *notes]
     return Job(
         recipe=recipe,
         dataset=dataset,
-        plan=plan,
-        cards=cards,
         computing=computing,
         outdir=outdir,
         description=description,
         tick_kimg=flags["tick"] or 4,
         snapshot_ticks=flags["snap"] or (1 if recipe.cfg == "demo" else 50),
         resume=resume,
-        summary="\n".join([*map(printable, lines), "", plan_table(plan), ""]),
+        notes=(_describe_data(dataset), _describe_recipe(recipe), *notes),
         benchmark=benchmark,
     )
 
@@ -97,28 +84,6 @@ def _metric_notes(text: str | None) -> list[str]:
     if unknown := [name for name in names if name not in _METRICS]:
         raise InputError(f"--metrics {text}: '{unknown[0]}' is not none or one of {', '.join(_METRICS)}.")
     return [f"Warning: this release computes no metrics, so {', '.join(names)} will be skipped."] if names else []
-
-
-def _real_cards(plan: Plan, rig_device: str | None) -> tuple[Card, ...]:
-    if not plan.simulated:
-        if rig_device:
-            raise InputError("--rig-device needs --rig.")
-        return tuple(plan.cards)
-    if rig_device != "cuda":
-        return ()
-    inventory = discover()
-    if not inventory.visible:
-        raise NoCardError("--rig-device cuda needs a real card, and none is visible.")
-    any_free = any(not card.obstacle for card in inventory.visible)
-    return tuple(make_plan(inventory, Request(gpus="auto" if any_free else "all"), batch=1).cards)
-
-
-def _check_precision(precision: str, recipe: Recipe, cards: tuple[Card, ...]) -> None:
-    if precision in ("fp16", "bf16") and not recipe.num_fp16_res:
-        raise InputError(f"--fp32 rules out --precision {precision}. Drop one of them.")
-    for card in cards:
-        if precision == "bf16" and card.capability and card.capability < (8, 0):
-            raise InputError(f"--precision bf16: {card} has no bfloat16, which takes capability 8.0. Use auto or fp16.")
 
 
 def _describe_data(dataset: Dataset) -> str:

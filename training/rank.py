@@ -17,8 +17,14 @@ def main(mailbox_folder: str, number: str) -> None:
     mailbox, rank = Mailbox(Path(mailbox_folder)), int(number)
     try:
         job = mailbox.job()
-        loader = Loader(job.dataset, job.computing.workers) if rank == 0 else None  # forks, so before any thread
+        loads = rank == job.local_ranks[0] and not job.trial
+        loader = Loader(job.dataset, job.computing.workers or 1) if loads else None  # forks, so before any thread
         threading.Thread(target=_exit_with_launcher, args=(mailbox,), daemon=True).start()
+        if job.trial:
+            from training.trial import try_card
+
+            mailbox.post_result(try_card(job, job.trial))
+            return
 
         from training.loop import run_rank  # and torch with it
 
@@ -42,6 +48,8 @@ def _describe(error: Exception) -> str:
         return str(error)
     if "NCCL" in str(error):  # its "out of memory" is seldom about the batch
         return f"{error}\nNCCL_DEBUG=INFO shows more. In Docker, NCCL needs --shm-size=1g."
+    if "Connection" in str(error) and "peer" in str(error):  # Gloo's words; on this machine the peer is blamed instead
+        return "it lost contact with another rank. On several machines, see the other nodes' output."
     if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
         return "it ran out of memory. A smaller --batch-gpu needs less and gives the same result; so may --nobench 1."
     if isinstance(error, OSError) and error.strerror:

@@ -17,8 +17,11 @@ from training.job import Job
 from training.log import Log
 from training.networks.numerics import Numerics
 from training.run_folder import LOG_NAME, make_run_folder
+from training.slowdown import SlowdownWatch
 from training.state import State
 from training.statistics import Moments, combine
+
+_BY_RANK = ("Resources/peak_gpu_mem_gb", "Resources/cpu_mem_gb", "Timing/work_sec", "Timing/waiting_sec")
 
 
 class Reporter:
@@ -26,6 +29,7 @@ class Reporter:
         self._job, self._state, self._numerics = job, state, numerics
         self._started = self._tick_started = time.monotonic()
         self._tick_images, self._maintenance = 0, 0.0
+        self._slowdowns = SlowdownWatch()
         self._grid = Grid(job.dataset, job.recipe.seed)
         reals = next(loader.read([self._grid.indices]))  # first, so that an unreadable image leaves no folder
 
@@ -70,6 +74,13 @@ class Reporter:
             **({"Resources/simulated": 1} if self._job.plan.simulated else {}),
         }
         self.say(self._tick_line(figures, ranks))
+        if len(ranks) > 1:
+            self.say(self._ranks_line(ranks))
+        if tick:  # the first is spent on building and tuning
+            self._name_slowed_cards(ranks, (images - self._tick_images) // self._job.recipe.batch)
+        figures |= {
+            f"Rank{n}/{name.partition('/')[2]}": rank[name].total for n, rank in enumerate(ranks) for name in _BY_RANK
+        }
         self._record(combine([*ranks, {name: Moments.of(value) for name, value in figures.items()}]), images)
         if snapshot:
             self._save_snapshot()
@@ -103,6 +114,20 @@ class Reporter:
             f"cpumem {cpu:.2f}  gpumem {gpu:.2f}  augment {figures['Progress/augment']:.3f}"
             f"{'  (simulated)' if self._job.plan.simulated else ''}"
         )
+
+    def _ranks_line(self, ranks: list[dict[str, Moments]]) -> str:
+        """Each figure comes from that rank's own card, or process."""
+        memory = "Resources/peak_gpu_mem_gb" if self._job.cards else "Resources/cpu_mem_gb"
+        times = [(rank["Timing/work_sec"].total, rank["Timing/waiting_sec"].total) for rank in ranks]
+        sizes = " ".join(f"{rank[memory].total:.2f}" for rank in ranks)
+        return f"  by rank  GiB {sizes}  waiting {' '.join(f'{wait / (work + wait):.0%}' for work, wait in times)}"
+
+    def _name_slowed_cards(self, ranks: list[dict[str, Moments]], steps: int) -> None:
+        for rank, factor in self._slowdowns.slowed([rank["Timing/work_sec"].total for rank in ranks], steps).items():
+            self.say(
+                f"Warning: {self._job.name_rank(rank)} takes {factor:.1f} times as long as it did. "
+                "See whether it is hot or shared: python -m gpu_planner watch"
+            )
 
     def _record(self, moments: dict[str, Moments], images: int) -> None:
         summaries = {name: value.summary() for name, value in moments.items()}

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpu_planner.shares import apportion
-from training.draws import Samples
 from training.networks.sizes import group_sizes
+
+Samples = tuple[int, ...]  # places in the global batch
 
 
 @dataclass(frozen=True)

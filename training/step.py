@@ -84,13 +84,16 @@ class Trainer:
         due = [phase for phase in self.phases if self.state.step % phase.interval == 0]
         last_of_g = [phase for phase in due if phase.optimiser is self.state.g_optimiser][-1]
         for phase in due:
-            with self.stopwatch.timing(phase.name):
-                self._queue(
-                    _Update(phase, self.find_gradient(phase, reals), self._ema() if phase is last_of_g else None)
-                )
+            self.run_phase(phase, reals, self._ema() if phase is last_of_g else None)
         self.state.step += 1
         if self.state.step % _ADA_INTERVAL == 0:
             self._adjust_augmentation()
+
+    def run_phase(self, phase: Phase, reals: Reals, average: Average | None = None) -> None:
+        with self.stopwatch.timing(phase.name):
+            gradient = self.find_gradient(phase, reals)
+            self.settle()
+            self._pending = _Update(phase, gradient, average)
 
     def find_gradient(self, phase: Phase, reals: Reals) -> Gradient:
         for optimiser in (self.state.g_optimiser, self.state.d_optimiser):
@@ -110,10 +113,6 @@ class Trainer:
             gradient.wait()
             phase.optimiser.update(gradient.values, average)
             self._follow(phase, gradient.sums)
-
-    def _queue(self, update: _Update) -> None:
-        self.settle()
-        self._pending = update
 
     def _follow(self, phase: Phase, sums: Sums) -> None:
         """Move the running means, from sums over the global batch."""

@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 
+_OPEN_SPANS = 256
+
 
 class Stopwatch:
     """Keeps the latest time of each name, or with `totals` their sum."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, totals: bool = False) -> None:
         self._on_card = device.type == "cuda"
         self._spans: dict[str, list[tuple[Any, Any]]] = {}
-        self.totals = False
+        self.totals = totals
+        self._earlier: dict[str, float] = {}
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -22,14 +25,22 @@ class Stopwatch:
         yield
         spans = self._spans.setdefault(name, [])
         spans[len(spans) if self.totals else 0 :] = [(start, self._now())]
+        if len(spans) > 2 * _OPEN_SPANS:  # those so far back have ended, so this does not wait
+            self._earlier[name] = self._earlier.get(name, 0) + self._sum(spans[:-_OPEN_SPANS])
+            del spans[:-_OPEN_SPANS]
 
     def take_milliseconds(self) -> dict[str, float]:
         """For the names timed since the last call. This waits for the card."""
-        spans, self._spans = self._spans, {}
+        spans, earlier, self._spans, self._earlier = self._spans, self._earlier, {}, {}
+        if self._on_card:
+            torch.cuda.synchronize()
+        return {name: earlier.get(name, 0) + self._sum(pairs) for name, pairs in spans.items()}
+
+    def _sum(self, spans: list[tuple[Any, Any]]) -> float:
         if not self._on_card:
-            return {name: sum(end - start for start, end in pairs) * 1000 for name, pairs in spans.items()}
-        torch.cuda.synchronize()
-        return {name: sum(start.elapsed_time(end) for start, end in pairs) for name, pairs in spans.items()}
+            return sum(end - start for start, end in spans) * 1000
+        spans[-1][1].synchronize()
+        return sum(start.elapsed_time(end) for start, end in spans)
 
     def _now(self) -> Any:
         if not self._on_card:

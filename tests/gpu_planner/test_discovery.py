@@ -66,6 +66,20 @@ def test_the_load_of_a_starting_driver_does_not_make_a_card_busy():
     assert [rank["index"] for rank in plan["ranks"]] == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("card", "flags", "status"),
+    [
+        (replace(P100, used_mib=2000, load=0), "", "busy: 60% load"),  # between two batches
+        (replace(P100, used_mib=2000, load=0), "--load-window 0", "free"),
+        (replace(P100, used_mib=0, load=0), "", "free"),  # its job has ended
+        (replace(P100, used_mib=12288, state="leaving"), "--load-window 0.3", "busy: 12 of 16 GiB in use"),
+    ],
+)
+def test_load_and_memory_count_over_a_window(card, flags, status):
+    history = " ".join(["0"] * 20 + ["60"] * 12)
+    assert document(f"list {flags}", [card], STANDIN_HISTORY=history)["cards"][0]["status"] == status
+
+
 @pytest.mark.parametrize("cuda_status", ["0", "999"])
 def test_bad_cards_neither_hide_nor_renumber_the_others(cuda_status):
     cards = [replace(P100, state=state) for state in ("lost", "bare", "forbidden", "mig")] + [P40]

@@ -57,6 +57,12 @@ def rig(tmp_path):
         ("80gb,2x1gb", {"batch": 4}, [(0, 2), (1, 1), (2, 1)]),
         ("p100-12,p100,p40", {"batch": 2}, [(2, 1), (1, 1)]),
         ("p100-12,p100,p40", {"batch": 1, "master_gpu": "0"}, [(0, 1)]),
+        ("rtx2000e,2xrtx3090", {}, [(1, 16), (2, 16)]),
+        ("2xrtx2000e,2xrtx3090", {}, [(2, 16), (3, 16)]),  # dropping one alone would gain nothing
+        ("rtx2000e,2xrtx3090", {"master_gpu": "0"}, [(0, 8), (1, 12), (2, 12)]),
+        ("rtx2000e,2xrtx3090", {"balance": "speed", "batch": 36}, [(1, 16), (0, 4), (2, 16)]),
+        ("rtx2000e,2xrtx3090", {"balance": "speed", "batch": 6}, [(1, 3), (2, 3)]),
+        ("rtx3090,16gb", {}, [(0, 19), (1, 13)]),  # of unknown speed
         ("p40", {"visible": ""}, [(None, 32)]),
     ],
 )
@@ -68,7 +74,7 @@ def test_the_document_has_the_promised_keys():
     document = plan("p100,p40,p100", visible="1,2", batch_gpu=16)
     assert (document["batch"], document["simulated"]) == (32, True)
     master = {"rank": 0, "index": 1, "position": 0, "uuid": stand_in_uuid(1), "name": "Tesla P40", "memory_mib": 24576}
-    assert document["ranks"][0] == master | {"batch": 19, "micro_batch": 16}
+    assert document["ranks"][0] == master | {"batch": 19, "micro_batch": 16, "estimated_waiting": 0}
     assert document["ranks"][1]["micro_batch"] == 13
     assert [(card["index"], card["reason"]) for card in document["skipped"]] == [(0, "hidden by CUDA_VISIBLE_DEVICES")]
 
@@ -80,6 +86,22 @@ def test_busy_cards_are_skipped_with_the_reason_unless_named(rig):
     assert shares(named) == [(1, 32)] and "Warning: card 1 (Card) is busy: 51% load." in named["notes"]
     with pytest.raises(NoCardError, match="only 1 free"):
         plan(path, gpus="2")
+
+
+def test_a_slow_card_is_dropped_past_a_quarter_and_a_better_split_is_named_past_a_tenth(rig):
+    kept, dropped = (plan(rig({}, {"speed": speed})) for speed in (0.41, 0.39))
+    assert shares(kept) == [(0, 16), (1, 16)]
+    assert "--balance speed would be 70% faster (estimated), with shares of 23, 9." in kept["notes"]
+    assert [rank["estimated_waiting"] for rank in kept["ranks"]] == [0.59, 0]
+    assert shares(dropped) == [(0, 32)] and "the run is 28% faster without" in dropped["skipped"][0]["reason"]
+    assert not any("would be" in note for note in plan(rig({}, {"speed": 0.9}))["notes"])
+
+
+def test_min_free_takes_the_place_of_the_rule_for_busy_cards(rig):
+    path = rig({"used_mib": 10000, "utilization": 99}, {"used_mib": 10300}, {"memory_mib": 4096})
+    assert shares(plan(path, min_free="6 GB")) == shares(plan(path, min_free="6144m")) == [(0, 32)]
+    with pytest.raises(NoCardError, match=r"5\.9 GiB free, and --min-free is 6"):
+        plan(path, min_free="6GiB", gpus="1,")
 
 
 def test_ties_go_to_whole_gib_free_and_a_count_to_the_least_load(rig):

@@ -5,7 +5,12 @@ import subprocess
 import sys
 
 import legacy
+from gpu_planner.flags import take_request
 from tests.support import ROOT
+from training import cli
+from training.nodes import Nodes
+from training.planning import Planner
+from training.preparation import prepare_job
 
 # A few seconds of training, with path length and style mixing.
 TINY = ("--cfg", "auto", "--cbase", "128", "--cmax", "8", "--subset", "48", "--workers", "1")
@@ -23,6 +28,13 @@ def train(outdir, *flags, env=None):
     result = python(ROOT / "train.py", "--outdir", outdir, *flags, env=env)
     assert result.returncode == 0, result.stdout + result.stderr
     return max(outdir.iterdir())
+
+
+def job_for(command, claim=None):
+    """What train.py would launch. Without a claim, as in a dry run."""
+    flags = cli._train.make_context("train.py", f"--subset 8 {command}".split()).params
+    request = take_request(flags)
+    return Planner(prepare_job(flags, request.stated_count), request, flags["rig"], False, Nodes(), claim).planned_job()
 
 
 def last_snapshot(folder):

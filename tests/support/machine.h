@@ -8,7 +8,7 @@
 #include <vector>
 
 struct Card {
-    char name[64], uuid[48], state[16];  // state: ok, lost, bare (no optional fields), mig, forbidden or starting
+    char name[64], uuid[48], state[16];  // state: ok, lost, bare (no optional fields), mig, forbidden, starting or leaving
     int memory_mib, used_mib, load, major, minor, fastest_first;
 };
 

@@ -63,6 +63,11 @@ def machine(cards, **settings):
     return {"LD_LIBRARY_PATH": libraries, "STANDIN_CARDS": "\n".join(lines), **settings}
 
 
+def fake_torch(cuda="12.6", architectures="sm_60 sm_86"):
+    """The environment variables under which torch claims to be such a build. See fake_card."""
+    return {"PYTHONPATH": str(HERE / "fake_card"), "FAKE_TORCH_CUDA": cuda, "FAKE_TORCH_ARCHITECTURES": architectures}
+
+
 def compile_for_host(source, architecture, flags=()):
     entries = re.findall(r"__launch_bounds__\(THREADS[^)]*\) (\w+)\(", source)
     text = "\n".join(['#include "host_cuda.h"', source, *(f"EXPORT({entry})" for entry in entries)])

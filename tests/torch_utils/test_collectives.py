@@ -9,8 +9,8 @@ from torch_utils.collectives import Team
 
 
 @pytest.mark.parametrize(("finishes", "message"), [(True, "came out wrong"), (False, "did not finish")])
-def test_links_that_lose_copies_or_hang_are_reported_with_the_cure(monkeypatch, finishes, message):
+def test_links_that_lose_copies_or_hang_are_reported(monkeypatch, finishes, message):
     monkeypatch.setattr(dist, "barrier", lambda group: None)
     monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: mock.Mock(is_completed=lambda: finishes))
-    with pytest.raises(ReportedError, match=f"{message}.*NCCL_P2P_DISABLE=1"):
+    with pytest.raises(ReportedError, match=message):
         Team(0, 2, host_group=object()).check_links(torch.device("cpu"), seconds=0.05)

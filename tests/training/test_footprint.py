@@ -9,8 +9,9 @@ from benchmarks.counts import GIB, count_phases, count_steps, yardstick
 from tests.support.ranks import small_recipe
 from torch_utils.counting import META, Counter
 from training.data.labels import LabelTable
-from training.footprint import count_first_step
+from training.footprint import counted_trainer
 from training.networks.numerics import Numerics
+from training.pacing import Pacing
 from training.state import new_networks
 
 NUMERICS = [Numerics(torch.float16, layout) for layout in (torch.contiguous_format, torch.channels_last)]
@@ -37,7 +38,10 @@ def test_a_batch_of_32_in_turns_of_one_fits_a_small_card():
 @pytest.mark.parametrize("numerics", NUMERICS)
 def test_labels_turns_and_every_augmentation_keep_to_the_device_and_read_nothing_back(numerics):
     labels = LabelTable(torch.arange(9).numpy(), 9)
-    assert count_first_step(small_recipe(5), (3, 16), labels, 2, numerics).launches > 100
+    with counted_trainer(small_recipe(5), (3, 16), labels, Pacing(2, 2), numerics) as (counter, trainer, reals):
+        for _ in range(4):
+            trainer.step(reals)
+        assert counter.take().launches > 100
 
 
 def test_a_frozen_discriminator_keeps_two_bits_for_each_activation():

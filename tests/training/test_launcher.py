@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,20 +9,16 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+import gpu_planner
 from tests.support import ROOT, standins
-from tests.support.commands import TINY, assert_refused, last_snapshot, python
+from tests.support.commands import TINY, assert_refused, last_snapshot, python, train
 from tests.support.standins import FakeCard, fake_uuid
 
 P100, P40 = FakeCard(fastest_first=1), FakeCard("Tesla P40", 24576, (6, 1), fastest_first=0)
 
 
 def on_fake_cards(tmp_path, cards, *flags, cuda="12.6", architectures="sm_60 sm_86", **settings):
-    env = {
-        "PYTHONPATH": str(standins.HERE / "fake_card"),
-        "FAKE_RECORDS": str(tmp_path),
-        "FAKE_TORCH_CUDA": cuda,
-        "FAKE_TORCH_ARCHITECTURES": architectures,
-    }
+    env = {**standins.fake_torch(cuda, architectures), "FAKE_RECORDS": str(tmp_path)}
     flags = ("--outdir", tmp_path / "runs", "--workers", "1", *flags)
     return python("train.py", *flags, env=env | standins.machine(cards, **settings))
 
@@ -43,6 +40,8 @@ def test_each_ranks_first_cuda_call_selects_its_own_card(tmp_path, flags, settin
     visible = ",".join(dict.fromkeys(map(fake_uuid, indices)))
     records = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))]
     assert records == [{"uuid": fake_uuid(index), "visible": visible, "earlier": []} for index in indices]
+    for path in tmp_path.glob("*.trial"):  # the others were cached
+        assert json.loads(path.read_text()) == {"uuid": path.stem, "visible": path.stem, "earlier": []}
 
 
 @pytest.mark.parametrize(
@@ -102,8 +101,7 @@ def test_only_rank_0_has_workers_and_the_death_of_one_is_named(tmp_path):
     with training(tmp_path) as (launcher, ranks):
         assert [len(rank.children()) for rank in ranks] == [1, 0, 0]
         (worker,) = ranks[0].children()
-        for process in (worker, psutil.Process(launcher.pid)):
-            assert not any("libtorch" in region.path for region in process.memory_maps())
+        assert not any("libtorch" in region.path for region in worker.memory_maps())
         worker.kill()
         assert_refused(
             finish(launcher), "Rank 0 on simulated card 1 (Tesla P40) failed: A loader worker died", status=1
@@ -130,5 +128,33 @@ def test_a_rank_that_is_told_to_stop_does_not_pass_for_a_finished_run(tmp_path):
 
 def test_nothing_outlives_a_killed_launcher(tmp_path):
     with training(tmp_path) as (launcher, _):
+        cards = gpu_planner.list_cards(rig="p100,p40,t4")
+        assert [[(holder.pid, holder.rank) for holder in card.holders] for card in cards] == [
+            [(launcher.pid, n)] for n in (1, 0, 2)
+        ]
         launcher.kill()
         assert finish(launcher).returncode == -signal.SIGKILL
+    assert not any(card.holders for card in gpu_planner.list_cards(rig="p100,p40,t4"))
+
+
+@pytest.mark.parametrize(
+    ("faults", "warnings"),
+    [
+        ("wrong none", ["NCCL failed its check, so trying NCCL without peer-to-peer copies.*came out wrong"]),
+        ("hangs crashes", ["had not started after", r"so trying Gloo.*card 1 \(Tesla P100.*signal 6"]),
+    ],
+)
+def test_bad_links_fall_back_and_say_so(tmp_path, faults, warnings):
+    env = {"PYTHONPATH": str(standins.HERE / "bad_links"), "BAD_LINKS": faults}
+    log = (
+        train(tmp_path, *TINY, "--batch", "4", "--kimg", "0.001", "--rig", "2xp100", env=env) / "log.txt"
+    ).read_text()
+    assert log.count("failed its check") == len(warnings) and all(re.search(warning, log) for warning in warnings)
+
+
+def test_balance_speed_times_the_stand_ins_and_the_log_has_each_ranks_figures(tmp_path):
+    folder = train(tmp_path, *TINY, "--batch", "32", "--kimg", "0.1", "--rig", "p40,p100", "--balance", "speed")
+    log = (folder / "log.txt").read_text()
+    assert "measured speed" in log
+    figures = json.loads((folder / "stats.jsonl").read_text().splitlines()[-1])
+    assert figures["Rank0/work_sec"]["mean"] > 0 and figures["Rank0/cpu_mem_gb"]["mean"] > 0.05

@@ -37,10 +37,9 @@ def test_mixed_precision_trains(tmp_path, nhwc):
 def test_nccl_starts_beside_the_host_group_even_on_one_card(tmp_path):
     script = """
 import sys, torch, torch.distributed as dist
-from pathlib import Path
 from torch_utils.collectives import Team
 torch.cuda.set_device(0)
-team = Team.join(0, 1, Path(sys.argv[1]), torch.device("cuda", 0))
+team = Team.join(0, 1, dist.FileStore(sys.argv[1], 1), torch.device("cuda", 0))
 team.check_links(torch.device("cuda", 0))
 values = torch.ones(3, device="cuda")
 team.sum_(values)

@@ -1,20 +1,16 @@
+import dataclasses
 from unittest import mock
 
 import pytest
 import torch
 
-from training import cli, device, tuning
+from tests.support.commands import job_for
+from training import device, trial, tuning
 from training.environment import rank_environment
 from training.job import Computing
 from training.networks.numerics import Numerics
-from training.preparation import prepare_job
 
 NCHW, NHWC, CPU, GIB = torch.contiguous_format, torch.channels_last, torch.device("cpu"), 2**30
-
-
-def job_for(command):
-    flags = cli._train.make_context("train.py", f"--subset 8 {command}".split()).params
-    return prepare_job(flags)
 
 
 @pytest.mark.parametrize(
@@ -45,15 +41,15 @@ def test_precision_and_layout_suit_the_card_unless_flags_say_otherwise(flags, ca
     ],
 )
 def test_pascal_takes_fp32_only_where_it_is_faster_and_fits(monkeypatch, flags, capability, gib, slowdown, half):
-    monkeypatch.setattr(tuning, "_time_convolutions", lambda *given: slowdown if given[-1].half else 1.0)
+    monkeypatch.setattr(trial, "_time_convolutions", lambda *given: slowdown if given[-1].half else 1.0)
     job = job_for(f"--resolution 1024 --batch 4 --rig p40 {flags}")
-    assert tuning.tune_numerics(job, 0, CPU, capability, gib * GIB).half == half
+    assert trial.prefers_fp32(job, CPU, capability, gib * GIB) == (half is None)
 
 
 def test_the_trial_times_the_16_bit_blocks_in_the_dtype_asked_for(monkeypatch):
-    spy = mock.Mock(wraps=tuning.conv2d)
-    monkeypatch.setattr(tuning, "conv2d", spy)
-    assert tuning._time_convolutions(job_for("--cmax 4"), 2, CPU, Numerics(torch.float16)) > 0
+    spy = mock.Mock(wraps=trial.conv2d)
+    monkeypatch.setattr(trial, "conv2d", spy)
+    assert trial._time_convolutions(job_for("--cmax 4 --batch 2"), CPU, Numerics(torch.float16)) > 0
     seen = {(tuple(call.args[0].shape), call.args[0].dtype) for call in spy.call_args_list}
     assert seen == {((2, 4, side, side), torch.float16) for side in (8, 16, 32)}
 
@@ -63,11 +59,12 @@ def test_torch_is_held_to_what_the_card_has_free(monkeypatch, rig, mib):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (10 * GIB, 16 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda card: 100 * 2**20)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", limit := mock.Mock())
-    assert device.limit_memory(job_for(rig), 0, torch.device("cuda", 3)) == mib * 2**20
+    assert device.limit_memory(job_for(f"--cmax 6 {rig}"), 0, torch.device("cuda", 3)) == mib * 2**20
     limit.assert_called_once_with(mib / 16384, torch.device("cuda", 3))
 
 
 def test_cudnn_workspaces_follow_each_card_unless_the_user_has_set_them():
-    plan, name = job_for("--rig p40,p100").plan, "CUDNN_CONV_WSCAP_DBG"
-    assert [rank_environment(plan.cards, plan, rank, {})[name] for rank in (0, 1)] == ["3072", "2048"]
-    assert rank_environment(plan.cards, plan, 0, {name: "7"})[name] == "7"
+    job, name = job_for("--cmax 6 --rig p40,p100"), "CUDNN_CONV_WSCAP_DBG"
+    job = dataclasses.replace(job, cards=tuple(job.plan.cards))
+    assert [rank_environment(job, rank, {})[name] for rank in (0, 1)] == ["3072", "2048"]
+    assert rank_environment(job, 0, {name: "7"})[name] == "7"

@@ -57,12 +57,13 @@ def disable_kernels(device: torch.device) -> None:
 @contextmanager
 def using(backend: Backend | None, device: torch.device) -> Iterator[None]:
     """Run the ops on `device` through `backend`, unchecked, in every thread."""
-    before = dict(_chosen)
+    before = {key: chosen for key, chosen in _chosen.items() if key[0] == device}
     _chosen.update(_for_every_dtype(device, backend))
     try:
         yield
     finally:
-        _chosen.clear()
+        for key in _for_every_dtype(device, None):
+            del _chosen[key]
         _chosen.update(before)
 
 

@@ -31,6 +31,9 @@ class Archive:
     def open(self, name: str) -> IO[bytes]:
         return (self.path / name).open("rb") if self._is_folder else self._opened().open(name)
 
+    def size(self, name: str) -> int:
+        return (self.path / name).stat().st_size if self._is_folder else self._opened().getinfo(name).file_size
+
     def _opened(self) -> zipfile.ZipFile:
         if self._zip is None or self._zip[0] != os.getpid():
             self._zip = os.getpid(), zipfile.ZipFile(self.path)

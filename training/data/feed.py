@@ -13,24 +13,27 @@ from training.data.loader import Loader
 from training.data.order import batch_indices
 from training.losses import Reals
 from training.recipe import Recipe
+from training.schedule import consecutive
 
 
 class Feed:
-    """Rank 0 has the loader. All ranks must take the same number of batches."""
+    """The first of `mates`, the ranks on this machine, has the loader. All ranks must take equally many batches."""
 
     def __init__(
         self,
         dataset: Dataset,
         recipe: Recipe,
         shares: Sequence[int],
+        mates: Sequence[int],
         loader: Loader | None,
         team: Team,
         device: torch.device,
     ) -> None:
-        self._shares, self._team, self._device = list(shares), team, device
+        self._shares, self._mates, self._team, self._device = [shares[rank] for rank in mates], mates, team, device
         self._shape = shares[team.rank], dataset.channels, dataset.resolution, dataset.resolution
         self._indices = functools.partial(batch_indices, recipe.seed, batch=recipe.batch, dataset_size=len(dataset))
-        self._batches = loader.read(map(self._indices, range(recipe.steps))) if loader else None
+        rows = [row for rank, span in enumerate(consecutive(shares)) if rank in mates for row in span]
+        self._batches = loader.read(self._indices(step)[rows] for step in range(recipe.steps)) if loader else None
         self._step, self._steps = 0, recipe.steps
         self._pixels, self._transfers = self._start()
 
@@ -51,6 +54,8 @@ class Feed:
         # Pinning uses the current device, which is this rank's own card.
         pixels = torch.empty(self._shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         if self._batches is None:
-            return pixels, [self._team.start_receiving(pixels, 0)]
+            return pixels, [self._team.start_receiving(pixels, self._mates[0])]
         own, *others = torch.from_numpy(next(self._batches)).split(self._shares)
-        return pixels.copy_(own), [self._team.start_sending(part, rank) for rank, part in enumerate(others, 1)]
+        return pixels.copy_(own), [
+            self._team.start_sending(part, rank) for rank, part in zip(self._mates[1:], others, strict=True)
+        ]

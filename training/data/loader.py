@@ -1,4 +1,4 @@
-"""The one pool of processes that decode images. Rank 0 forks it before importing torch: no worker can touch a card."""
+"""A machine's one pool of processes that decode images. Forked before torch is imported, none can use a card."""
 
 import collections
 import multiprocessing

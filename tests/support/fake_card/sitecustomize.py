@@ -1,6 +1,6 @@
 """Makes torch claim a CUDA build, in every process that has this folder on PYTHONPATH.
 
-A rank records which card the stand-in driver gives it for `set_device`, and then ends.
+A rank records which card the stand-in driver gives it for `set_device`, and then ends. So does a trial, which passes.
 """
 
 import ctypes
@@ -19,8 +19,13 @@ def _set_device(ordinal):
         "visible": os.environ["CUDA_VISIBLE_DEVICES"],
         "earlier": _calls,
     }
-    folder = Path(os.environ["FAKE_RECORDS"])
-    (folder / f"{sys.argv[-1]}.json").write_text(json.dumps(record))
+    from training.mailbox import Mailbox
+
+    mailbox, name = Mailbox(Path(sys.argv[-2])), f"{sys.argv[-1]}.json"
+    if trial := mailbox.job().trial:
+        mailbox.post_result(trial._replace(passed=1000, sample_seconds=1))
+        name = f"{record['uuid']}.trial"
+    Path(os.environ["FAKE_RECORDS"], name).write_text(json.dumps(record))
     os._exit(0)
 
 

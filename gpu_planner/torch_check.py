@@ -11,10 +11,9 @@ from collections.abc import Sequence
 
 from dnnlib.errors import InputError, ReportedError
 from dnnlib.text import first_few
-from gpu_planner.cards import Card
+from gpu_planner.cards import Card, visible_devices
 from gpu_planner.cuda_view import ask_cuda
 from gpu_planner.torch_builds import has_code_for, suitable_build
-from training.environment import visible_devices
 
 # In a child, so that the launcher stays out of CUDA. None of this makes a context.
 _QUESTION = """
@@ -23,9 +22,10 @@ print(json.dumps([torch.__version__, torch.version.cuda, torch.cuda.is_available
 """
 
 
-def check_torch(cards: Sequence[Card]) -> None:
+def check_torch(cards: Sequence[Card]) -> str | None:
+    """Returns torch's version."""
     if not cards:
-        return
+        return None
     visible = visible_devices(cards)
     cuda = ask_cuda(os.environ, visible)
     if cuda.error:
@@ -41,7 +41,7 @@ def check_torch(cards: Sequence[Card]) -> None:
     capabilities = {card: cuda.cards[card.uuid] for card in cards if card.uuid in cuda.cards}
     lacking = [card for card, capability in capabilities.items() if not has_code_for(architectures, capability)]
     if starts and not lacking:
-        return
+        return version
     if not cuda_version:
         problem = "was built without CUDA"
     elif not starts:

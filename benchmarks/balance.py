@@ -1,0 +1,48 @@
+"""`--balance speed` on a simulated pair of cards with speeds 1 and 0.33, and how long planning takes."""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from benchmarks.workloads import sec_per_kimg, workload_flags
+from dnnlib.tables import text_table
+
+
+def _write_rig(path: Path, speeds: list[float]) -> str:
+    path.write_text(json.dumps({"cards": [{"name": "Card", "memory_mib": 16384, "speed": speed} for speed in speeds]}))
+    return str(path)
+
+
+def _answer_seconds(*arguments: str) -> str:
+    def once() -> float:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "gpu_planner", *arguments], check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - start
+
+    return f"{sorted(once() for _ in range(5))[2]:.2f}"
+
+
+@click.command(help=__doc__)
+def balance() -> None:
+    with tempfile.TemporaryDirectory(prefix="sg2-balance-") as folder:
+        flags = [*workload_flags(32), "--rig", _write_rig(Path(folder, "pair.json"), [1, 0.33])]
+        ways = "--gpus all --balance even", "--gpus 0,", "--balance speed"
+        times = {way: sec_per_kimg([*flags, *way.split()]) for way in ways}
+        rows = [{"Flags": way, "s/kimg": f"{s:.1f}", "Speed": f"{times[ways[0]] / s:.2f}"} for way, s in times.items()]
+        click.echo(text_table("32 px on the simulated pair", rows, words={"Flags"}))
+
+        many = _write_rig(Path(folder, "many.json"), [random.Random(seed).uniform(0.2, 4) for seed in range(1024)])
+        commands = {
+            "list, 8 cards": ("list", "--rig", "p40,7xp100"),
+            "plan, 8 cards": ("plan", "--rig", "p40,7xp100"),
+            "plan, 1,024 cards": ("plan", "--rig", many, "--batch", "8192"),
+            "plan --balance speed, 1,024 cards": ("plan", "--rig", many, "--batch", "8192", "--balance", "speed"),
+        }
+        rows = [{"Command": name, "Seconds": _answer_seconds(*words)} for name, words in commands.items()]
+        click.echo(text_table("\nThe whole process, median of five", rows, words={"Command"}))

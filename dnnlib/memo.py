@@ -1,0 +1,30 @@
+"""Results that are slow to find and safe to lose, kept in the cache as JSON."""
+
+import hashlib
+import json
+from contextlib import suppress
+from typing import Any
+
+from dnnlib.files import atomic_write, cache_folder
+
+
+class Memo:
+    """`subject` is all that the results depend on besides their keys, as its `repr` shows it."""
+
+    def __init__(self, folder: str, subject: object) -> None:
+        self._path = cache_folder(folder) / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:20]}.json"
+        self._values = self._load()
+
+    def get(self, key: object) -> Any:
+        return self._values.get(repr(key))
+
+    def put(self, key: object, value: Any) -> None:
+        self._values = self._load() | self._values | {repr(key): value}
+        with suppress(OSError), atomic_write(self._path) as file:
+            file.write(json.dumps(self._values).encode())
+
+    def _load(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}

@@ -1,0 +1,73 @@
+"""The planner for any program. See docs/shared-machines.md."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from dnnlib.errors import InputError
+from gpu_planner.balance import Balancer
+from gpu_planner.booking import book
+from gpu_planner.cards import Card, visible_devices
+from gpu_planner.claims import INHERITED_VARIABLE, Claim, with_holders
+from gpu_planner.discovery import discover
+from gpu_planner.request import BALANCES, MAX_BATCH, Request, parse_gpus, parse_master, parse_size
+from gpu_planner.workload import Workload
+
+
+@dataclass(frozen=True)
+class Booking:
+    cards: tuple[Card, ...]  # the master first; none on a machine without cards
+    environment: dict[str, str]  # for the processes that use them, before they start CUDA
+    notes: tuple[str, ...]
+
+    def shares(self, batch: int, balance: str = "vram") -> list[int]:
+        """Each card's part of `batch`, which may be 0. `balance` is 'vram', 'even', or 'speed' by the catalogue."""
+        if balance not in BALANCES or not 1 <= batch <= MAX_BATCH:
+            raise InputError(
+                f"Expected a batch from 1 to {MAX_BATCH:,} and one of {BALANCES}, not {batch}, {balance!r}."
+            )
+        if not self.cards:
+            return [batch]
+        balancer = Balancer(self.cards, batch, None, Workload())
+        shares = balancer.by_speed() if balance == "speed" else balancer.in_proportion(balance == "vram")
+        return [shares.get(card, 0) for card in self.cards]
+
+
+def list_cards(*, rig: str | None = None) -> list[Card]:
+    """The visible cards, with their load and their holders."""
+    return with_holders(discover(rig)).visible
+
+
+@contextmanager
+def claim_cards(
+    gpus: int | str | Sequence[int | str] = "auto",
+    *,
+    master: int | str = "auto",
+    min_free: str | None = None,
+    wait: bool | float = False,
+    share: bool = False,
+    rig: str | None = None,
+) -> Iterator[Booking]:
+    """Choose cards as the flags of those names do, and hold them until the block or the process ends.
+
+    Raises NoCardError if there are too few, and ValueError for a wrong argument.
+    """
+    request = Request(
+        gpus=parse_gpus(str(gpus) if isinstance(gpus, int | str) else "".join(f"{name}," for name in gpus)),
+        master=parse_master(str(master)),
+        min_free_mib=None if min_free is None else parse_size(str(min_free)),
+        wait=float("inf") if wait is True else float(wait),
+        share_gpus=share,
+    )
+    with booked(request, rig) as booking:
+        yield booking
+
+
+@contextmanager
+def booked(request: Request, rig: str | None, command: Sequence[str] = ()) -> Iterator[Booking]:
+    with Claim(command) as claim:
+        chosen = book(lambda: discover(rig, window=request.load_window), request, Workload(), claim)
+        environment = {"CUDA_VISIBLE_DEVICES": visible_devices(chosen.cards)}
+        yield Booking(
+            chosen.cards, environment | ({INHERITED_VARIABLE: claim.name} if claim.name else {}), chosen.notes
+        )

@@ -1,0 +1,68 @@
+"""The policies of `--balance`: from the chosen cards, the master first, to each one's share."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from gpu_planner.cards import Card
+from gpu_planner.selection import best_first
+from gpu_planner.shares import apportion_at_least_one
+from gpu_planner.speed import Timer, fastest_shares
+from gpu_planner.workload import Workload, largest_micro_batch
+
+Shares = dict[Card, int]  # of the cards that get any, in rank order
+
+_DROP_GAIN = 1.25  # a card is left out if the run is so much faster without it
+_ALIKE = 1.1  # cards within this factor in speed are dropped or kept together
+
+
+class Balancer:
+    def __init__(self, cards: Sequence[Card], batch: int, limit: int | None, workload: Workload) -> None:
+        self.cards, self._batch, self._limit, self._workload = list(cards), batch, limit, workload
+        self._timers: dict[Card, Timer] = {}
+
+    def in_proportion(self, by_memory: bool, cards: Sequence[Card] = ()) -> Shares:
+        """With fewer samples than cards, the smallest sit out."""
+        master, *others = cards or self.cards
+        idle = set(best_first(others)[self._batch - 1 :])
+        working = [master, *(card for card in others if card not in idle)]
+        weights = [card.memory_mib if by_memory else 1 for card in working]
+        return dict(zip(working, apportion_at_least_one(self._batch, weights), strict=True))
+
+    def without_laggards(self, by_memory: bool) -> Shares:
+        """In proportion, among the cards that are left when those that hold the others up are dropped."""
+        best = self.in_proportion(by_memory)
+        for cards in self._without_the_slowest():
+            shares = self.in_proportion(by_memory, cards)
+            if self.slowest(best) > _DROP_GAIN * self.slowest(shares):
+                best = shares
+        return best
+
+    def by_speed(self) -> Shares:
+        shares = fastest_shares(
+            [self._timer(card) for card in self.cards], self._batch, self._workload.exchange_seconds
+        )
+        return {card: share for card, share in zip(self.cards, shares, strict=True) if share}
+
+    def seconds(self, card: Card, share: int) -> float:
+        return self._timer(card)(share)
+
+    def slowest(self, shares: Shares) -> float:
+        return max(self.seconds(card, share) for card, share in shares.items())
+
+    def step_seconds(self, shares: Shares) -> float:
+        return self.slowest(shares) + self._workload.exchange_seconds(len(shares))
+
+    def _without_the_slowest(self) -> Iterator[list[Card]]:
+        """Ever fewer cards, by their time for the same share. The master stays, and so do the fastest."""
+        share = -(-self._batch // len(self.cards))
+        pace = {card: self.seconds(card, share) for card in self.cards}
+        bar, fastest = max(pace.values()), min(pace.values())
+        while bar > _ALIKE * fastest:
+            bar = max(seconds for seconds in pace.values() if _ALIKE * seconds < bar)
+            yield [self.cards[0], *(card for card in self.cards[1:] if pace[card] <= bar)]
+
+    def _timer(self, card: Card) -> Timer:
+        if card not in self._timers:
+            size = largest_micro_batch(self._workload, card, self._batch, self._limit, card == self.cards[0])
+            self._timers[card] = functools.partial(self._workload.seconds, card, micro_batch=max(size, 1))
+        return self._timers[card]

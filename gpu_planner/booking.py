@@ -1,0 +1,45 @@
+"""Looks at the cards, chooses and claims some, and waits for them if asked to."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from dnnlib.errors import NoCardError
+from dnnlib.text import duration, printable
+from gpu_planner.cards import Inventory
+from gpu_planner.claims import Claim, with_holders
+from gpu_planner.request import Request
+from gpu_planner.selection import Shortlist, shortlist
+from gpu_planner.workload import Workload
+
+_POLL_SECONDS = 1.0
+_REMINDER_SECONDS = 60  # at most one line in so long, and only when the reason has changed
+
+
+def book(look: Callable[[], Inventory], request: Request, workload: Workload, claim: Claim | None) -> Shortlist:
+    """`look` reads the cards afresh. Without `claim` nothing is claimed."""
+    started, said, said_at = time.monotonic(), "", -float("inf")
+    while True:
+        inventory = with_holders(look(), claim)
+        try:
+            return _choose_and_claim(inventory, request, workload, claim)
+        except NoCardError as error:
+            waited = time.monotonic() - started
+            if not request.wait or not error.passing:
+                raise
+            if waited >= request.wait:
+                raise NoCardError(f"After waiting {duration(waited)}: {error}") from None
+            if claim:
+                claim.release()  # two runs that each held some cards could wait for ever
+            if str(error) != said and waited - said_at >= _REMINDER_SECONDS:
+                said, said_at = str(error), waited
+                print(f"Waiting for cards. {printable(said)}", file=sys.stderr, flush=True)
+            time.sleep(min(_POLL_SECONDS, request.wait - waited))
+
+
+def _choose_and_claim(inventory: Inventory, request: Request, workload: Workload, claim: Claim | None) -> Shortlist:
+    while True:
+        chosen = shortlist(inventory, request, workload)
+        if claim is None or not chosen.cards or claim.take(inventory, chosen.cards, request.share_gpus):
+            return chosen
+        inventory = with_holders(inventory, claim)

@@ -1,0 +1,44 @@
+"""Runs someone's command while this process holds its cards."""
+
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from dnnlib.errors import ReportedError
+
+_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_SENT_BY_KERNEL = 0x80  # si_code
+_PR_SET_PDEATHSIG = 1
+
+
+class CommandError(ReportedError):
+    """With a shell's statuses: 127 if the command is missing, else 126."""
+
+
+def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Returns the command's status as a shell would. It dies with this process, since the claim does."""
+    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, the status would be lost
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+
+    def prepare() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    try:
+        # Descriptors that this process was given stay open; its own, such as the claim, close by themselves.
+        child = subprocess.Popen(command, env={**os.environ, **environment}, preexec_fn=prepare, close_fds=False)
+    except OSError as error:
+        failure = CommandError(f"Cannot run {command[0]}: {error.strerror}.")
+        failure.exit_status = 127 if isinstance(error, FileNotFoundError) else 126
+        raise failure from None
+    while (status := child.poll()) is None:
+        received = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
+        typed = received.si_code == _SENT_BY_KERNEL and received.si_signo != signal.SIGHUP  # the child got that too
+        if received.si_signo != signal.SIGCHLD and not typed:
+            child.send_signal(received.si_signo)
+    return status if status >= 0 else 128 - status

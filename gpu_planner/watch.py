@@ -1,0 +1,27 @@
+"""A live table of the cards."""
+
+import sys
+import time
+
+from rich.live import Live
+from rich.text import Text
+
+from gpu_planner.claims import with_holders
+from gpu_planner.discovery import discover, refresh
+from gpu_planner.tables import watch_table
+
+
+def watch(rig: str | None, interval: float, count: int | None) -> None:
+    """Redraws on a terminal, and prints one table after another elsewhere."""
+    inventory, shown = discover(rig, window=0), 0
+    with Live(auto_refresh=False) as live:
+        while True:
+            table = watch_table(with_holders(inventory))
+            if sys.stdout.isatty():
+                live.update(Text(table, no_wrap=True, overflow="ellipsis"), refresh=True)
+            else:
+                print(table, end="\n\n", flush=True)
+            if (shown := shown + 1) == count:
+                return
+            time.sleep(interval)
+            inventory = discover(rig) if rig else refresh(inventory)

@@ -1,0 +1,58 @@
+"""`doctor` and `watch`, against the stand-in libraries."""
+
+from dataclasses import replace
+
+from gpu_planner import doctor
+from gpu_planner.discovery import discover
+from gpu_planner.host import Host
+from tests.support.commands import python
+from tests.support.standins import FakeCard, fake_torch, machine
+
+P100, P40 = FakeCard(fastest_first=1), FakeCard("Tesla P40", 24576, (6, 1), fastest_first=0)
+
+
+def findings(cards, **settings):
+    result = python("-m", "gpu_planner", "doctor", env=fake_torch() | machine(cards, **settings))
+    assert result.returncode == ("PROBLEM" in result.stdout), result.stderr
+    return result.stdout
+
+
+def test_a_sound_machine_passes():
+    text = findings([P40], STANDIN_PROCESSES="0 100 9000")
+    assert "PROBLEM" not in text and "Driver: 580.65.06, 1 card." in text and "has code for every card" in text
+
+
+def test_each_finding_comes_with_its_cure():
+    text = findings(
+        [P100, P40, replace(P100, state="mig")],
+        FAKE_TORCH_ARCHITECTURES="sm_75",
+        STANDIN_PROCESSES="0 999999 10500  0 999998 570  1 999998 10500",
+    )
+    for words in (
+        "card 2 (Tesla P100) is split by MIG",
+        "nvidia-smi -i 2 -mig 0",
+        "pip install torch==2.14.1+cu126",
+        "card 0 (Tesla P100) is CUDA's 1",
+        "CUDA_DEVICE_ORDER=PCI_BUS_ID",
+        "card 0 holds 1 stray context: pid 999998 (570 MiB; it works on card 1)",
+        "torch.cuda.set_device",
+    ):
+        assert words in text
+
+
+def test_a_missing_or_mismatched_driver_is_a_finding():
+    assert "no NVIDIA driver" in findings([], STANDIN_NVML_STATUS="12")
+    assert "Reboot" in findings([P100], STANDIN_NVML_STATUS="18")
+
+
+def test_dockers_default_shared_memory_is_too_small_for_eight_cards(monkeypatch):
+    monkeypatch.setattr(doctor, "read_host", lambda: Host(8, 8192, 64))
+    cures = [next(doctor._shared_memory(discover(rig, {}))).cure for rig in ("p100", "8xp100")]
+    assert cures[0] is None and "--shm-size=1g" in cures[1]
+
+
+def test_watch_shows_both_numberings_memory_load_and_temperature():
+    cards = machine([replace(P100, used_mib=4096, load=37), P40])
+    lines = python("-m", "gpu_planner", "watch", "--count", "2", "--interval", "0", env=cards).stdout.splitlines()
+    rows = [" ".join(line.split()) for line in lines if "P100" in line]
+    assert rows == ["0 1 Tesla P100 [####............] 4.0 of 16 GiB 37% 61 C - -"] * 2

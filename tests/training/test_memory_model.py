@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from benchmarks.memory import Case, measured_peak, predicted_peak
+from tests.support.commands import job_for
+from training.memory_model import MemoryModel
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(16, 1024, 64, 4, 4),
+        Case(32, 1024, 48, 12, 12),
+        Case(32, 1024, 48, 14, 7),
+        Case(64, 1024, 32, 6, 1),
+        Case(64, 1024, 32, 6, 3, kernels="off", augpipe="color"),
+        Case(128, 1024, 32, 4, 2),
+    ],
+    ids=str,
+)
+def test_the_model_is_never_under_and_at_most_15_percent_over_a_real_step(case):
+    assert 1 <= predicted_peak(case) / measured_peak(case) <= 1.15
+
+
+def test_without_kernels_it_allows_for_the_widest_warp_which_few_steps_draw():
+    case = Case(64, 1024, 32, 6, 3, kernels="off")
+    assert predicted_peak(case) >= measured_peak(case)
+
+
+def test_a_second_plan_takes_its_counts_from_the_cache(monkeypatch):
+    job = job_for("--cmax 6")
+    first = MemoryModel(job.recipe, job.dataset, job.computing, (6, 0)).phase_bytes(5, 3, True)
+    monkeypatch.setattr(torch, "empty", None)
+    assert MemoryModel(job.recipe, job.dataset, job.computing, (6, 0)).phase_bytes(5, 3, True) == first

@@ -1,0 +1,68 @@
+"""Two torchrun nodes, on this machine."""
+
+import json
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from tests.support import ROOT
+from tests.support.commands import TINY, last_snapshot, train
+
+FLAGS = (*TINY, *"--batch 14 --kimg 0.07 --precision fp64 --aug fixed --p 0.6 --cond 1".split())
+
+
+def on_two_nodes(tmp_path, *nodes):
+    """Each node is (processes, flags). Returns each one's status and output."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with ExitStack() as stack:
+        processes = []
+        for number, (count, flags) in enumerate(nodes):
+            torchrun = (
+                f"--nnodes 2 --node-rank {number} --nproc-per-node {count} --master-addr 127.0.0.1 --master-port {port}"
+            )
+            command = [
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                *torchrun.split(),
+                "train.py",
+                *FLAGS,
+                *flags.split(),
+            ]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            processes.append(
+                stack.enter_context(subprocess.Popen([*command, "--outdir", tmp_path / str(number)], cwd=ROOT, **pipes))
+            )
+            stack.callback(processes[-1].terminate)
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    return [(process.returncode, output) for process, output in zip(processes, outputs, strict=True)]
+
+
+def test_nodes_with_different_rigs_give_the_weights_of_one_process(tmp_path):
+    results = on_two_nodes(tmp_path, (1, "--rig p100-12"), (2, "--rig p100,p40,p100-12"))
+    assert [status for status, _ in results] == [0, 0], results
+    (folder,) = (tmp_path / "1").iterdir()
+    ranks = json.loads((folder / "plan.json").read_text())["ranks"]
+    assert [(rank["node"], rank["index"], rank["batch"]) for rank in ranks] == [(1, 1, 7), (0, 0, 3), (1, 0, 4)]
+    assert not (tmp_path / "0").exists() and "drifted" not in results[1][1]
+    found, alone = last_snapshot(folder), last_snapshot(train(tmp_path / "alone", *FLAGS))
+    for name in ("G", "D", "G_ema"):
+        torch.testing.assert_close(found[name].state_dict(), alone[name].state_dict(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--gamma 7 --subset 47", ["Nodes 0 and 1 differ in the number of images (48 and 47)", "the recipe's gamma"]),
+        ("--data /no/such/folder", ["there is no such file or folder"]),
+    ],
+)
+def test_a_node_that_differs_or_fails_stops_both_with_the_cause(tmp_path, flags, words):
+    for status, output in on_two_nodes(tmp_path, (1, ""), (1, flags)):
+        assert status != 0 and all(word in output for word in words), output
+    assert not list(tmp_path.iterdir())

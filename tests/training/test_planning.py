@@ -1,0 +1,177 @@
+"""From flags to a plan that fits: what-ifs, trials, and the host's resources."""
+
+import dataclasses
+import json
+import time
+from unittest import mock
+
+import pytest
+import torch
+
+from dnnlib.errors import InputError, NoCardError
+from gpu_planner.claims import Claim, claims_folder
+from gpu_planner.host import Host
+from tests.support.commands import TINY, job_for, python
+from training import planning, trial
+from training.resources import fit_to_host
+from training.slowdown import SlowdownWatch
+from training.workclock import WorkClock
+from training.workload import Trial
+
+BIG, CPU = "--resolution 1024 --batch 32", torch.device("cpu")
+
+
+def rig_file(tmp_path, *cards):
+    (tmp_path / "rig.json").write_text(
+        json.dumps({"cards": [{"name": "Card", "memory_mib": 16384} | c for c in cards]})
+    )
+    return tmp_path / "rig.json"
+
+
+def sizes(job):
+    return [(rank.card.index, rank.share, rank.micro_batch) for rank in job.plan.ranks]
+
+
+@pytest.mark.parametrize(
+    ("rig", "shares", "micro_batches"),
+    [
+        ("8xp100", [4] * 8, [4] * 8),
+        ("p40,7xp100", [5, 4, 4, 4, 4, 4, 4, 3], [5, 4, 4, 4, 4, 4, 4, 3]),
+        ("7xp100-12,p100", [5, 4, 4, 4, 4, 4, 4, 3], [5, 4, 4, 4, 4, 4, 4, 3]),
+        ("4gb", [32], [2]),
+    ],
+)
+def test_batch_32_at_1024_px_fits(rig, shares, micro_batches):
+    ranks = job_for(f"{BIG} --rig {rig}").plan.ranks
+    assert ([rank.share for rank in ranks], [rank.micro_batch for rank in ranks]) == (shares, micro_batches)
+    assert all(2500 < rank.predicted_mib <= rank.card.free_mib - 256 for rank in ranks)
+
+
+def test_a_dry_run_shows_bars_and_labels_its_estimates_and_claims_nothing():
+    result = python("train.py", "--dry-run", "--rig", "7xp100-12,p100", *BIG.split())
+    assert result.stdout.count("[#") == 8 and "Predicted memory and waiting are estimates." in result.stdout
+    assert not claims_folder().exists()
+
+
+def test_the_micro_batch_follows_free_memory_and_not_total(tmp_path):
+    (_, _, empty), (_, _, half_full) = sizes(job_for(f"{BIG} --rig {rig_file(tmp_path, {}, {'used_mib': 8000})}"))
+    assert empty == 16 and 4 <= half_full < 12
+
+
+def test_a_card_that_cannot_hold_one_sample_is_left_out_and_the_next_is_tried(tmp_path):
+    rig = rig_file(tmp_path, {"memory_mib": 24576, "used_mib": 22500}, {}, {"memory_mib": 12288})
+    job = job_for(f"{BIG} --rig {rig} --gpus 2 --min-free 1GiB")
+    assert [index for index, _, _ in sizes(job)] == [1, 2]
+    assert job.plan.skipped[0][1].startswith("too small: one sample at a time needs 3.")
+    with pytest.raises(NoCardError, match=r"card 0 .* too small"):  # it would do if it were empty
+        job_for(f"{BIG} --rig {rig} --master-gpu 0")
+
+
+def test_when_no_card_will_do_it_says_how_much_is_needed_and_what_lowers_it():
+    with pytest.raises(InputError, match=r"needs 3\.\d+ GiB, and 2.00 GiB is free.*--resolution, --cbase or --cmax"):
+        job_for(f"{BIG} --rig 2x2gb --wait")
+
+
+class Trials:
+    """Stands in for the trial processes: each card's largest micro-batch, and its seconds for a sample."""
+
+    def __init__(self, monkeypatch, rig, *cards):
+        self.cards, self.tried = cards, []
+        real = dataclasses.replace(planning.discover(rig, {}), simulated=False)
+        monkeypatch.setattr(planning, "discover", lambda *_: real)
+        monkeypatch.setattr(planning, "check_torch", lambda cards: None)
+        monkeypatch.setattr(planning, "run_trials", lambda jobs: [self.outcome(job) for job in jobs])
+
+    def outcome(self, job):
+        (rank,) = job.plan.ranks
+        largest, seconds = self.cards[rank.card.index]
+        self.tried.append((rank.card.index, rank.micro_batch))
+        if rank.micro_batch > largest:
+            return job.trial._replace(refused=rank.micro_batch)
+        return job.trial._replace(passed=rank.micro_batch, sample_seconds=seconds)
+
+
+def planned(command):
+    with Claim() as claim:
+        return job_for(command, claim)
+
+
+def test_a_trial_that_runs_out_lowers_the_micro_batch_and_is_cached(monkeypatch):
+    trials = Trials(monkeypatch, "2xp100", (99, 1.0), (10, 1.0))
+    assert sizes(planned("--cmax 3")) == [(0, 16, 16), (1, 16, 9)]
+    assert trials.tried == [(0, 16), (1, 16), (1, 12), (1, 9)]
+    assert sizes(planned("--cmax 3 --seed 5 --kimg 1")) == sizes(job_for("--cmax 3")) == [(0, 16, 16), (1, 16, 9)]
+    assert len(trials.tried) == 4
+
+
+def test_a_card_that_fails_with_one_sample_gives_way_to_the_next(monkeypatch):
+    Trials(monkeypatch, "p40,2xp100", (0, 1.0), (99, 1.0), (99, 1.0))
+    job = planned("--cmax 4 --gpus 2")
+    assert sizes(job) == [(1, 16, 16), (2, 16, 16)] and "in a trial, one sample ran out" in job.plan.skipped[0][1]
+
+
+def test_measured_speeds_overrule_the_catalogue(monkeypatch):
+    Trials(monkeypatch, "rtx2000e,2xrtx3090", (99, 1.0), (99, 1.0), (99, 7.0))
+    job = planned("--cmax 5")
+    assert sizes(job) == [(1, 19, 19), (0, 13, 13)] and "(measured)" in job.plan.skipped[0][1]
+    assert sizes(planned("--cmax 5 --balance speed")) == [(1, 15, 15), (0, 15, 15), (2, 2, 2)]
+
+
+def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeypatch):
+    job = job_for(f"{' '.join(TINY)} --batch 8 --rig 2xp100 --batch-gpu 2")
+    job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, ranks=job.plan.ranks[:1]))
+    monkeypatch.setattr(trial, "_TIMING_SECONDS", 0)
+    found = trial.try_card(job, Trial(100))
+    assert found[:5] == (100, 2, None, "auto", True) and found.sample_seconds > 0 and found.turn_seconds >= 0
+    monkeypatch.setattr("training.cut.CutDiscriminator.backward_r1", mock.Mock(side_effect=torch.OutOfMemoryError))
+    assert trial.try_card(job, Trial(100))[1:3] == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [(lambda n: 3 + 2 * n, (3, 2)), (lambda n: n * n, (0, 8)), (lambda n: 9 - n / 8, (7.92, 0.01))],
+)
+def test_times_become_a_cost_for_a_turn_and_one_for_a_sample(seconds, expected):
+    assert trial._with_times(Trial(0), 8, seconds)[-2:] == pytest.approx(expected)
+
+
+def test_a_stand_in_sleeps_in_proportion_to_its_work_and_not_to_its_waits(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(time, "sleep", passing := lambda seconds: now.__setitem__(0, now[0] + seconds))
+    clock = WorkClock(CPU, pace=0.25)
+    for _ in range(600):
+        passing(2)
+        clock.hold_back()
+        with clock.waiting():
+            passing(5)
+    assert clock.take() == (600 * 8, 600 * 5)
+
+
+def test_stand_ins_are_paced_against_the_rigs_fastest(tmp_path):
+    rig = rig_file(tmp_path, {"speed": 2}, {"speed": 0.5})
+    assert [job_for(f"--cmax 6 --rig {rig} --gpus {gpus}").paces for gpus in ("all", "1,")] == [(1, 0.25), (0.25,)]
+
+
+def test_a_card_that_slows_down_is_named_once_and_a_busy_host_names_none():
+    watch = SlowdownWatch()
+    ticks = [(10, 20, 10), (11, 21, 10), (10, 30, 10), (10, 31, 10), (20, 40, 20), (10, 20, 10), (14, 20, 10)]
+    assert [watch.slowed(work, 16) for work in ticks] == [{}, {}, {1: 1.5}, {}, {}, {}, {0: pytest.approx(1.4)}]
+
+
+@pytest.mark.parametrize(
+    ("host", "flags", "workers", "threads", "warning"),
+    [
+        (Host(64, 200_000, 1024), "", 8, 2, ""),
+        (Host(10, 200_000, 1024), "", 2, 1, ""),
+        (Host(64, 12_700, 1024), "", 3, 2, ""),
+        (Host(4, 200_000, 1024), "--workers 16", 16, 1, "--workers 16"),
+        (Host(64, 200_000, 64), "", 8, 2, "--shm-size=1g"),
+    ],
+)
+def test_workers_and_threads_suit_what_the_job_has(host, flags, workers, threads, warning):
+    job = job_for(f"{BIG} --rig 8xp100 {flags}")
+    computing = dataclasses.replace(job.computing, workers=16 if flags else None)
+    job = fit_to_host(dataclasses.replace(job, cards=tuple(job.plan.cards), computing=computing, notes=()), 0, host)
+    assert (job.computing.workers, job.threads, job.small_shm) == (workers, threads, "shm" in warning)
+    assert len(job.notes) == bool(warning) and warning in "".join(job.notes)

@@ -1,0 +1,126 @@
+"""Tries a micro-batch on a card before training, in a process of its own: does every phase fit, and how long is it?"""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from torch_utils.collectives import Team
+from torch_utils.ops.conv import conv2d
+from torch_utils.ops.dispatch import backend_for
+from training.device import agree_on_kernels, limit_memory, open_device
+from training.job import Job
+from training.losses import Reals
+from training.memory_model import MemoryModel
+from training.networks.numerics import Numerics
+from training.networks.sizes import block_widths, may_use_fp16
+from training.pacing import choose_pacing
+from training.state import State, new_networks
+from training.step import Trainer
+from training.timing import Stopwatch
+from training.tuning import TENSOR_CORES, usual_numerics, weight_dtype
+from training.workload import NCCL_MIB, Trial
+
+_WORTHWHILE = 1.25  # how much slower 16-bit convolutions must be, to give up their saving of memory
+_FITS = 0.6  # of the budget; the rest is for cuDNN's workspaces and the allocator's gaps
+_TIMING_SECONDS = 1.0  # for each size, after two rounds
+_TURN_SHARE = 0.2  # of a lone sample's time, where only that can be timed
+
+
+def try_card(job: Job, earlier: Trial) -> Trial:
+    """The job's plan has one rank. Returns `earlier` with what was learned."""
+    (rank,), device, trial = job.plan.ranks, open_device(job, 0), earlier
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    dtype, numerics = weight_dtype(job.computing), usual_numerics(job.computing, capability)
+    try:
+        budget = limit_memory(job, 0, device, NCCL_MIB * 2**20) if capability else 0
+        agree_on_kernels(job, device, [dtype, *([numerics.half] if numerics.half else [])], Team())
+        trial = trial._replace(kernels=backend_for(device, dtype) is not None)
+        if (
+            capability
+            and trial.kernels
+            and not (trial.passed or trial.refused)
+            and prefers_fp32(job, device, capability, budget)
+        ):
+            trial, numerics = trial._replace(precision="fp32"), dataclasses.replace(numerics, half=None)
+
+        dataset, size = job.dataset, rank.micro_batch
+        state = State(
+            new_networks(job.recipe, dataset.resolution, dataset.channels, dataset.labels.width),
+            job.recipe,
+            device,
+            dtype,
+        )
+        stepper = functools.partial(_stepper, job, state, numerics)
+        # Enough turns to add up gradients, and to fill a stddev group.
+        stepper(min(rank.share, max(2 * size, job.recipe.group)), size)()
+        if not trial.sample_seconds and rank.share < job.recipe.batch:
+            trial = _with_times(trial, size, lambda samples: _least_time(stepper(samples, samples)))
+    except torch.OutOfMemoryError:
+        return trial._replace(refused=rank.micro_batch)
+    return trial._replace(passed=rank.micro_batch)
+
+
+def prefers_fp32(job: Job, device: torch.device, capability: tuple[int, int], budget: int) -> bool:
+    """Without tensor cores 16 bits save memory, but may cost time. So `auto` times both, if both fit `budget` bytes."""
+    if job.computing.precision != "auto" or capability >= TENSOR_CORES or not job.recipe.num_fp16_res:
+        return False
+    rank, full = job.plan.ranks[0], dataclasses.replace(job.computing, precision="fp32")
+    model = MemoryModel(job.recipe, job.dataset, full, capability)
+    if model.tensor_bytes(rank.share, rank.micro_batch, master=True) > _FITS * budget:
+        return False
+    half, whole = (_time_convolutions(job, device, usual_numerics(how, capability)) for how in (job.computing, full))
+    return half > _WORTHWHILE * whole
+
+
+def _stepper(job: Job, state: State, numerics: Numerics, batch: int, micro_batch: int) -> Callable[[], float]:
+    """Returns a function that runs every phase once, and gives the seconds of the mean step."""
+    dataset, pacing = job.dataset, choose_pacing(job.recipe, job.dataset.resolution, micro_batch)
+    recipe, shape = dataclasses.replace(job.recipe, batch=batch), (dataset.channels, *[dataset.resolution] * 2)
+    trainer = Trainer(state, recipe, dataset.labels, [batch], pacing, Team(), numerics)
+
+    def run() -> float:
+        pixels = torch.randint(256, (job.plan.ranks[0].share, *shape), dtype=torch.uint8, device=state.pl_mean.device)
+        for phase in trainer.phases:
+            trainer.run_phase(phase, Reals(pixels, np.zeros(batch, np.int64)))
+        trainer.settle()
+        milliseconds = trainer.stopwatch.take_milliseconds()
+        return sum(milliseconds[phase.name] / phase.interval for phase in trainer.phases) / 1000
+
+    return run
+
+
+def _least_time(run: Callable[[], float]) -> float:
+    """The first round also lets cuDNN tune itself."""
+    times, end = [run(), run()], time.monotonic() + _TIMING_SECONDS
+    while time.monotonic() < end:
+        times.append(run())
+    return min(times)
+
+
+def _with_times(trial: Trial, size: int, seconds: Callable[[int], float]) -> Trial:
+    """The line through two sizes, kept to a turn that costs nothing or more, and a sample that costs something."""
+    whole, fewer = seconds(size), max(1, size // 4)
+    sample = (whole - seconds(fewer)) / (size - fewer) if size > fewer else (1 - _TURN_SHARE) * whole
+    sample = min(max(sample, 0.01 * whole / size), whole / size)
+    return trial._replace(turn_seconds=whole - size * sample, sample_seconds=sample)
+
+
+def _time_convolutions(job: Job, device: torch.device, numerics: Numerics) -> float:
+    """One of each block that may use 16 bits, forward and backward."""
+    recipe, resolution, stopwatch = job.recipe, job.dataset.resolution, Stopwatch(device)
+    format = numerics.block_format(True, torch.float32)
+
+    def run() -> float:
+        for side, width in block_widths(resolution, recipe.channel_base, recipe.channel_max).items():
+            if may_use_fp16(side, resolution, recipe.num_fp16_res):
+                shapes = (job.plan.ranks[0].micro_batch, width, side, side), (width, width, 3, 3)
+                x, weight = (format.convert(torch.zeros(shape, device=device)).requires_grad_() for shape in shapes)
+                with stopwatch.timing(f"b{side}"):
+                    torch.autograd.grad(conv2d(x, weight, padding=1), (x, weight), x.detach())
+        return sum(stopwatch.take_milliseconds().values())
+
+    return min(run() for _ in range(4))
