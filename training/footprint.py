@@ -101,6 +101,8 @@ def _timeline(
         else:
             phases, name = {phase.name: phase for phase in trainer.phases}, "Dmain" if name == "joint" else name
             trainer.run_phase(dataclasses.replace(phases[_BEFORE[name]], backward=lambda *_: None), reals)
+            for parameter in phases[name].optimiser.parameters if several else ():  # as earlier groups leave them
+                parameter.grad = torch.empty_like(parameter)
             trainer.run_phase(phases[name], reals)
             trainer.settle()
         return [live - reals.pixels.nbytes for live in counter.timeline]

@@ -14,7 +14,8 @@ from training.memory_model import MemoryModel
         Case(32, 1024, 48, 14, 7),
         Case(64, 1024, 32, 6, 1),
         Case(64, 1024, 32, 6, 3, kernels="off", augpipe="color"),
-        Case(128, 1024, 32, 4, 2),
+        Case(16, 4096, 128, 6, 3),
+        Case(128, 2048, 32, 4, 1),
     ],
     ids=str,
 )

@@ -30,7 +30,7 @@ class _Project(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, mixtures: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, mixtures)
         ctx.set_materialize_grads(False)
-        return x.view_as(x), _colours(x, mixtures)
+        return x.detach(), _colours(x, mixtures)  # a view would lose the layout of a lone sample
 
     @staticmethod
     def backward(ctx: Any, by_x: Tensor | None, by_colours: Tensor | None) -> tuple[Tensor | None, Tensor | None]:

@@ -88,7 +88,7 @@ class _Branch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, fir: Filter, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
         ctx.adjoint = fir.adjoint(), tuple(x.shape[2:])
-        return x.view_as(x), _filtered(x, fir, size, None)
+        return x.detach(), _filtered(x, fir, size, None)  # a view would lose the layout of a lone sample
 
     @staticmethod
     def backward(ctx: Any, by_x: Tensor, by_filtered: Tensor) -> tuple[Tensor, None, None]:
