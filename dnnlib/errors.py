@@ -18,3 +18,9 @@ class NoCardError(ReportedError):
 
     exit_status = 75  # EX_TEMPFAIL
     passing = True  # whether waiting can help
+
+
+def ran_out_of_memory(error: BaseException) -> bool:
+    """Torch's allocator has an error of its own. CUDA, cuBLAS, cuDNN and the CPU's say so only in words."""
+    signs = "OutOfMemory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory"
+    return isinstance(error, MemoryError) or any(sign in f"{type(error).__name__} {error}" for sign in signs)

@@ -10,6 +10,7 @@ MIG_PROBLEM = "split by MIG, which is not supported"
 PROHIBITED_PROBLEM = "closed by its compute mode, Prohibited"
 
 _BUSY_UTILIZATION = 50
+_EMPTY_MIB = 512  # the driver's own reserve counts as used
 
 
 def gib(mib: float) -> str:
@@ -53,6 +54,15 @@ class Card:
     @property
     def used_mib(self) -> int:
         return self.memory_mib - self.free_mib
+
+    @property
+    def is_empty(self) -> bool:
+        return self.used_mib < _EMPTY_MIB
+
+    @property
+    def best_free_mib(self) -> int:
+        """The most that waiting could make free."""
+        return self.free_mib if self.is_empty else self.memory_mib
 
     @property
     def claim(self) -> str | None:

@@ -14,7 +14,6 @@ from gpu_planner.cards import MIG_PROBLEM, PROHIBITED_PROBLEM, Card, Inventory
 from gpu_planner.catalogue import model_named
 
 _MIB = 1 << 20
-_EMPTY_MIB = 512  # the driver's own reserve, which version 1 counts as used
 _IDLE_UTILIZATION = 5
 _SETTLING_SECONDS = 1.5
 _HISTORY_SECONDS = 10
@@ -38,8 +37,7 @@ def read_cards(window: float | None = None) -> Inventory:
             while readings[0] and (left := end - time.monotonic()) > 0:
                 time.sleep(min(left, _POLL_SECONDS))
                 readings.append(_all_cards())
-            history = _HISTORY_SECONDS if window is None else window
-            return Inventory(tuple(_over_time(series, history) for series in zip(*readings, strict=False)))
+            return Inventory(tuple(_over_time(series, window) for series in zip(*readings, strict=False)))
     except pynvml.NVMLError as error:
         if error.value in _NO_DRIVER:
             return Inventory((), absence=_NO_DRIVER[error.value])
@@ -76,22 +74,24 @@ def _session() -> Iterator[None]:
         pynvml.nvmlShutdown()
 
 
-def _over_time(series: Sequence[Card], seconds: float) -> Card:
+def _over_time(series: Sequence[Card], window: float | None) -> Card:
     """Past load does not count against a card that is idle and empty now."""
     now, earlier = series[-1], [card for card in series if not card.problem]
-    if now.problem or not seconds or ((now.utilization or 0) <= _IDLE_UTILIZATION and now.used_mib < _EMPTY_MIB):
+    if now.problem or window == 0 or ((now.utilization or 0) <= _IDLE_UTILIZATION and now.is_empty):
         return now
-    loads = _history(now.index, seconds) or [card.utilization for card in earlier if card.utilization is not None]
+    loads = _history(now.index, window) or [card.utilization for card in earlier if card.utilization is not None]
     free_mib = min(card.free_mib for card in earlier)
     return replace(now, free_mib=free_mib, utilization=round(statistics.fmean(loads)) if loads else None)
 
 
-def _history(index: int, seconds: float) -> list[int]:
-    since = int((time.time() - seconds) * 1e6)
+def _history(index: int, window: float | None) -> list[int]:
+    """The driver's own samples of the load, unless they cover only the end of a window that was watched."""
+    since = (time.time() - (window or _HISTORY_SECONDS)) * 1e6
     with suppress(pynvml.NVMLError):
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        samples = pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, since)[1]
-        return [sample.sampleValue.uiVal for sample in samples if sample.timeStamp >= since]
+        samples = pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, 0)[1]
+        if window is None or any(0 < sample.timeStamp <= since for sample in samples):
+            return [sample.sampleValue.uiVal for sample in samples if sample.timeStamp >= since]
     return []
 
 
@@ -104,7 +104,7 @@ def _settled_cards() -> tuple[Card, ...]:
     deadline = time.monotonic() + _SETTLING_SECONDS
     while True:
         cards = _all_cards()
-        doubtful = any(card.obstacle and not card.problem and card.used_mib < _EMPTY_MIB for card in cards)
+        doubtful = any(card.obstacle and not card.problem and card.is_empty for card in cards)
         if not doubtful or time.monotonic() > deadline:
             return cards
         time.sleep(_POLL_SECONDS)

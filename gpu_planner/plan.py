@@ -54,7 +54,7 @@ def share_out(chosen: Shortlist, request: Request, batch: int, workload: Workloa
     if not chosen.cards:
         return plan_for_cpus(chosen, request, batch, [None])
     cards = list(chosen.cards)
-    _check_split(request, [str(card) for card in cards])
+    _check_split(request, [str(card) for card in cards], chosen)
     balancer = Balancer(cards, batch, request.max_micro_batch, workload)
     shares, why_shares, why_none = _shares(cards, request, batch, balancer, workload)
     sizes = {
@@ -90,18 +90,20 @@ def share_out(chosen: Shortlist, request: Request, batch: int, workload: Workloa
 
 def plan_for_cpus(chosen: Shortlist, request: Request, batch: int, nodes: list[int | None]) -> Plan:
     """One rank on each machine, for as many as the batch reaches."""
-    _check_split(request, [Rank(None, 0, 0, node=node).place for node in nodes])
+    _check_split(request, [Rank(None, 0, 0, node=node).place for node in nodes], chosen)
     shares = request.split or apportion(batch, [1] * len(nodes))
     ranks = (Rank(None, share, min(share, request.max_micro_batch or share)) for share in shares)
     placed = tuple(replace(rank, node=node) for rank, node in zip(ranks, nodes, strict=True) if rank.share)
     return Plan(placed, chosen.simulated, notes=chosen.notes)
 
 
-def _check_split(request: Request, places: list[str]) -> None:
+def _check_split(request: Request, places: list[str], chosen: Shortlist) -> None:
     if request.split and len(request.split) != len(places):
+        left_out = first_few([f"{card} is {reason}" for card, reason in chosen.skipped])
         raise InputError(
             f"--batch-split {spell(request.split)} has {counted(len(request.split), 'share')}, but the run would use "
-            f"{first_few(places, 16)}. Give one share to each, or choose the cards with --gpus."
+            f"{first_few(places, 16)}{f' ({left_out})' if left_out else ''}. "
+            "Give one share to each, or choose the cards with --gpus."
         )
 
 
@@ -113,6 +115,7 @@ def _shares(
         return dict(zip(cards, request.split, strict=True)), "The shares are those of --batch-split.", ""
     if request.balance == "speed":
         reason = f"The shares follow {_source(workload)} speed (--balance speed)."
+        reason += "" if workload.can_compare(cards) else " Cards whose speed is unknown count as P100s."
         return balancer.by_speed(), reason, f"by its {_source(workload)} speed, the run is no faster with it"
     by_memory = request.balance == "vram"
     reason = "The shares follow memory (--balance vram)." if by_memory else "The shares are equal (--balance even)."

@@ -31,6 +31,8 @@ class Shortlist:
 
 def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Shortlist:
     if not inventory.visible and request.gpus == "auto" and request.master is None:
+        if request.min_free_mib:
+            raise InputError(f"--min-free asks for a card. {_on_offer(inventory)}")
         return Shortlist((), (), (*inventory.notes, f"Using the CPU: {inventory.absence}."), inventory.simulated)
     named = (
         None if request.master is None else _find(inventory, request, request.master, f"--master-gpu {request.master}")
@@ -91,8 +93,9 @@ def shortfall(workload: Workload, card: Card, share: int) -> str:
     """Why a card cannot hold one sample at a time. Completes "it is ..."."""
     need = (workload.need_mib(card, share, 1, master=True) or 0) + card.free_mib - room_mib(card)
     if need <= card.free_mib:
-        return f"too small: in a trial, one sample ran out of its {gib(card.free_mib)} GiB"
-    return f"too small: one sample at a time needs {need / 1024:.2f} GiB, and {card.free_mib / 1024:.2f} GiB is free"
+        return f"unable to run one sample in a trial, with {gib(card.free_mib)} GiB free"
+    work = "one sample at a time" if share <= _IN_TURNS else f"its {share:,} of --batch, one at a time,"
+    return f"too small: {work} needs {need / 1024:.2f} GiB, and {card.free_mib / 1024:.2f} GiB is free"
 
 
 def nothing_fits(workload: Workload, shares: Mapping[Card, int], lead: str = "The run does not fit") -> ReportedError:
@@ -103,7 +106,7 @@ def nothing_fits(workload: Workload, shares: Mapping[Card, int], lead: str = "Th
 
 
 def _would_fit(workload: Workload, card: Card, share: int) -> bool:
-    return workload.fits(replace(card, free_mib=card.memory_mib), share, 1, master=True)
+    return workload.fits(replace(card, free_mib=card.best_free_mib), share, 1, master=True)
 
 
 def _listed(inventory: Inventory, request: Request, names: tuple[CardName, ...], master: Card | None) -> list[Card]:
@@ -121,10 +124,10 @@ def _available(inventory: Inventory, request: Request, master: Card | None) -> l
     visible, count = inventory.visible, request.stated_count or 1
     if count > len(visible):
         raise InputError(f"--gpus {request.gpus} needs {counted(count, 'card')}. {_on_offer(inventory)}")
-    if request.min_free_mib and sum(card.memory_mib >= request.min_free_mib for card in visible) < count:
+    if request.min_free_mib and sum(card.best_free_mib >= request.min_free_mib for card in visible) < count:
         too_few = "no card has" if count == 1 else f"fewer than {count} cards have"
         raise InputError(
-            f"--min-free {gib(request.min_free_mib)}GiB: {too_few} that much memory. {_on_offer(inventory)}"
+            f"--min-free {gib(request.min_free_mib)}GiB: {too_few} that much to offer. {_on_offer(inventory)}"
         )
     if request.gpus == "all":
         eligible = [_usable(request, card, "--gpus all") for card in visible if not card.problem]
@@ -146,7 +149,10 @@ def _too_few(
     reasons = [f"{card} is {request.obstacle(card)}" for card in others]
     reasons += [f"{card} is {shortfall(workload, card, _IN_TURNS)}" for card in unfit]
     shortage = f"--gpus {count}: only {len(chosen)} free" if chosen else "No card is free"
-    hopes = [card for card in (*others, *unfit) if not card.problem and _would_fit(workload, card, _IN_TURNS)]
+    hopes = [
+        card for card in (*others, *unfit) if not card.problem and card.best_free_mib >= (request.min_free_mib or 0)
+    ]
+    hopes = [card for card in hopes if _would_fit(workload, card, _IN_TURNS)]
     error = NoCardError(f"{shortage}: {first_few(reasons, _CARDS_IN_A_MESSAGE)}.{_ways_out(request, hopes)}")
     error.passing = len(chosen) + len(hopes) >= count
     return error
@@ -178,7 +184,7 @@ def _usable(request: Request, card: Card, flag: str) -> Card:
     if card.claim and not request.share_gpus:
         raise NoCardError(f"{flag}: {card} is {card.claim}.{'' if request.wait else ' Add --wait, or --share-gpus.'}")
     if request.min_free_mib and card.free_mib < request.min_free_mib:
-        kind = InputError if card.memory_mib < request.min_free_mib else NoCardError
+        kind = InputError if card.best_free_mib < request.min_free_mib else NoCardError
         raise kind(f"{flag}: {card} is {request.obstacle(card)}.")
     return card
 

@@ -1,5 +1,7 @@
 """Inventories and plans as tables."""
 
+import re
+
 from dnnlib.tables import text_table
 from gpu_planner.cards import Card, Inventory, gib
 from gpu_planner.documents import capability_text, status
@@ -24,12 +26,15 @@ def inventory_table(inventory: Inventory) -> str:
     return _cards_table(inventory, rows)
 
 
-def watch_table(inventory: Inventory) -> str:
+def watch_table(inventory: Inventory, narrow: bool) -> str:
+    """`narrow` leaves room for every column on a terminal of 80."""
     rows = [
         {
-            **_numbers(inventory, card),
-            "Card": card.name,
-            "In use": _bar(card.used_mib, card.memory_mib),
+            **{"smi" if narrow and key == "nvidia-smi" else key: n for key, n in _numbers(inventory, card).items()},
+            "Card": re.sub("^(NVIDIA |GeForce |Tesla )+", "", card.name)[:10] if narrow else card.name,
+            "In use": f"{gib(card.used_mib)}/{gib(card.memory_mib)} GiB"
+            if narrow
+            else _bar(card.used_mib, card.memory_mib),
             "Load": _with_unit(card.utilization, "%"),
             "Temp": _with_unit(card.temperature, " C"),
             "Rank": ", ".join(str(holder.rank) for holder in card.holders) or None,

@@ -10,13 +10,15 @@ from gpu_planner.claims import with_holders
 from gpu_planner.discovery import discover, refresh
 from gpu_planner.tables import watch_table
 
+_WIDE = 140  # columns
+
 
 def watch(rig: str | None, interval: float, count: int | None) -> None:
     """Redraws on a terminal, and prints one table after another elsewhere."""
     inventory, shown = discover(rig, window=0), 0
     with Live(auto_refresh=False) as live:
         while True:
-            table = watch_table(with_holders(inventory))
+            table = watch_table(with_holders(inventory), narrow=sys.stdout.isatty() and live.console.width < _WIDE)
             if sys.stdout.isatty():
                 live.update(Text(table, no_wrap=True, overflow="ellipsis"), refresh=True)
             else:

@@ -1,6 +1,8 @@
 """The training command."""
 
 import dataclasses
+import signal
+import sys
 from typing import Any, NoReturn
 
 import click
@@ -31,8 +33,8 @@ def _train(dry_run: bool, benchmark: bool, as_json: bool, **flags: Any) -> int:
     """
     if torchrun_setting("LOCAL_RANK", 0):
         return 0  # each machine's first process starts all of its ranks
-    nodes = Nodes()
-    with Claim() as claim:
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the other nodes are told
+    with Nodes() as nodes, Claim() as claim:
         with nodes.together():
             if as_json and not (dry_run or benchmark):
                 raise InputError("--json needs --dry-run or --benchmark. A run writes its plan as plan.json.")

@@ -22,7 +22,7 @@ def rank_environment(job: Job, rank: int, inherited: Mapping[str, str]) -> dict[
         # From 2.13 torch hands some ops to Triton, which needs capability 7.0, a C compiler and Python's headers.
         "TORCH_DISABLE_NATIVE_JIT": "1",
     }
-    if job.address is None or job.address.host == "localhost" or job.address.host.startswith("127."):
+    if job.address is None or job.address.loopback:
         defaults["GLOO_SOCKET_IFNAME"] = (
             "lo" if sys.platform == "linux" else "lo0"
         )  # else, wherever the host name points

@@ -43,9 +43,13 @@ def launch(job: Job, nodes: Nodes) -> int:
         job = dataclasses.replace(job, transport=transport, address=address)
         with _running([job]) as (crew,):
             with nodes.together():
-                problem = next(filter(None, nodes.gather(crew.link_problem(nodes))), None)
-            if problem is None:
+                problem = next(filter(None, nodes.gather(crew.link_problem(nodes), crew.exit_if_stopped)), None)
+            if problem is None and job.local_ranks:
                 return crew.finish()
+        if problem is None:
+            print("This node has no rank in that plan. It waits for the others to finish.", flush=True)
+            nodes.leave(last=True)
+            return 0
         if fallback is None:
             raise ReportedError(f"The ranks cannot reach each other with {transport.value}. {problem}")
         note = f"Warning: {transport.value} failed its check, so trying {fallback.value}. {problem}"
@@ -96,10 +100,11 @@ class _Crew:
     def link_problem(self, nodes: Nodes) -> str | None:
         """Waits until the ranks have checked their links. Returns what went wrong with those, and raises any other."""
         deadline = float("inf")
-        while not self._signals:
+        while True:
             statuses, stages = self._statuses(), [self.mailbox.stage(rank) for rank in self.processes]
+            self.exit_if_stopped()
             if all(stage == "linked" for stage in stages) or all(status == 0 for status in statuses.values()):
-                break
+                return None
             if any(statuses.values()):
                 error = self._failure()
                 if None in stages or isinstance(error, InputError):
@@ -111,7 +116,11 @@ class _Crew:
                 return f"It had not started after {_LINK_SECONDS} s."
             nodes.check()
             time.sleep(_POLL_SECONDS)
-        return None
+
+    def exit_if_stopped(self) -> None:
+        """For the time before training, when there is nothing to save."""
+        if self._signals:
+            sys.exit(128 + self._signals[0])
 
     def finish(self) -> int:
         """Waits until all have finished, or one has failed: the others would wait for it for many minutes."""

@@ -5,6 +5,10 @@ Of the processes that torchrun starts on a machine only the first goes on, so ma
 
 import os
 import pickle
+import re
+import socket
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,13 +20,15 @@ from dnnlib.text import first_few
 
 _T = TypeVar("_T")
 _MEETING_SECONDS = 600
-_FAREWELL_SECONDS = 5
+_FAREWELL_SECONDS = _PATIENCE_SECONDS = 5
+_BEAT_SECONDS, _SILENCE_SECONDS = 1, 90
 
 
 class Address(NamedTuple):
     host: str
     port: int
     prefix: str
+    loopback: bool = False  # all the nodes are on this machine
 
     def open(self, serve: bool = False) -> Any:
         import torch.distributed  # only a run on several machines needs it in the launcher
@@ -51,22 +57,32 @@ class Nodes:
                 self._store = self.address.open(
                     self.number == 0 and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
                 )
+            self._beats: dict[int, tuple[int, float]] = {}  # each node's last count, and when it was first seen
+            self._left = threading.Event()
+            self._heart = threading.Thread(target=self._beat, daemon=True)
+            self._heart.start()
 
-    def gather(self, value: _T) -> list[_T]:
-        """Only the first meeting has a time limit: after it a machine may be waiting for its cards."""
+    def __enter__(self) -> "Nodes":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.leave()
+
+    def gather(self, value: _T, meanwhile: Callable[[], None] = lambda: None) -> list[_T]:
+        """Has no time limit while the others live, since a machine may be waiting for its cards."""
         if self.count == 1:
             return [value]
         self._calls += 1
-        keys, started = [f"{self._calls}/{node}" for node in range(self.count)], time.monotonic()
+        keys, speak_at = [f"{self._calls}/{node}" for node in range(self.count)], time.monotonic() + _PATIENCE_SECONDS
         with _in_contact():
             self._store.set(f"{self._calls}/{self.number}", pickle.dumps(value))
             while not self._store.check(keys):
                 self.check()
-                if self._calls == 1 and time.monotonic() - started > _MEETING_SECONDS:
+                meanwhile()
+                if time.monotonic() > speak_at:
                     absent = [str(node) for node, key in enumerate(keys) if not self._store.check([key])]
-                    raise ReportedError(
-                        f"Node {first_few(absent)} did not start in {_MEETING_SECONDS} s. See its output."
-                    )
+                    print(f"Waiting for node {first_few(absent)}.", file=sys.stderr, flush=True)
+                    speak_at = float("inf")
                 time.sleep(0.05)
             return [pickle.loads(self._store.get(key)) for key in keys]
 
@@ -76,38 +92,72 @@ class Nodes:
         return decided
 
     def agree(self, settings: Mapping[str, object]) -> None:
-        first, *others = self.gather(dict(settings))
+        hosts, (first, *others) = zip(*self.gather((socket.gethostname(), dict(settings))), strict=True)
+        if self.address and len(set(hosts)) == 1 and re.match(r"localhost$|127\.", self.address.host):
+            self.address = self.address._replace(loopback=True)
         for node, theirs in enumerate(others, 1):
             if names := [name for name in first if theirs.get(name) != first[name]]:
                 differences = [f"{name} ({first[name]} and {theirs.get(name)})" for name in names]
                 raise InputError(f"Nodes 0 and {node} differ in {first_few(differences)}. Start all alike.")
 
     def check(self) -> None:
-        """Raises the error that another machine has given up with."""
+        """Raises the error that another machine has given up with, or says that one has fallen silent."""
+        if self.count == 1:
+            return
         with _in_contact():
-            if self.count > 1 and self._store.check(["failure"]):
+            if self._store.check(["failure"]):
                 node, text, status = pickle.loads(self._store.get("failure"))
                 error = ReportedError(f"On node {node}: {text}")
                 error.exit_status = status
                 raise error
+            for node in (node for node in range(self.count) if not self._store.check([f"left/{node}"])):
+                beats = self._store.add(f"alive/{node}", 0)
+                if self._beats.get(node, (-1, 0))[0] != beats:
+                    self._beats[node] = beats, time.monotonic()
+                if time.monotonic() - self._beats[node][1] > (limit := _SILENCE_SECONDS if beats else _MEETING_SECONDS):
+                    raise ReportedError(f"Node {node} has not answered for {limit} s. See its output.")
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An error here ends the other machines too, with its message."""
+        """An error or a stop here ends the other machines too, with its message."""
         try:
             yield
-        except BaseException as error:
-            if self.count > 1:
-                with suppress(RuntimeError):
-                    self._give_up(str(error) or type(error).__name__, getattr(error, "exit_status", 1))
+        except KeyboardInterrupt:
+            self._give_up("it was stopped.", 130)
+            raise
+        except SystemExit as stop:
+            self._give_up("it was stopped.", stop.code)
+            raise
+        except Exception as error:
+            self._give_up(str(error), getattr(error, "exit_status", 1))
             raise
 
-    def _give_up(self, text: str, status: int) -> None:
-        if self._store.add("giving up", 1) == 1:
-            self._store.set("failure", pickle.dumps((self.number, text, status)))
-        deadline = time.monotonic() + _FAREWELL_SECONDS  # the store may end with this process
-        while self._store.add("giving up", 0) < self.count and time.monotonic() < deadline:
-            time.sleep(0.05)
+    def leave(self, last: bool = False) -> None:
+        """`last` waits for the others first: torchrun's store may be on this machine, and would end with it."""
+        if self.count > 1:
+            self._left.set()
+            self._heart.join(_FAREWELL_SECONDS)  # a thread that is inside torch when Python exits aborts the process
+            with suppress(RuntimeError):  # the store has gone, and so have they
+                self._store.set(f"left/{self.number}", "")
+                while last and not self._store.check([f"left/{node}" for node in range(self.count)]):
+                    self.check()
+                    time.sleep(_BEAT_SECONDS)
+
+    def _beat(self) -> None:
+        with suppress(RuntimeError):
+            while not self._left.is_set():
+                self._store.add(f"alive/{self.number}", 1)
+                self._left.wait(_BEAT_SECONDS)
+
+    def _give_up(self, text: str, status: object) -> None:
+        if self.count == 1:
+            return
+        with suppress(RuntimeError):
+            if self._store.add("giving up", 1) == 1:
+                self._store.set("failure", pickle.dumps((self.number, text, status)))
+            deadline = time.monotonic() + _FAREWELL_SECONDS  # the store may end with this process
+            while self._store.add("giving up", 0) < self.count and time.monotonic() < deadline:
+                time.sleep(0.05)
 
 
 @contextmanager

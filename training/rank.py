@@ -8,7 +8,7 @@ import threading
 import traceback
 from pathlib import Path
 
-from dnnlib.errors import InputError, ReportedError
+from dnnlib.errors import InputError, ReportedError, ran_out_of_memory
 from training.data.loader import Loader
 from training.mailbox import Mailbox
 
@@ -50,7 +50,7 @@ def _describe(error: Exception) -> str:
         return f"{error}\nNCCL_DEBUG=INFO shows more. In Docker, NCCL needs --shm-size=1g."
     if "Connection" in str(error) and "peer" in str(error):  # Gloo's words; on this machine the peer is blamed instead
         return "it lost contact with another rank. On several machines, see the other nodes' output."
-    if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
+    if ran_out_of_memory(error):
         return "it ran out of memory. A smaller --batch-gpu needs less and gives the same result; so may --nobench 1."
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}{f': {error.filename}' if error.filename else ''}."

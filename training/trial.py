@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from dnnlib.errors import ran_out_of_memory
 from torch_utils.collectives import Team
 from torch_utils.ops.conv import conv2d
 from torch_utils.ops.dispatch import backend_for
@@ -32,36 +33,37 @@ _TURN_SHARE = 0.2  # of a lone sample's time, where only that can be timed
 
 def try_card(job: Job, earlier: Trial) -> Trial:
     """The job's plan has one rank. Returns `earlier` with what was learned."""
-    (rank,), device, trial = job.plan.ranks, open_device(job, 0), earlier
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-    dtype, numerics = weight_dtype(job.computing), usual_numerics(job.computing, capability)
+    (rank,), trial = job.plan.ranks, earlier
     try:
-        budget = limit_memory(job, 0, device, NCCL_MIB * 2**20) if capability else 0
-        agree_on_kernels(job, device, [dtype, *([numerics.half] if numerics.half else [])], Team())
-        trial = trial._replace(kernels=backend_for(device, dtype) is not None)
-        if (
-            capability
-            and trial.kernels
-            and not (trial.passed or trial.refused)
-            and prefers_fp32(job, device, capability, budget)
-        ):
-            trial, numerics = trial._replace(precision="fp32"), dataclasses.replace(numerics, half=None)
-
-        dataset, size = job.dataset, rank.micro_batch
-        state = State(
-            new_networks(job.recipe, dataset.resolution, dataset.channels, dataset.labels.width),
-            job.recipe,
-            device,
-            dtype,
+        device = open_device(job, 0)
+        trial, numerics = _settle_numerics(job, device, trial)
+        networks = new_networks(job.recipe, job.dataset.resolution, job.dataset.channels, job.dataset.labels.width)
+        stepper = functools.partial(
+            _stepper, job, State(networks, job.recipe, device, weight_dtype(job.computing)), numerics
         )
-        stepper = functools.partial(_stepper, job, state, numerics)
         # Enough turns to add up gradients, and to fill a stddev group.
-        stepper(min(rank.share, max(2 * size, job.recipe.group)), size)()
+        stepper(min(rank.share, max(2 * rank.micro_batch, job.recipe.group)), rank.micro_batch)()
         if not trial.sample_seconds and rank.share < job.recipe.batch:
-            trial = _with_times(trial, size, lambda samples: _least_time(stepper(samples, samples)))
-    except torch.OutOfMemoryError:
-        return trial._replace(refused=rank.micro_batch)
-    return trial._replace(passed=rank.micro_batch)
+            trial = _with_times(trial, rank.micro_batch, lambda samples: _least_time(stepper(samples, samples)))
+    except RuntimeError as error:
+        if "busy or unavailable" in str(error):  # in an exclusive compute mode, another process has it
+            return trial.after(1, ran=False)
+        if not ran_out_of_memory(error):
+            raise
+        return trial.after(rank.micro_batch, ran=False)
+    return trial.after(rank.micro_batch, ran=True)
+
+
+def _settle_numerics(job: Job, device: torch.device, trial: Trial) -> tuple[Trial, Numerics]:
+    """The kernels come first: without them the same precision takes several times the memory."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    budget = limit_memory(job, 0, device, NCCL_MIB * 2**20) if capability else 0
+    dtype, numerics = weight_dtype(job.computing), usual_numerics(job.computing, capability)
+    agree_on_kernels(job, device, [dtype, *([numerics.half] if numerics.half else [])], Team())
+    trial, first = trial._replace(kernels=backend_for(device, dtype) is not None), not (trial.passed or trial.refused)
+    if capability and trial.kernels and first and prefers_fp32(job, device, capability, budget):
+        return trial._replace(precision="fp32"), dataclasses.replace(numerics, half=None)
+    return trial, numerics
 
 
 def prefers_fp32(job: Job, device: torch.device, capability: tuple[int, int], budget: int) -> bool:

@@ -33,6 +33,17 @@ class Trial(NamedTuple):
     turn_seconds: float = 0
     sample_seconds: float = 0  # 0 until it has been timed
 
+    def after(self, micro_batch: int, ran: bool) -> "Trial":
+        if ran:
+            return self._replace(passed=max(self.passed, micro_batch))
+        return self._replace(passed=self.passed if self.passed < micro_batch else 0, refused=micro_batch)
+
+    def on(self, card: Card) -> "Trial":
+        """What fitted, or did not, says nothing of a card that now has more or less free."""
+        if card.free_mib // 1024 == self.free_mib // 1024:
+            return self
+        return self._replace(free_mib=card.free_mib, passed=0, refused=None)
+
     def allows(self, micro_batch: int) -> bool:
         """A quarter under what was refused, so that few trials are needed."""
         return self.refused is None or micro_batch <= max(self.passed, self.refused * 3 // 4)
@@ -54,7 +65,8 @@ class TrainingWorkload(Workload):
         self.advice += f", or without {' and '.join(heavy)}." if heavy else "."
 
     def trial(self, card: Card) -> Trial | None:
-        return self._trials.get((card.node, card.uuid))
+        trial = self._trials.get((card.node, card.uuid))
+        return trial and trial.on(card)
 
     def learn(self, trials: dict[Card, Trial], cards: Sequence[Card]) -> None:
         """Times are used once all of `cards` have them, since they cannot be compared with estimates."""
@@ -76,8 +88,7 @@ class TrainingWorkload(Workload):
 
     def fits(self, card: Card, share: int, micro_batch: int, master: bool) -> bool:
         trial = self.trial(card)
-        refused = trial and card.free_mib // 1024 <= trial.free_mib // 1024 and not trial.allows(micro_batch)
-        return not refused and super().fits(card, share, micro_batch, master)
+        return (not trial or trial.allows(micro_batch)) and super().fits(card, share, micro_batch, master)
 
     def seconds(self, card: Card, share: int, micro_batch: int) -> float:
         if self.measured and (trial := self.trial(card)):

@@ -109,7 +109,7 @@ def test_a_run_says_what_it_waits_for_and_starts_when_the_holder_is_killed():
 @pytest.mark.parametrize(
     ("flags", "words", "status"),
     [
-        ("--min-free 30GiB --wait true", "no card has that much memory", 2),
+        ("--min-free 30GiB --wait true", "no card has that much", 2),
         ("--gpus 2 --min-free 20GiB --wait -- true", "fewer than 2 cards have", 2),
         ("--gpus 5 --wait -- true", "needs 5 cards", 2),
         ("--min-free 10 true", "with its unit", 2),
@@ -140,6 +140,20 @@ def test_signals_are_passed_on(number):
         run.stdout.readline()
         run.send_signal(number)
         assert run.wait(60) == 42
+
+
+def test_a_script_that_a_signal_ends_does_not_leave_its_program_on_the_card():
+    script = f"import subprocess, sys; subprocess.call([sys.executable, '-c', {HOLD!r}])"
+    with started("--gpus 1", script) as run:
+        run.stdout.readline()
+        run.terminate()
+        assert run.stdout.read() == "" and run.wait(60) == 143  # all that held the pipe has ended
+
+
+def test_the_drivers_reserve_is_not_waited_for():
+    cards = standins.machine([standins.FakeCard(used_mib=114)])
+    for env, words in ((cards, "no card has that much"), ({}, "--min-free asks for a card")):
+        assert_refused(python("-m", "gpu_planner", *"run --min-free 16GiB --wait -- true".split(), env=env), words)
 
 
 def test_ctrl_c_reaches_the_command_once():

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from gpu_planner import doctor
+from gpu_planner.cards import Holder, Inventory
 from gpu_planner.discovery import discover
 from gpu_planner.host import Host
+from gpu_planner.tables import watch_table
 from tests.support.commands import python
 from tests.support.standins import FakeCard, fake_torch, machine
 
@@ -56,3 +58,13 @@ def test_watch_shows_both_numberings_memory_load_and_temperature():
     lines = python("-m", "gpu_planner", "watch", "--count", "2", "--interval", "0", env=cards).stdout.splitlines()
     rows = [" ".join(line.split()) for line in lines if "P100" in line]
     assert rows == ["0 1 Tesla P100 [####............] 4.0 of 16 GiB 37% 61 C - -"] * 2
+
+
+def test_on_a_narrow_terminal_every_column_shows():
+    card = replace(
+        discover("rtx3090", {}).cards[0], free_mib=1234, temperature=80, holders=(Holder("me", 123456, "x", 7),)
+    )
+    assert (
+        watch_table(Inventory((card,)), narrow=True).splitlines()[3][:80].split()[-6:]
+        == "C 7 me, pid 123456: x".split()
+    )

@@ -15,7 +15,7 @@ from tests.support.commands import TINY, last_snapshot, train
 FLAGS = (*TINY, *"--batch 14 --kimg 0.07 --precision fp64 --aug fixed --p 0.6 --cond 1".split())
 
 
-def on_two_nodes(tmp_path, *nodes):
+def on_two_nodes(tmp_path, *nodes, meanwhile=lambda processes: None):
     """Each node is (processes, flags). Returns each one's status and output."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -39,6 +39,7 @@ def on_two_nodes(tmp_path, *nodes):
                 stack.enter_context(subprocess.Popen([*command, "--outdir", tmp_path / str(number)], cwd=ROOT, **pipes))
             )
             stack.callback(processes[-1].terminate)
+        meanwhile(processes)
         outputs = [process.communicate(timeout=400)[0] for process in processes]
     return [(process.returncode, output) for process, output in zip(processes, outputs, strict=True)]
 
@@ -66,3 +67,22 @@ def test_a_node_that_differs_or_fails_stops_both_with_the_cause(tmp_path, flags,
     for status, output in on_two_nodes(tmp_path, (1, ""), (1, flags)):
         assert status != 0 and all(word in output for word in words), output
     assert not list(tmp_path.iterdir())
+
+
+def test_stopping_a_node_that_waits_for_cards_stops_the_other(tmp_path):
+    rig = tmp_path / "busy.json"
+    rig.write_text(json.dumps({"cards": [{"name": "Card", "memory_mib": 8192, "utilization": 99}]}))
+
+    def stop_the_second(processes):
+        assert any(line.startswith("Waiting for cards") for line in processes[1].stdout)
+        processes[1].terminate()
+
+    (status, output), _ = on_two_nodes(
+        tmp_path, (1, "--rig p100"), (1, f"--rig {rig} --wait"), meanwhile=stop_the_second
+    )
+    assert status != 0 and "On node 1: it was stopped." in output
+
+
+def test_a_node_whose_cards_are_too_slow_says_so_and_stays_to_the_end(tmp_path):
+    idle, working = on_two_nodes(tmp_path, (1, "--rig rtx2000e --kimg 0.001"), (1, "--rig rtx3090 --kimg 0.001"))
+    assert (idle[0], working[0]) == (0, 0) and "This node has no rank" in idle[1] and "Finished" in working[1]

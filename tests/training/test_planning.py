@@ -77,8 +77,8 @@ class Trials:
 
     def __init__(self, monkeypatch, rig, *cards):
         self.cards, self.tried = cards, []
-        real = dataclasses.replace(planning.discover(rig, {}), simulated=False)
-        monkeypatch.setattr(planning, "discover", lambda *_: real)
+        self.inventory = dataclasses.replace(planning.discover(str(rig), {}), simulated=False)
+        monkeypatch.setattr(planning, "discover", lambda *_: self.inventory)
         monkeypatch.setattr(planning, "check_torch", lambda cards: None)
         monkeypatch.setattr(planning, "run_trials", lambda jobs: [self.outcome(job) for job in jobs])
 
@@ -86,9 +86,10 @@ class Trials:
         (rank,) = job.plan.ranks
         largest, seconds = self.cards[rank.card.index]
         self.tried.append((rank.card.index, rank.micro_batch))
-        if rank.micro_batch > largest:
-            return job.trial._replace(refused=rank.micro_batch)
-        return job.trial._replace(passed=rank.micro_batch, sample_seconds=seconds)
+        assert len(self.tried) < 30
+        ran = rank.micro_batch <= largest
+        timed = ran and rank.share < job.recipe.batch
+        return job.trial.after(rank.micro_batch, ran)._replace(sample_seconds=seconds if timed else 0)
 
 
 def planned(command):
@@ -107,7 +108,28 @@ def test_a_trial_that_runs_out_lowers_the_micro_batch_and_is_cached(monkeypatch)
 def test_a_card_that_fails_with_one_sample_gives_way_to_the_next(monkeypatch):
     Trials(monkeypatch, "p40,2xp100", (0, 1.0), (99, 1.0), (99, 1.0))
     job = planned("--cmax 4 --gpus 2")
-    assert sizes(job) == [(1, 16, 16), (2, 16, 16)] and "in a trial, one sample ran out" in job.plan.skipped[0][1]
+    assert sizes(job) == [(1, 16, 16), (2, 16, 16)] and "unable to run one sample in a trial" in job.plan.skipped[0][1]
+
+
+def test_a_refusal_overrules_an_earlier_pass(monkeypatch):
+    trials = Trials(monkeypatch, "2xp100", (99, 1.0), (99, 1.0))
+    assert sizes(planned("--cmax 2 --gpus 0,")) == [(0, 32, 32)]
+    trials.cards = (10, 1.0), (99, 1.0)
+    assert sizes(planned("--cmax 2")) == [(0, 16, 9), (1, 16, 16)]
+
+
+def test_a_card_is_tried_afresh_once_its_neighbour_has_left(monkeypatch, tmp_path):
+    trials = Trials(monkeypatch, rig_file(tmp_path, {"used_mib": 7000}), (0, 1.0))
+
+    def neighbour_leaves(seconds):
+        empty = dataclasses.replace(trials.inventory.cards[0], free_mib=16270)
+        trials.inventory, trials.cards = dataclasses.replace(trials.inventory, cards=(empty,)), [(20, 1.0)]
+
+    monkeypatch.setattr("gpu_planner.booking.time.sleep", neighbour_leaves)
+    assert sizes(planned("--cmax 2 --wait")) == [(0, 32, 18)]
+    trials.cards = [(0, 1.0)]
+    with pytest.raises(InputError, match="unable to run one sample"):  # it is empty, so waiting cannot help
+        planned("--cmax 7 --wait")
 
 
 def test_measured_speeds_overrule_the_catalogue(monkeypatch):
@@ -123,8 +145,9 @@ def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeyp
     monkeypatch.setattr(trial, "_TIMING_SECONDS", 0)
     found = trial.try_card(job, Trial(100))
     assert found[:5] == (100, 2, None, "auto", True) and found.sample_seconds > 0 and found.turn_seconds >= 0
-    monkeypatch.setattr("training.cut.CutDiscriminator.backward_r1", mock.Mock(side_effect=torch.OutOfMemoryError))
-    assert trial.try_card(job, Trial(100))[1:3] == (0, 2)
+    for error in (torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")):
+        monkeypatch.setattr("training.cut.CutDiscriminator.backward_r1", mock.Mock(side_effect=error))
+        assert trial.try_card(job, Trial(100))[1:3] == (0, 2)
 
 
 @pytest.mark.parametrize(
