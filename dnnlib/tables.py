@@ -1,29 +1,22 @@
 """Plain-text tables, the same on a terminal and in a log."""
 
-import io
 from collections.abc import Collection, Mapping, Sequence
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from dnnlib.text import printable
-
-_UNDERLINED_HEADER = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
 def text_table(
     title: str, rows: Sequence[Mapping[str, object]], notes: Sequence[str] = (), *, words: Collection[str] = ()
 ) -> str:
-    """The columns in `words` are set to the left. The others are numbers."""
-    screen = io.StringIO()
-    if rows:
-        table = Table(box=_UNDERLINED_HEADER, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for heading in rows[0]:
-            table.add_column(heading, justify="left" if heading in words else "right")
-        for row in rows:
-            table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row.values()))
-        Console(file=screen, width=240, color_system=None, force_jupyter=False).print(table)
-    lines = [title, *(line.rstrip() for line in screen.getvalue().splitlines()), *map(printable, notes)]
-    return "\n".join(lines)
+    """The columns in `words` are set to the left. rich's own tables take most of a second for a thousand rows."""
+    columns = []
+    for heading in rows[0] if rows else ():
+        cells = [heading, *("-" if row[heading] is None else printable(str(row[heading])) for row in rows)]
+        width = max(map(cell_len, cells))
+        gaps = (" " * (width - cell_len(cell)) for cell in cells)
+        columns.append([cell + gap if heading in words else gap + cell for cell, gap in zip(cells, gaps, strict=True)])
+    lines = ["  ".join(cells) for cells in zip(*columns, strict=True)]
+    rule = ["-" * cell_len(line) for line in lines[:1]]
+    return "\n".join([title, *map(str.rstrip, [*lines[:1], *rule, *lines[1:]]), *map(printable, notes)])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot move the cursor or recolour the screen."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def printable_lines(text: str) -> str:

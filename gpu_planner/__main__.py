@@ -15,7 +15,6 @@ from gpu_planner.documents import inventory_json, plan_json
 from gpu_planner.flags import BATCH_RANGE, choosing_options, planner_options, rig_option, take_request, window_option
 from gpu_planner.plan import share_out
 from gpu_planner.request import parse_seconds
-from gpu_planner.running import supervise
 from gpu_planner.tables import inventory_table, plan_table
 from gpu_planner.workload import Workload
 
@@ -61,6 +60,8 @@ def _run(rig: str | None, command: tuple[str, ...], **flags: Any) -> int:
     \b
       python -m gpu_planner run --gpus 2 --min-free 10GiB --wait -- python my_script.py
     """
+    from gpu_planner.running import supervise  # here, so that the other commands start at once
+
     with booked(take_request(flags), rig, command) as booking:
         using = [f"Using {first_few(list(map(str, booking.cards)), 16)}{' (simulated)' if rig else ''}."]
         print(*map(printable, [*(using if booking.cards else []), *booking.notes]), sep="\n", file=sys.stderr)
@@ -73,7 +74,7 @@ def _run(rig: str | None, command: tuple[str, ...], **flags: Any) -> int:
 @rig_option
 def _watch(interval: str, count: int | None, rig: str | None) -> None:
     """Show each card's memory, load and temperature, and the run and rank on it, until Ctrl-C."""
-    from gpu_planner.watch import watch  # here, so that the other commands start at once
+    from gpu_planner.watch import watch
 
     watch(rig, max(parse_seconds("--interval", interval, 86400), 0.05), count)
 

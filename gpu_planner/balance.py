@@ -31,10 +31,11 @@ class Balancer:
     def without_laggards(self, by_memory: bool) -> Shares:
         """In proportion, among the cards that are left when those that hold the others up are dropped."""
         best = self.in_proportion(by_memory)
+        best_seconds = self.slowest(best)
         for cards in self._without_the_slowest():
             shares = self.in_proportion(by_memory, cards)
-            if self.slowest(best) > _DROP_GAIN * self.slowest(shares):
-                best = shares
+            if best_seconds > _DROP_GAIN * (seconds := self.slowest(shares)):
+                best, best_seconds = shares, seconds
         return best
 
     def by_speed(self) -> Shares:

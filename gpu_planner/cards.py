@@ -81,6 +81,9 @@ class Card:
         """Why the card is not free, or None if it is."""
         return self.problem or self.claim or self.busyness
 
+    def __hash__(self) -> int:
+        return hash((self.node, self.index))  # the planner looks cards up often
+
     def __str__(self) -> str:
         place = "" if self.position is None else f", position {self.position}"
         return f"card {self.index} ({self.name}{place}){'' if self.node is None else f' of node {self.node}'}"
