@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,8 +11,11 @@ from pathlib import Path
 
 import click
 
-from benchmarks.workloads import sec_per_kimg, workload_flags
+from benchmarks.workloads import sec_per_kimg
 from dnnlib.tables import text_table
+
+# One cycle. In a smaller model a turn's fixed cost, which the slow card pays three times, leaves it little to give.
+_MODEL = "--resolution 64 --cbase 2048 --cmax 64 --batch 32 --aug fixed --p 0.3 --kimg 0.5"
 
 
 def _write_rig(path: Path, speeds: list[float]) -> str:
@@ -29,13 +33,15 @@ def _answer_seconds(*arguments: str) -> str:
 
 
 @click.command(help=__doc__)
-def balance() -> None:
+@click.option("--rounds", type=click.IntRange(1), default=1, help="Take the median of so many, against drift.")
+def balance(rounds: int) -> None:
     with tempfile.TemporaryDirectory(prefix="sg2-balance-") as folder:
-        flags = [*workload_flags(32), "--rig", _write_rig(Path(folder, "pair.json"), [1, 0.33])]
+        flags = [*_MODEL.split(), "--rig", _write_rig(Path(folder, "pair.json"), [1, 0.33])]
         ways = "--gpus all --balance even", "--gpus 0,", "--balance speed"
-        times = {way: sec_per_kimg([*flags, *way.split()]) for way in ways}
+        runs = [[sec_per_kimg([*flags, *way.split()]) for way in ways] for _ in range(rounds)]
+        times = dict(zip(ways, map(statistics.median, zip(*runs, strict=True)), strict=True))
         rows = [{"Flags": way, "s/kimg": f"{s:.1f}", "Speed": f"{times[ways[0]] / s:.2f}"} for way, s in times.items()]
-        click.echo(text_table("32 px on the simulated pair", rows, words={"Flags"}))
+        click.echo(text_table("64 px on the simulated pair", rows, words={"Flags"}))
 
         many = _write_rig(Path(folder, "many.json"), [random.Random(seed).uniform(0.2, 4) for seed in range(1024)])
         commands = {
