@@ -71,7 +71,7 @@ def test_vector_labels_written_on_windows_or_macos_are_read(folder, encoding):
         (lambda root: (root / "dataset.json").write_text('{"labels": null}'), "lists no labels"),
         (lambda root: (root / "dataset.json").write_text("{"), "not valid JSON"),
         (lambda root: (root / "dataset.json").unlink(), "no dataset.json"),
-        (lambda root: (root / "c.png").write_text("<html>"), "c.png is not an image"),
+        (lambda root: [(root / name).write_text("<html>") for name in NAMES[2:]], "too many.*c.png is not an image"),
         (lambda root: Image.new("RGB", (8, 9)).save(root / "c.png"), "c.png is 8x9.*--resolution"),
         (lambda root: shutil.rmtree(root) or root.mkdir(), "no images"),
         (lambda root: shutil.rmtree(root) or root.write_bytes(SAMPLE.read_bytes()[:9999]), "complete zip"),
@@ -87,6 +87,16 @@ def test_an_image_that_is_cut_short_is_named_when_read(folder):
     (folder / "c.png").write_bytes((folder / "c.png").read_bytes()[:100])
     with pytest.raises(InputError, match=r"c\.png cannot be read"):
         open_dataset(folder).read([3])
+
+
+@pytest.mark.parametrize("damage", [b"<html>", 100], ids=["no image", "cut short"])
+@pytest.mark.parametrize(("cond", "stand_in"), [(False, 1), (True, 3)])
+def test_the_next_image_of_its_class_replaces_an_unreadable_one(folder, damage, cond, stand_in):
+    path = folder / NAMES[0]
+    path.write_bytes(damage if isinstance(damage, bytes) else path.read_bytes()[:damage])
+    pixels, unreadable = open_dataset(folder, cond=cond, mirror=True).read_or_replace([0, 2, 4])
+    expected = np.stack([PIXELS[stand_in], PIXELS[2], PIXELS[stand_in, :, ::-1]])
+    assert np.array_equal(pixels, expected.transpose(0, 3, 1, 2)) and list(unreadable) == ["a/0.png"]
 
 
 def test_linked_folders_are_followed_but_not_in_circles(folder, tmp_path):

@@ -1,7 +1,9 @@
 """The files of a folder or a zip, under the same names."""
 
+import functools
 import os
 import zipfile
+import zlib
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +14,7 @@ class Archive:
     """Safe to pickle and to fork: each process opens the zip for itself."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._is_folder = path, os.path.isdir(path)
+        self.path, self.is_folder = path, os.path.isdir(path)
         self._zip: tuple[int, zipfile.ZipFile] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -21,7 +23,7 @@ class Archive:
     def names(self) -> list[str]:
         """Sorted, without the hidden files and folders that systems and editors leave about."""
         try:
-            names = _walk(self.path, "", set()) if self._is_folder else self._opened().namelist()
+            names = _walk(self.path, "", set()) if self.is_folder else self._opened().namelist()
         except OSError as error:
             raise InputError(f"cannot read {error.filename or 'it'}: {error.strerror}") from None
         except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
@@ -29,10 +31,17 @@ class Archive:
         return sorted({name for name in names if not any(map(_is_clutter, name.replace("\\", "/").split("/")))})
 
     def open(self, name: str) -> IO[bytes]:
-        return (self.path / name).open("rb") if self._is_folder else self._opened().open(name)
+        return (self.path / name).open("rb") if self.is_folder else self._opened().open(name)
 
     def size(self, name: str) -> int:
-        return (self.path / name).stat().st_size if self._is_folder else self._opened().getinfo(name).file_size
+        return (self.path / name).stat().st_size if self.is_folder else self._opened().getinfo(name).file_size
+
+    def checksum(self, name: str) -> int:
+        """The file's CRC-32. A zip lists it; in a folder the file is read."""
+        if not self.is_folder:
+            return self._opened().getinfo(name).CRC
+        with self.open(name) as file:
+            return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(1 << 20), b""), 0)
 
     def _opened(self) -> zipfile.ZipFile:
         if self._zip is None or self._zip[0] != os.getpid():

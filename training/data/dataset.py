@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ SAMPLE = Path(__file__).with_name("sample") / "fashion-mnist-2k.zip"
 
 MIN_RESOLUTION, MAX_RESOLUTION = 8, 4096
 _HEADERS_CHECKED = 5000  # before training, evenly spread; any others are checked when they are read
+_MAX_UNREADABLE_SHARE, _MAX_UNREADABLE = 0.01, 10  # whichever is more, but under half of the images
 _RESOLUTION_HINT = "Give --resolution N to crop and resize them while loading"
 
 
@@ -34,19 +35,50 @@ class Dataset:
     channels: int
     mirror: bool
     resize: bool
+    unreadable: dict[str, str] = field(default_factory=dict, compare=False)  # found by their headers, with the cause
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def read(self, indices: Sequence[int]) -> NDArray[np.uint8]:
         """[len(indices), channels, resolution, resolution]"""
-        pixels = np.empty((len(indices), self.channels, self.resolution, self.resolution), np.uint8)
-        for row, index in enumerate(indices):
-            flipped, place = divmod(index, len(self.names))
-            with _naming(self.archive.path), _opened(self.archive, self.names[place]) as image:
-                self._check(self.names[place], header_of(image))
-                pixels[row] = decode(image, self.channels, self.resolution)[:, :, :: -1 if flipped else 1]
-        return pixels
+        with _naming(self.archive.path):
+            return np.array([self._pixels(index) for index in indices], order="C")
+
+    def read_or_replace(self, indices: Sequence[int]) -> tuple[NDArray[np.uint8], dict[str, str]]:
+        """The next readable image of its class stands in for an unreadable one. Those are returned, with the cause."""
+        unreadable: dict[str, str] = {}
+
+        def first_readable(index: int) -> NDArray[np.uint8]:
+            for candidate in self._stand_ins(index):
+                try:
+                    return self._pixels(candidate)
+                except InputError as error:
+                    unreadable[self.names[candidate % len(self.names)]] = str(error)
+                    self.tolerate(unreadable)
+            raise AssertionError("tolerate() refuses long before all have failed")
+
+        return np.array([first_readable(index) for index in indices], order="C"), unreadable
+
+    def tolerate(self, unreadable: dict[str, str]) -> None:
+        """Raises if those are too many."""
+        with _naming(self.archive.path):
+            _tolerate(unreadable, len(self.names))
+
+    def _stand_ins(self, index: int) -> Iterator[int]:
+        """The image itself; then the later ones, wrapping round, with those of other classes last."""
+        yield index
+        count, labels = len(self.names), self.labels.values
+        others = index // count * count + (index + np.arange(1, count)) % count
+        if labels.ndim == 1:
+            others = others[np.argsort(labels[others] != labels[index], kind="stable")]
+        yield from map(int, others)
+
+    def _pixels(self, index: int) -> NDArray[np.uint8]:
+        flipped, place = divmod(index, len(self.names))
+        with _opened(self.archive, self.names[place]) as image:
+            self._check(self.names[place], header_of(image))
+            return decode(image, self.channels, self.resolution)[:, :, :: -1 if flipped else 1]
 
     def _check(self, name: str, header: Header) -> None:
         if not self.resize and (header.width, header.height) != (self.resolution, self.resolution):
@@ -87,7 +119,8 @@ def open_dataset(
             kept = np.sort(kept[:subset])
         names = [names[index] for index in kept]
 
-        headers = _read_headers(archive, names[:: -(-len(names) // _HEADERS_CHECKED)])
+        headers, unreadable = _read_headers(archive, names[:: -(-len(names) // _HEADERS_CHECKED)])
+        _tolerate(unreadable, len(names))
         return Dataset(
             archive,
             tuple(names),
@@ -96,6 +129,7 @@ def open_dataset(
             channels=1 if not rgb and all(header.grey for header in headers.values()) else 3,
             mirror=mirror,
             resize=resolution is not None,
+            unreadable=unreadable,
         )
 
 
@@ -140,17 +174,23 @@ def _read_labels(archive: Archive, files: list[str], names: list[str]) -> LabelT
     return parse_labels(data, [name.removeprefix(top) for name in names])
 
 
-def _read_headers(archive: Archive, names: list[str]) -> dict[str, Header]:
-    headers, problems = {}, []
+def _read_headers(archive: Archive, names: list[str]) -> tuple[dict[str, Header], dict[str, str]]:
+    headers, unreadable = {}, {}
     for name in names:
         try:
             with _opened(archive, name) as image:
                 headers[name] = header_of(image)
         except InputError as error:
-            problems.append(str(error))
-    if problems:
-        raise InputError(first_few(problems))
-    return headers
+            unreadable[name] = str(error)
+    return headers, unreadable
+
+
+def _tolerate(unreadable: dict[str, str], images: int) -> None:
+    limit = min(max(_MAX_UNREADABLE, int(_MAX_UNREADABLE_SHARE * images)), (images - 1) // 2)
+    if len(unreadable) > limit:
+        raise InputError(
+            f"too many images cannot be used, where {limit:,} could be replaced: {first_few(list(unreadable.values()))}"
+        )
 
 
 def _common_side(headers: dict[str, Header]) -> int:

@@ -18,11 +18,15 @@ from training.data.dataset import Dataset
 _BATCHES_AHEAD = 2
 _TASK_BYTES = 1 << 20  # smaller tasks would cost more to hand out than to do
 
+_Result = tuple[NDArray[np.uint8], dict[str, str]]
+
 _dataset: Dataset  # in a worker
 
 
 class Loader:
     def __init__(self, dataset: Dataset, workers: int) -> None:
+        self._dataset = dataset
+        self.unreadable = dict(dataset.unreadable)  # the images that were replaced so far, with the cause
         self._task_size = max(1, _TASK_BYTES // (dataset.channels * dataset.resolution**2))
         self._tasks_ahead = workers
         # Forked workers share the list of names, and leave no named semaphores behind if the rank is killed.
@@ -31,24 +35,27 @@ class Loader:
 
     def read(self, batches: Iterable[NDArray[np.int64]]) -> Iterator[NDArray[np.uint8]]:
         """The pixels of each batch of indices, in order, decoded ahead of need."""
-        pending: collections.deque[list[Future[NDArray[np.uint8]]]] = collections.deque()
+        pending: collections.deque[list[Future[_Result]]] = collections.deque()
         try:
             for indices in batches:
                 starts = range(0, len(indices), self._task_size)
                 pending.append([self._pool.submit(_read, indices[at : at + self._task_size].tolist()) for at in starts])
                 if len(pending) > max(_BATCHES_AHEAD, self._tasks_ahead // len(starts)):
-                    yield _collect(pending.popleft())
+                    yield self._collect(pending.popleft())
             while pending:
-                yield _collect(pending.popleft())
+                yield self._collect(pending.popleft())
         except BrokenProcessPool:
             raise ReportedError("A loader worker died, perhaps for lack of memory. Try fewer --workers.") from None
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-
-def _collect(tasks: list[Future[NDArray[np.uint8]]]) -> NDArray[np.uint8]:
-    return np.concatenate([task.result() for task in tasks])
+    def _collect(self, tasks: list[Future[_Result]]) -> NDArray[np.uint8]:
+        parts, problems = zip(*(task.result() for task in tasks), strict=True)
+        for found in filter(None, problems):
+            self.unreadable |= found
+            self._dataset.tolerate(self.unreadable)
+        return np.concatenate(parts)
 
 
 def _start_worker(dataset: Dataset) -> None:
@@ -65,5 +72,5 @@ def _exit_with_rank() -> None:
     os._exit(1)
 
 
-def _read(indices: list[int]) -> NDArray[np.uint8]:
-    return _dataset.read(indices)
+def _read(indices: list[int]) -> _Result:
+    return _dataset.read_or_replace(indices)
