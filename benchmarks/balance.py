@@ -33,14 +33,17 @@ def _answer_seconds(*arguments: str) -> str:
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", type=click.IntRange(1), default=1, help="Take the median of so many, against drift.")
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Take the median of so many, against drift.")
 def balance(rounds: int) -> None:
     with tempfile.TemporaryDirectory(prefix="sg2-balance-") as folder:
         flags = [*_MODEL.split(), "--rig", _write_rig(Path(folder, "pair.json"), [1, 0.33])]
         ways = "--gpus all --balance even", "--gpus 0,", "--balance speed"
         runs = [[sec_per_kimg([*flags, *way.split()]) for way in ways] for _ in range(rounds)]
-        times = dict(zip(ways, map(statistics.median, zip(*runs, strict=True)), strict=True))
-        rows = [{"Flags": way, "s/kimg": f"{s:.1f}", "Speed": f"{times[ways[0]] / s:.2f}"} for way, s in times.items()]
+        rows = []
+        for way, times in zip(ways, zip(*runs, strict=True), strict=True):
+            gains = [seconds / run[-1] for seconds, run in zip(times, runs, strict=True)]  # within each round
+            spread = f"{statistics.median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})"
+            rows.append({"Flags": way, "s/kimg": f"{statistics.median(times):.1f}", "Times as long as speed": spread})
         click.echo(text_table("64 px on the simulated pair", rows, words={"Flags"}))
 
         many = _write_rig(Path(folder, "many.json"), [random.Random(seed).uniform(0.2, 4) for seed in range(1024)])

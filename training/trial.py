@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import statistics
 import time
 from collections.abc import Callable
 
@@ -27,7 +28,7 @@ from training.workload import NCCL_MIB, Trial
 
 _WORTHWHILE = 1.25  # how much slower 16-bit convolutions must be, to give up their saving of memory
 _FITS = 0.6  # of the budget; the rest is for cuDNN's workspaces and the allocator's gaps
-_TIMING_SECONDS = 1.0  # for each size, after two rounds
+_TIMING_ROUNDS, _TIMING_SECONDS = 3, 2.0  # at least
 _TURN_SHARE = 0.2  # of a lone sample's time, where only that can be timed
 
 
@@ -44,7 +45,7 @@ def try_card(job: Job, earlier: Trial) -> Trial:
         # Enough turns to add up gradients, and to fill a stddev group.
         stepper(min(rank.share, max(2 * rank.micro_batch, job.recipe.group)), rank.micro_batch)()
         if not trial.sample_seconds and rank.share < job.recipe.batch:
-            trial = _with_times(trial, rank.micro_batch, lambda samples: _least_time(stepper(samples, samples)))
+            trial = _with_times(trial, _time_sizes(rank.micro_batch, lambda samples: stepper(samples, samples)))
     except RuntimeError as error:
         if "busy or unavailable" in str(error):  # in an exclusive compute mode, another process has it
             return trial.after(1, ran=False)
@@ -95,18 +96,24 @@ def _stepper(job: Job, state: State, numerics: Numerics, batch: int, micro_batch
     return run
 
 
-def _least_time(run: Callable[[], float]) -> float:
-    """The first round also lets cuDNN tune itself."""
-    times, end = [run(), run()], time.monotonic() + _TIMING_SECONDS
-    while time.monotonic() < end:
-        times.append(run())
-    return min(times)
+def _time_sizes(size: int, stepper: Callable[[int], Callable[[], float]]) -> dict[int, float]:
+    """Of that size and a quarter of it. They take turns, so that a change in the card's clock affects both alike."""
+    runs = {samples: stepper(samples) for samples in (size, max(1, size // 4))}
+    for run in runs.values():
+        run()  # cuDNN tunes itself
+    rounds: list[dict[int, float]] = []
+    end = time.monotonic() + _TIMING_SECONDS
+    while len(rounds) < _TIMING_ROUNDS or time.monotonic() < end:
+        rounds.append({samples: run() for samples, run in runs.items()})
+    whole = statistics.median(times[size] for times in rounds)
+    return {samples: whole * statistics.median(times[samples] / times[size] for times in rounds) for samples in runs}
 
 
-def _with_times(trial: Trial, size: int, seconds: Callable[[int], float]) -> Trial:
+def _with_times(trial: Trial, seconds: dict[int, float]) -> Trial:
     """The line through two sizes, kept to a turn that costs nothing or more, and a sample that costs something."""
-    whole, fewer = seconds(size), max(1, size // 4)
-    sample = (whole - seconds(fewer)) / (size - fewer) if size > fewer else (1 - _TURN_SHARE) * whole
+    size, fewer = max(seconds), min(seconds)
+    whole = seconds[size]
+    sample = (whole - seconds[fewer]) / (size - fewer) if size > fewer else (1 - _TURN_SHARE) * whole
     sample = min(max(sample, 0.01 * whole / size), whole / size)
     return trial._replace(turn_seconds=whole - size * sample, sample_seconds=sample)
 

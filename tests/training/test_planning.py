@@ -155,7 +155,9 @@ def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeyp
     [(lambda n: 3 + 2 * n, (3, 2)), (lambda n: n * n, (0, 8)), (lambda n: 9 - n / 8, (7.92, 0.01))],
 )
 def test_times_become_a_cost_for_a_turn_and_one_for_a_sample(seconds, expected):
-    assert trial._with_times(Trial(0), 8, seconds)[-2:] == pytest.approx(expected)
+    assert trial._with_times(Trial(0), trial._time_sizes(8, lambda size: lambda: seconds(size)))[-2:] == pytest.approx(
+        expected
+    )
 
 
 def test_a_stand_in_sleeps_in_proportion_to_its_work_and_not_to_its_waits(monkeypatch):
