@@ -23,11 +23,12 @@ from torch_utils.ops.calls import Backend, Call
 from torch_utils.ops.dispatch import kernels_for, using
 from training.data.labels import LabelTable
 from training.environment import ALLOCATOR_SETTINGS
-from training.job import CYCLE_STEPS, Computing
+from training.job import CYCLE_STEPS
 from training.losses import Reals
 from training.pacing import choose_pacing
 from training.state import State, new_networks
 from training.step import Trainer
+from training.task import Computing
 from training.timing import Stopwatch
 from training.tuning import usual_numerics
 

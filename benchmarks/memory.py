@@ -11,13 +11,13 @@ from dnnlib.tables import text_table
 from torch_utils.collectives import Team
 from torch_utils.ops.dispatch import kernels_for, using
 from training.data.dataset import SAMPLE, Dataset, open_dataset
-from training.job import Computing
 from training.losses import Reals
 from training.memory_model import MemoryModel
 from training.pacing import choose_pacing
 from training.recipe import Recipe, RecipeFlags, make_recipe
 from training.state import State, new_networks
 from training.step import Trainer
+from training.task import Computing
 from training.tuning import usual_numerics
 
 _CPU = torch.device("cpu")

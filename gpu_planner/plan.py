@@ -7,7 +7,7 @@ from dnnlib.text import counted, first_few
 from gpu_planner.balance import Balancer, Shares
 from gpu_planner.cards import Card, Inventory
 from gpu_planner.request import Request, spell
-from gpu_planner.selection import Shortlist, nothing_fits, shortfall, shortlist, why_master
+from gpu_planner.selection import Shortlist, nothing_fits, shortfall, shortlist, why_largest
 from gpu_planner.shares import apportion
 from gpu_planner.workload import Workload, largest_micro_batch
 
@@ -62,7 +62,7 @@ def share_out(chosen: Shortlist, request: Request, batch: int, workload: Workloa
         for card, share in shares.items()
     }
     if unfit := {card: shortfall(workload, card, shares[card]) for card, size in sizes.items() if not size}:
-        if len(unfit) == len(cards) or (chosen.master_named and cards[0] in unfit):
+        if len(unfit) == len(cards) or (chosen.why_master and cards[0] in unfit):
             raise nothing_fits(workload, {card: shares[card] for card in unfit})
         return share_out(chosen.without(unfit), request, batch, workload)
 
@@ -80,7 +80,7 @@ def share_out(chosen: Shortlist, request: Request, batch: int, workload: Workloa
         simulated=chosen.simulated,
         skipped=tuple(sorted(skipped, key=lambda pair: (pair[0].node or 0, pair[0].index))),
         notes=(
-            f"Rank 0 is {cards[0]}: {why_master(list(shares), chosen.master_named)}.",
+            f"Rank 0 is {cards[0]}: {chosen.why_master or why_largest(list(shares))}.",
             *([why_shares] if len(shares) > 1 else []),
             *(_hint(balancer, shares, workload) if request.balance != "speed" or request.split else []),
             *chosen.notes,

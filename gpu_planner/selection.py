@@ -21,7 +21,7 @@ class Shortlist:
     skipped: tuple[tuple[Card, str], ...] = ()  # each with its reason
     notes: tuple[str, ...] = ()
     simulated: bool = False
-    master_named: bool = False
+    why_master: str = ""  # unless it is for its size
 
     def without(self, reasons: Mapping[Card, str]) -> "Shortlist":
         rest = [card for card in self.cards if card not in reasons]
@@ -59,7 +59,8 @@ def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Sho
     taken, cards = set(chosen), in_rank_order(chosen, named)
     warnings = [f"Warning: {card} is {why}." for card in cards if (why := card.claim or request.obstacle(card))]
     skipped = tuple((card, why_skipped(card)) for card in inventory.cards if card not in taken)
-    return Shortlist(cards, skipped, (*inventory.notes, *warnings), inventory.simulated, named is not None)
+    why = "--master-gpu names it" if named else ""
+    return Shortlist(cards, skipped, (*inventory.notes, *warnings), inventory.simulated, why)
 
 
 def in_rank_order(cards: Sequence[Card], master: Card | None) -> tuple[Card, ...]:
@@ -76,10 +77,8 @@ def best_first(cards: Iterable[Card]) -> list[Card]:
     )
 
 
-def why_master(chosen: list[Card], named: bool) -> str:
+def why_largest(chosen: list[Card]) -> str:
     master, *others = chosen
-    if named:
-        return "--master-gpu names it"
     if not others:
         return "it is the only card in use"
     rivals = [card for card in others if card.memory_mib == master.memory_mib]

@@ -5,18 +5,16 @@ import json
 import platform
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
-import training
 from dnnlib.tables import text_table
 from dnnlib.text import counted
 from gpu_planner.documents import plan_json
-from gpu_planner.nvml import driver_version
 from training.benchmark import Measurement
 from training.job import CYCLE_STEPS, Job
+from training.provenance import cpu_name, versions
 
 _MIB = 2**20
 
@@ -52,8 +50,8 @@ def benchmark_document(
         "images": {"resolution": dataset.resolution, "channels": dataset.channels, "label_dim": dataset.labels.width},
         "recipe": dataclasses.asdict(job.recipe),
         "computing": dataclasses.asdict(job.computing),
-        "versions": _versions(on_cards=bool(job.cards)),
-        "host": {"cpu": _cpu_name(), "threads_per_rank": torch.get_num_threads(), "platform": platform.platform()},
+        "versions": versions(on_cards=bool(job.cards)),
+        "host": {"cpu": cpu_name(), "threads_per_rank": torch.get_num_threads(), "platform": platform.platform()},
     }
 
 
@@ -85,24 +83,3 @@ def benchmark_tables(document: dict[str, Any]) -> str:
         ", ".join(f"{name} {version}" for name, version in document["versions"].items() if version) + ".",
     ]
     return text_table(title, rows, notes, words={"Card", "Numerics"})
-
-
-def _versions(on_cards: bool) -> dict[str, object]:
-    versions: dict[str, object] = {
-        "stylegan2-hetero": training.__version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-    }
-    if on_cards:
-        nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else None
-        versions |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), "nccl": nccl}
-        versions["driver"] = driver_version()
-    return versions
-
-
-def _cpu_name() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
-    except OSError:
-        lines = []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())

@@ -1,24 +1,31 @@
 """The training command."""
 
 import dataclasses
+import os
 import signal
 import sys
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
 from dnnlib.commands import run_command
 from dnnlib.errors import InputError
-from dnnlib.text import printable_lines
+from dnnlib.text import printable, printable_lines
 from gpu_planner.claims import Claim
 from gpu_planner.documents import plan_json
 from gpu_planner.flags import take_request
+from gpu_planner.request import Request
 from gpu_planner.torch_check import check_torch
+from training.contents import read_contents
+from training.continuation import continued_job, find_run, has_finished
 from training.flags import training_options
-from training.launcher import launch
 from training.nodes import Nodes, torchrun_setting
 from training.planning import Planner
 from training.preparation import prepare_job
+from training.recovery import Supervisor
+from training.reproduction import reproduce
+from training.run_folder import RunFolder, check_outdir
 
 
 @click.command()
@@ -30,31 +37,60 @@ def _train(dry_run: bool, benchmark: bool, as_json: bool, **flags: Any) -> int:
       python train.py --batch 32 --master-gpu auto
       python train.py --data faces.zip --mirror 1 --gpus 4,5 --batch 32
       python train.py --dry-run --rig p40,7xp100 --resolution 1024 --batch 32
+      python train.py --resume latest
     """
     if torchrun_setting("LOCAL_RANK", 0):
         return 0  # each machine's first process starts all of its ranks
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the other nodes are told
-    with Nodes() as nodes, Claim() as claim:
+    source = click.get_current_context().get_parameter_source
+    given = {name for name in flags if source(name) is not click.core.ParameterSource.DEFAULT}
+    with Nodes() as nodes, Claim() as claim, RunFolder() as folder:
         with nodes.together():
+            request = _take_request(flags, given)
             if as_json and not (dry_run or benchmark):
                 raise InputError("--json needs --dry-run or --benchmark. A run writes its plan as plan.json.")
-            request = take_request(flags)
-            # On several machines --gpus counts each one's cards, so it must not shape the recipe.
-            cards = request.stated_count if nodes.count == 1 else None
-            flags["batch"] = request.settle_batch(flags["batch"])
-            draft = prepare_job(flags, cards, ("json" if as_json else "table") if benchmark else None)
-            if request.gpus == "auto" and (processes := torchrun_setting("LOCAL_WORLD_SIZE", 1)) > 1:
-                request = dataclasses.replace(request, at_most=processes)
+            if flags["reproduce"] is not None:
+                if dry_run or benchmark or flags["resume"] or nodes.count > 1:
+                    raise InputError("--reproduce runs on one machine, without --resume, --dry-run or --benchmark.")
+                return reproduce(flags, given, request, nodes, claim)
+
+            outdir, trains = Path(os.path.expanduser(flags["outdir"])), not (dry_run or benchmark)
+            found = find_run(flags["resume"], outdir, nodes, folder if trains else None)
+            if found.saved and benchmark:
+                raise InputError("--benchmark cannot continue a run. Give --resume one of its snapshots.")
+            if found.saved:
+                draft = continued_job(found.saved, flags, given, found.notes)
+                if nodes.gather(has_finished(draft))[found.keeper or 0]:
+                    click.echo(printable(f"{found.saved.path.parent} has finished. A higher --kimg would continue it."))
+                    return 0
+            else:
+                if not benchmark:
+                    check_outdir(outdir)
+                # On several machines --gpus counts each one's cards, so it must not shape the recipe.
+                cards = request.stated_count if nodes.count == 1 else None
+                draft = prepare_job(flags, cards, ("json" if as_json else "table") if benchmark else None)
+                draft = dataclasses.replace(draft, contents=read_contents(draft.dataset) if trains else None)
             on_card = flags["rig_device"] == "cuda"
-            job = Planner(draft, request, flags["rig"], on_card, nodes, None if dry_run else claim).planned_job()
+            planner = Planner(draft, request, flags["rig"], on_card, nodes, None if dry_run else claim, found.keeper)
+            job = planner.planned_job()
         click.echo(plan_json(job.plan) if as_json and dry_run else job.summary, err=as_json and not dry_run)
         if not dry_run:
-            return launch(job, nodes)
+            return Supervisor(nodes, folder, flags["restarts"]).run(job, planner)
     try:
         check_torch(job.cards)
     except InputError as error:
         click.echo(f"Warning: {printable_lines(str(error))}", err=True)
     return 0
+
+
+def _take_request(flags: dict[str, Any], given: set[str]) -> Request:
+    request = take_request(flags)
+    if request.split:
+        flags["batch"] = request.settle_batch(flags["batch"])
+        given.add("batch")
+    if request.gpus == "auto" and (processes := torchrun_setting("LOCAL_WORLD_SIZE", 1)) > 1:
+        return dataclasses.replace(request, at_most=processes)
+    return request
 
 
 def main() -> NoReturn:

@@ -7,13 +7,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from training.data.dataset import Dataset
 from training.job import Job
 from training.recipe import Recipe
 
-_IMAGES_COMPARED = 32
 _NO_EFFECT_ON_COST = {
     "cfg": "",
     "batch": 0,
@@ -41,26 +38,19 @@ def cost_key(recipe: Recipe, dataset: Dataset) -> tuple[Any, ...]:
     return shape, dataset.channels, dataset.resolution, dataset.labels.width, source_digest(), _torch_version()
 
 
-def dataset_digest(dataset: Dataset) -> str:
-    """Of its labels, each file's size, and the pixels of some images. Its place and its container do not count."""
-    digest = hashlib.sha256(np.ascontiguousarray(dataset.labels.values).tobytes())
-    digest.update(repr([dataset.archive.size(name) for name in dataset.names]).encode())
-    for index in range(0, len(dataset), -(-len(dataset) // _IMAGES_COMPARED)):
-        digest.update(dataset.read([index]).tobytes())
-    return digest.hexdigest()[:12]
-
-
 def shared_settings(job: Job) -> dict[str, object]:
     """On which all the machines of a run must agree, under the names that a user would know."""
     return {
         "the source code": source_digest(),
         "the number of images": len(job.dataset),
         "the images' size": (job.dataset.channels, job.dataset.resolution, job.dataset.resolution),
-        "the dataset's contents": dataset_digest(job.dataset),
+        "the dataset's contents": job.contents and job.contents.digest,
         **{f"the recipe's {name}": value for name, value in dataclasses.asdict(job.recipe).items()},
         "--precision fp64": job.computing.precision == "fp64",
         "--kernels": job.computing.kernels,
+        "--deterministic": job.computing.deterministic,
         "--tick": job.tick_kimg,
+        "--snap": job.snapshot_ticks,
         "--benchmark": bool(job.benchmark),
     }
 

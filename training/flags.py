@@ -51,7 +51,6 @@ _FLAGS = (
     _flag("--p", _SHARE, "The probability for --aug fixed."),
     _flag("--target", _SHARE, "ADA's target for the mean sign of real logits; 0.6 by default."),
     _flag("--augpipe", tuple(PIPES), "The set of augmentations; bgc by default."),
-    _flag("--resume", str, "Start from the weights of a snapshot, a URL, or a name such as ffhq256.", metavar="SOURCE"),
     _flag("--freezed", click.IntRange(0), "Freeze the discriminator's first N layers."),
     _flag("--cbase", click.IntRange(1, 1 << 20), "The width at resolution r is min(cbase / r, cmax)."),
     _flag("--cmax", click.IntRange(1, 1 << 13), "The largest width."),
@@ -61,6 +60,18 @@ _FLAGS = (
     _flag("--mbstd-group", _COUNT, "The largest minibatch-stddev group."),
     _flag("--ema-kimg", _NOT_NEGATIVE, "The half-life of G_ema."),
     _flag("--fp32", bool, "Train without mixed precision and its clamps."),
+    # Continuing and reproducing
+    _flag(
+        "--resume",
+        str,
+        "Continue a run folder, or latest. A snapshot, URL or name (ffhq256) starts a new run from its weights.",
+        metavar="SOURCE",
+    ),
+    _flag("--state-minutes", _POSITIVE, "The longest time between states to continue from; 10 by default.", 10),
+    _flag("--restarts", click.IntRange(0), "How often in a day failed ranks are started again; 10 by default.", 10),
+    _flag("--hang-seconds", _POSITIVE, "So long without progress is a hang. By default 300, or more on a slow rig."),
+    click.option("--deterministic", is_flag=True, help="Be bit-exact on the same hardware, software and plan."),
+    _flag("--reproduce", str, "Make that run again, up to --kimg, and compare the weights.", metavar="RUN_FOLDER"),
     # Computing
     _flag(
         "--precision", ("auto", "fp16", "bf16", "fp32", "fp64"), "auto suits each card, and is fp32 on the CPU.", "auto"
@@ -75,6 +86,7 @@ _FLAGS = (
     # Output
     _flag("--tick", _KIMG, "The kimg between log lines; 4 by default."),
     _flag("--snap", _COUNT, "The ticks between snapshots; 50 by default, and 1 for demo."),
+    _flag("--keep", _COUNT, "Keep only the last N snapshots, and the best by each metric."),
     _flag("--desc", str, "Text to end the run folder's name with.", metavar="TEXT"),
     _flag("--metrics", str, "Accepted for compatibility; this release computes none.", metavar="LIST"),
     click.option("-n", "--dry-run", is_flag=True, help="Show the settings and the plan, and stop."),

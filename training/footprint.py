@@ -18,13 +18,13 @@ from training.data.dataset import Dataset
 from training.data.labels import LabelTable
 from training.draws import Draws
 from training.grids import generate
-from training.job import Computing
 from training.losses import Reals
 from training.networks.numerics import Numerics
 from training.pacing import Pacing
 from training.recipe import Recipe
 from training.state import State, new_networks
 from training.step import Trainer
+from training.task import Computing
 from training.tuning import usual_numerics, weight_dtype
 
 _SIZES = 4, 8

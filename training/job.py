@@ -1,91 +1,54 @@
 """Everything that is settled before the ranks start."""
 
 import dataclasses
-import enum
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dnnlib.text import printable
-from gpu_planner.cards import Card
-from gpu_planner.plan import Plan
-from gpu_planner.tables import plan_table
+from training.contents import Contents
 from training.data.dataset import Dataset
-from training.nodes import Address
 from training.recipe import Recipe
-
-if TYPE_CHECKING:
-    from training.workload import Trial
+from training.state_file import SavedState
+from training.task import Task
+from training.trial_result import Trial
 
 WARM_UP_STEPS = 4  # of a benchmark; the first runs every phase
 CYCLE_STEPS = 16  # any so many steps in a row do the same work
 
 
-@dataclass(frozen=True)
-class Computing:
-    """The flags that say how cards compute. They change the result by rounding only."""
-
-    precision: str = "auto"
-    kernels: str = "auto"
-    nhwc: bool | None = None  # None suits the card
-    nobench: bool = False
-    allow_tf32: bool = False
-    workers: int | None = None  # None suits the machine
-
-
-class Transport(enum.Enum):
-    """For the gradients, in the order in which they are tried."""
-
-    NCCL = "NCCL"
-    NCCL_WITHOUT_PEERS = "NCCL without peer-to-peer copies"
-    GLOO = "Gloo"
-
-
-@dataclass(frozen=True)
-class Job:
+@dataclass(frozen=True, kw_only=True)
+class Job(Task):
     recipe: Recipe
     dataset: Dataset
-    computing: Computing
+    options: dict[str, Any]  # the other flags that the run remembers
     outdir: Path
     description: str
     tick_kimg: float
     snapshot_ticks: int
-    resume: Path | None  # a snapshot to take the first weights from
-    notes: tuple[str, ...]  # on the settings, for the user
+    state_minutes: float
+    keep: int | None  # so many snapshots
+    transfer: Path | None  # a snapshot to take the first weights from
     benchmark: str | None = None  # "table" or "json": time the recipe's steps, and write no run folder
+    snapshot_steps: frozenset[int] | None = None  # in place of `snapshot_ticks`
+
+    contents: Contents | None = None  # of the dataset; a dry run and a benchmark do without
+    folder: Path | None = None  # on rank 0's machine
+    saved: SavedState | None = None  # to continue from
+    reason: str = "Started."  # why the ranks start
 
     # From the planner.
-    plan: Plan = Plan(())  # noqa: RUF009 (it is frozen)
-    node: int | None = None  # this machine, among several
-    cards: tuple[Card, ...] = ()  # its real ones: one for each of its ranks, one that stand-ins share, or none
     precisions: tuple[str, ...] = ()  # each rank's --precision, which a trial may have settled
     paces: tuple[float, ...] = ()  # each rank's; under 1 for a stand-in that is slowed down
-    threads: int = 1  # of each rank
-    small_shm: bool = False
-    trial: "Trial | None" = None  # what is known of the one rank's card: try it, and do not train
-
-    # From the launcher.
-    transport: Transport = Transport.GLOO
-    address: Address | None = None  # where the ranks of several machines meet
-
-    @property
-    def local_ranks(self) -> list[int]:
-        """This machine's. The first has its loader."""
-        return [number for number, rank in enumerate(self.plan.ranks) if rank.node == self.node]
-
-    @property
-    def summary(self) -> str:
-        return "\n".join([*map(printable, self.notes), "", plan_table(self.plan), ""])
-
-    def cuda_ordinal(self, rank: int) -> int | None:
-        """The rank's place in `cards`, which is CUDA_VISIBLE_DEVICES in every rank of this machine."""
-        if not self.cards:
-            return None
-        return 0 if self.plan.simulated else self.local_ranks.index(rank)
+    trial: Trial | None = None  # what is known of the one rank's card: try it, and do not train
 
     def name_rank(self, rank: int) -> str:
-        who = "The trial" if self.trial else f"Rank {rank}"
-        return f"{who} on {'simulated ' if self.plan.simulated else ''}{self.plan.ranks[rank].place}"
+        name = super().name_rank(rank)
+        return name.replace(f"Rank {rank}", "The trial", 1) if self.trial else name
+
+    def snapshot_due(self, step: int, ending_tick: int | None) -> bool:
+        if self.snapshot_steps is not None:
+            return step in self.snapshot_steps
+        return ending_tick is not None and ending_tick % self.snapshot_ticks == 0
 
     @property
     def training_set_kwargs(self) -> dict[str, Any]:
@@ -111,5 +74,5 @@ class Job:
             "simulated": self.plan.simulated,
             "tick_kimg": self.tick_kimg,
             "snapshot_ticks": self.snapshot_ticks,
-            "resume": self.resume and str(self.resume),
+            "resume": self.transfer and str(self.transfer),
         }

@@ -1,26 +1,33 @@
 """A run's lines of text: on the screen, under a progress bar if that is a terminal, and in log.txt."""
 
+import os
 import sys
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from dnnlib.files import append
 from dnnlib.text import duration, printable_lines
+from training.job import Job
+from training.run_folder import LOG_NAME
 
 
 class Log:
-    def __init__(self, path: Path, preamble: str, total_images: int, simulated: bool) -> None:
-        """`preamble` is on the screen already."""
-        self._file = path.open("a", encoding="utf-8", buffering=1)
-        print(preamble, file=self._file)
+    """Neither a full disk nor a closed pipe ends the run."""
+
+    def __init__(self, job: Job) -> None:
+        assert job.folder is not None
+        self._path, self._failing = job.folder / LOG_NAME, set[str]()
+        self._record(job.summary)  # it is on the screen already
         columns = (
-            TextColumn("Training (simulated)" if simulated else "Training"),
+            TextColumn("Training (simulated)" if job.plan.simulated else "Training"),
             BarColumn(),
             TaskProgressColumn(),
             TextColumn("{task.description}"),
         )
-        self._total = total_images
+        self._total = job.recipe.steps * job.recipe.batch
         self._console = Console(force_terminal=sys.stdout.isatty())
         self._bar = Progress(
             *columns,
@@ -30,13 +37,29 @@ class Log:
             speed_estimate_period=600,  # long enough to take in the lazy phases of a slow rig
             disable=not sys.stdout.isatty(),
         )
-        self._bar.add_task("", total=total_images)
+        self._bar.add_task("", total=self._total, completed=job.saved.step * job.recipe.batch if job.saved else 0)
         self._bar.start()
 
     def say(self, text: str) -> None:
         text = printable_lines(text)
-        print(text, file=self._file)
-        self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._record(text)
+        with suppress(OSError):
+            if self._bar.disable:  # past Python's buffer, which would fail again at exit
+                os.write(sys.stdout.fileno(), f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
+            else:
+                self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    @contextmanager
+    def writing(self, what: str, comfort: str = "") -> Iterator[None]:
+        """A failure is told once, until that has been written again."""
+        try:
+            yield
+        except OSError as error:
+            if what not in self._failing:
+                self.say(f"Warning: cannot write {what}: {error.strerror or error}.{comfort}")
+            self._failing.add(what)
+        else:
+            self._failing.discard(what)
 
     def advance(self, images: int) -> None:
         task = self._bar.tasks[0]
@@ -48,4 +71,7 @@ class Log:
     def close(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
-        self._file.close()
+
+    def _record(self, text: str) -> None:
+        with suppress(OSError):
+            append(self._path, f"{text}\n".encode())

@@ -2,19 +2,13 @@
 
 import os
 import pickle
-import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from dnnlib.files import atomic_write
-from training.job import Job
-
-
-class Failure(NamedTuple):
-    text: str
-    bad_input: bool
-    time: float
+from training.failure import Failure
+from training.task import Task
 
 
 @dataclass(frozen=True)
@@ -25,17 +19,14 @@ class Mailbox:
     def meeting_file(self) -> Path:
         return self.folder / "meeting"
 
-    def post_job(self, job: Job) -> None:
-        self._post("job", job)
+    def pulse_file(self, rank: int) -> Path:
+        return self.folder / f"pulse-{rank}"
 
-    def job(self) -> Job:
-        return self._read("job")
+    def post_task(self, task: Task) -> None:
+        self._post("task", task)
 
-    def post_run_folder(self, path: Path) -> None:
-        self._post("run-folder", path)
-
-    def run_folder(self) -> Path | None:
-        return self._read("run-folder") if (self.folder / "run-folder").exists() else None
+    def task(self) -> Task:
+        return self._read("task")
 
     def post_stage(self, rank: int, stage: Literal["met", "linked"]) -> None:
         self._post(f"stage-{rank}", stage)
@@ -56,12 +47,11 @@ class Mailbox:
     def was_stopped(self) -> bool:
         return (self.folder / "stop").exists()
 
-    def post_failure(self, rank: int, text: str, bad_input: bool) -> None:
-        self._post(f"failure-{rank}", Failure(text, bad_input, time.monotonic()))
+    def post_failure(self, failure: Failure) -> None:
+        self._post(f"failure-{failure.rank}", failure)
 
-    def failures(self) -> dict[int, Failure]:
-        names = (name for name in os.listdir(self.folder) if name.startswith("failure-"))
-        return {int(name.removeprefix("failure-")): self._read(name) for name in names}
+    def failures(self) -> list[Failure]:
+        return [self._read(name) for name in os.listdir(self.folder) if name.startswith("failure-")]
 
     def _post(self, name: str, value: object) -> None:
         with atomic_write(self.folder / name) as file:

@@ -12,10 +12,10 @@ from dnnlib.memo import Memo
 from gpu_planner.cards import Capability
 from training.data.dataset import Dataset
 from training.fingerprint import cost_key
-from training.job import Computing
 from training.pacing import choose_pacing
 from training.recipe import Recipe
 from training.schedule import make_schedule
+from training.task import Computing
 
 _MARGIN = 1.02  # for the statistics, and for what the two turns that are counted leave out
 
@@ -34,7 +34,7 @@ class _Turns(NamedTuple):
 class MemoryModel:
     def __init__(self, recipe: Recipe, dataset: Dataset, computing: Computing, capability: Capability | None) -> None:
         self._recipe, self._dataset = recipe, dataset
-        self._how = dataclasses.replace(computing, workers=None, nobench=False), capability
+        self._how = dataclasses.replace(computing, workers=None, nobench=False, deterministic=False), capability
         self._memo = Memo("footprints", (cost_key(recipe, dataset), self._how))
 
     def tensor_bytes(self, share: int, micro_batch: int, master: bool) -> int:

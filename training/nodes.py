@@ -6,6 +6,7 @@ Of the processes that torchrun starts on a machine only the first goes on, so ma
 import os
 import pickle
 import re
+import secrets
 import socket
 import sys
 import threading
@@ -13,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from dnnlib.errors import InputError, ReportedError
 from dnnlib.text import first_few
@@ -51,12 +52,14 @@ class Nodes:
         self.number = torchrun_setting("GROUP_RANK", 0) if self.count > 1 else None
         self.address: Address | None = None
         if self.count > 1:
-            prefix = f"stylegan2-hetero/{torchrun_setting('TORCHELASTIC_RESTART_COUNT', 0)}"
-            self.address = Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix)
+            self._launches = 0
+            self.address = Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), "stylegan2-hetero")
             with _in_contact():
-                self._store = self.address.open(
+                self._server = self.address.open(
                     self.number == 0 and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
                 )
+                self.address = self.address._replace(prefix=f"{self.address.prefix}/{self._meet(self._server)}")
+                self._store = self.address.open()
             self._beats: dict[int, tuple[int, float]] = {}  # each node's last count, and when it was first seen
             self._left = threading.Event()
             self._heart = threading.Thread(target=self._beat, daemon=True)
@@ -65,8 +68,34 @@ class Nodes:
     def __enter__(self) -> "Nodes":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.leave()
+    def __exit__(self, kind: object, *exception: object) -> None:
+        """The first machine leaves last: it has the store."""
+        if self.count > 1:
+            self._left.set()
+            self._heart.join(_FAREWELL_SECONDS)  # a thread that is inside torch when Python exits aborts the process
+            with suppress(RuntimeError, ReportedError):  # the store has gone, and so have they
+                self._store.set(f"left/{self.number}", "")
+                while not (kind or self.number or self._store.check([f"left/{node}" for node in range(self.count)])):
+                    self.check()
+                    time.sleep(0.05)
+
+    def fresh_address(self) -> Address | None:
+        """For one launch of the ranks."""
+        if self.address is None:
+            return None
+        self._launches += 1
+        return self.address._replace(prefix=f"{self.address.prefix}/launch {self._launches}")
+
+    def signal(self, event: Literal["failure", "stop"]) -> None:
+        """Tell the other machines of something that has happened in this launch."""
+        if self.count > 1:
+            with _in_contact():
+                self._store.set(f"{event} {self._launches}", "")
+
+    def signalled(self, event: Literal["failure", "stop"]) -> bool:
+        self.check()
+        with _in_contact():
+            return self.count > 1 and self._store.check([f"{event} {self._launches}"])
 
     def gather(self, value: _T, meanwhile: Callable[[], None] = lambda: None) -> list[_T]:
         """Has no time limit while the others live, since a machine may be waiting for its cards."""
@@ -132,16 +161,17 @@ class Nodes:
             self._give_up(str(error), getattr(error, "exit_status", 1))
             raise
 
-    def leave(self, last: bool = False) -> None:
-        """`last` waits for the others first: torchrun's store may be on this machine, and would end with it."""
-        if self.count > 1:
-            self._left.set()
-            self._heart.join(_FAREWELL_SECONDS)  # a thread that is inside torch when Python exits aborts the process
-            with suppress(RuntimeError):  # the store has gone, and so have they
-                self._store.set(f"left/{self.number}", "")
-                while last and not self._store.check([f"left/{node}" for node in range(self.count)]):
-                    self.check()
-                    time.sleep(_BEAT_SECONDS)
+    def _meet(self, store: Any) -> str:
+        """A name for this set of launchers. The store outlasts restarts, which the agents may count unequally."""
+        store.set(f"token/{self.number}", secrets.token_hex(4))
+        deadline = time.monotonic() + _MEETING_SECONDS
+        while time.monotonic() < deadline:
+            name = b"".join(store.get(f"token/{node}") for node in range(self.count))
+            store.set(f"seen/{self.number}", name)
+            if all(store.get(f"seen/{node}") == name for node in range(self.count)):
+                return name.decode()
+            time.sleep(0.05)
+        raise ReportedError(f"The other nodes have not all started after {_MEETING_SECONDS} s.")
 
     def _beat(self) -> None:
         with suppress(RuntimeError):

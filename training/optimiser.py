@@ -19,12 +19,18 @@ class FlatAdam:
     """Trains the network's parameters that require a gradient."""
 
     def __init__(self, network: nn.Module, rate: float, reg_interval: int) -> None:
-        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        self._named = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+        self.parameters = list(self._named.values())
         self.weights = flatten_parameters(self.parameters)
         self.second_moment = torch.zeros_like(self.weights)
         self.updates = 0
         lazy = reg_interval / (reg_interval + 1)  # the regulariser adds one update to every `reg_interval`
         self._rate, self._beta2 = rate * lazy, _BETA2**lazy
+
+    def moments(self) -> dict[str, Tensor]:
+        """Each parameter's part of the second moment."""
+        parts = self.second_moment.split([parameter.numel() for parameter in self.parameters])
+        return {name: part.view(p.shape) for (name, p), part in zip(self._named.items(), parts, strict=True)}
 
     def take_gradient(self, passengers: Tensor) -> Tensor:
         """The parameters' gradients and then `passengers`, as one vector. The parameters are left without any.

@@ -1,18 +1,28 @@
 """Turns flags into a job, still without cards. Whatever can be wrong with them is found here."""
 
 import dataclasses
+import hashlib
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted
 from training.data.dataset import SAMPLE, Dataset, open_dataset
-from training.job import CYCLE_STEPS, WARM_UP_STEPS, Computing, Job
+from training.job import CYCLE_STEPS, WARM_UP_STEPS, Job
 from training.pretrained import find_snapshot
 from training.recipe import Recipe, RecipeFlags, make_recipe, upstream_difference
-from training.run_folder import check_outdir, describe_run
+from training.run_folder import describe_run
+from training.task import Computing
 
+DATASET_FLAGS = ("cond", "mirror", "subset", "resolution")
+
+_REMEMBERED = (
+    *DATASET_FLAGS,
+    *("precision", "kernels", "nhwc", "nobench", "allow_tf32", "deterministic"),
+    *("tick", "snap", "keep", "state_minutes", "metrics"),
+)
 _BENCHMARK_CYCLES = 3
 _METRICS = (
     *("fid50k_full", "kid50k_full", "pr50k3_full", "ppl2_wend", "is50k", "fid50k", "kid50k", "pr50k3"),
@@ -20,50 +30,71 @@ _METRICS = (
 )
 
 
-def prepare_job(flags: dict[str, Any], stated_cards: int | None = None, benchmark: str | None = None) -> Job:
-    """It has no plan yet."""
+def prepare_job(
+    flags: dict[str, Any], stated_cards: int | None = None, benchmark: str | None = None, recipe: Recipe | None = None
+) -> Job:
+    """It has no plan yet. With `recipe`, the flags are those that an earlier run has remembered."""
     if flags["rig_device"] and flags["rig"] is None:
         raise InputError("--rig-device needs --rig.")
-    flags["cfg"] = flags["cfg"] or ("demo" if flags["data"] is None and flags["resolution"] is None else "auto")
-    recipe_flags, computing = _pick(RecipeFlags, flags), _pick(Computing, flags)
-    outdir = Path(os.path.expanduser(flags["outdir"]))
-    if not benchmark:
-        check_outdir(outdir)
+    outdir, computing = Path(os.path.expanduser(flags["outdir"])), _pick(Computing, flags)
     notes = _metric_notes(flags["metrics"])
-
-    dataset = _dataset(flags)
+    dataset = _dataset(flags | ({"seed": recipe.seed} if recipe else {}))
     if flags["data"] is None:
         notes.insert(0, "No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT).")
-    transfer = flags["resume"] not in (None, "noresume")
-    recipe = make_recipe(recipe_flags, dataset.resolution, stated_cards, transfer)
-    if difference := upstream_difference(recipe, recipe_flags, dataset.resolution, stated_cards):
-        notes.append(difference)
+
+    transfer = flags.get("transfer")
+    if recipe is None:
+        snapshot = find_snapshot(flags["resume"]) if flags["resume"] not in (None, "noresume") else None
+        recipe, more = _new_recipe(flags, dataset, stated_cards, snapshot)
+        transfer, notes = snapshot and {"path": str(snapshot), "sha256": file_digest(snapshot)}, [*notes, *more]
     if benchmark:
         cycles = -(-recipe.steps // CYCLE_STEPS) if flags["kimg"] else _BENCHMARK_CYCLES
         recipe = dataclasses.replace(recipe, kimg=(WARM_UP_STEPS + cycles * CYCLE_STEPS) * recipe.batch / 1000)
         notes.append(f"Benchmark: {WARM_UP_STEPS} steps to warm up, then {counted(cycles, 'cycle')} of {CYCLE_STEPS}.")
-
     if computing.precision in ("fp16", "bf16") and not recipe.num_fp16_res:
         raise InputError(f"--fp32 rules out --precision {computing.precision}. Drop one of them.")
-    description = describe_run(dataset, recipe, flags["rig"] is not None, flags["desc"])
-    resume = find_snapshot(flags["resume"]) if transfer else None
-    if resume:
-        from training.transfer import starting_networks  # and torch, on the CPU only
 
-        notes += [f"Starting from the weights of {resume}.", *starting_networks(recipe, dataset, resume)[1]]
-
+    data = None if flags["data"] is None else str(dataset.archive.path)
     return Job(
         recipe=recipe,
         dataset=dataset,
         computing=computing,
+        options={"data": data, **{name: flags[name] for name in _REMEMBERED}, "transfer": transfer},
         outdir=outdir,
-        description=description,
+        description=describe_run(dataset, recipe, flags["rig"] is not None, flags["desc"]),
         tick_kimg=flags["tick"] or 4,
         snapshot_ticks=flags["snap"] or (1 if recipe.cfg == "demo" else 50),
-        resume=resume,
+        state_minutes=flags["state_minutes"],
+        keep=flags["keep"],
+        transfer=Path(transfer["path"]) if transfer else None,
+        hang_seconds=flags["hang_seconds"],
         notes=(_describe_data(dataset), _describe_recipe(recipe), *notes),
         benchmark=benchmark,
     )
+
+
+def file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _new_recipe(
+    flags: dict[str, Any], dataset: Dataset, stated_cards: int | None, snapshot: Path | None
+) -> tuple[Recipe, list[str]]:
+    cfg = flags["cfg"] or ("demo" if flags["data"] is None and flags["resolution"] is None else "auto")
+    recipe_flags, notes = _pick(RecipeFlags, flags | {"cfg": cfg}), []
+    if snapshot:
+        from training.transfer import starting_networks, stored_architecture  # and torch, on the CPU only
+
+        recipe = make_recipe(
+            recipe_flags, dataset.resolution, stated_cards, True, partial(stored_architecture, snapshot)
+        )
+        sizes = f"--cbase {recipe.channel_base} --cmax {recipe.channel_max} --map-depth {recipe.mapping_layers}"
+        notes = [f"Starting from the weights of {snapshot}, with {sizes}."]
+        notes += starting_networks(recipe, dataset, snapshot)[1]
+    else:
+        recipe = make_recipe(recipe_flags, dataset.resolution, stated_cards, False)
+    difference = upstream_difference(recipe, recipe_flags, dataset.resolution, stated_cards)
+    return recipe, [difference, *notes] if difference else notes
 
 
 def _pick(kind: Any, flags: dict[str, Any]) -> Any:
@@ -71,7 +102,7 @@ def _pick(kind: Any, flags: dict[str, Any]) -> Any:
 
 
 def _dataset(flags: dict[str, Any]) -> Dataset:
-    options = {name: flags[name] for name in ("cond", "mirror", "subset", "seed", "resolution")}
+    options = {name: flags[name] for name in (*DATASET_FLAGS, "seed")}
     if flags["data"] is None:
         return open_dataset(SAMPLE, rgb=flags["resolution"] is not None, **options)
     if not flags["data"]:  # an unset shell variable, which would otherwise mean the current folder

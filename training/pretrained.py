@@ -19,8 +19,8 @@ _NAMED = {
 
 def find_snapshot(source: str) -> Path:
     path = local_file(_SOURCE + _NAMED[source] if source in _NAMED else source)
-    if source == "latest" or (source and os.path.isdir(path)):
-        raise InputError(f"--resume {source}: this release cannot continue a run folder. Name one of its snapshots.")
     if not os.path.isfile(path):
-        raise InputError(f"--resume {source}: there is no such file, and it is none of {', '.join(_NAMED)}.")
+        raise InputError(
+            f"--resume {source}: there is no such file or folder, and it is none of latest, {', '.join(_NAMED)}."
+        )
     return path.absolute()

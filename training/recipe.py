@@ -1,6 +1,7 @@
 """What is learned. A recipe and a dataset determine the result; the cards determine only the speed."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,6 +37,10 @@ class Recipe:
     ada_target: float | None = 0.6  # None keeps p fixed
     ada_kimg: float = 500
     seed: int = 0
+    # These differ only after a transfer from an unusual snapshot.
+    w_dim: int | None = None  # None is `latent_dim`
+    mapping_rate: float = 0.01
+    d_mapping_layers: int = 8
 
     @property
     def steps(self) -> int:
@@ -66,6 +71,17 @@ class RecipeFlags:
     seed: int = 0
 
 
+# The flags that simply set a field.
+FIELDS = {
+    **{name: name for name in ("cfg", "batch", "gamma", "kimg", "ema_kimg", "seed")},
+    "cbase": "channel_base",
+    "cmax": "channel_max",
+    "glr": "g_rate",
+    "dlr": "d_rate",
+    "map_depth": "mapping_layers",
+    "mbstd_group": "group",
+    "freezed": "frozen_layers",
+}
 _UNSTYLED: dict[str, Any] = {"pl_weight": 0, "mixing": 0}
 _PRESETS = {
     recipe.cfg: recipe
@@ -86,26 +102,21 @@ def whole_images(kimg: float) -> int:
     return math.ceil(round(kimg * 1000, 6))  # 1.001 * 1000 is not quite 1001
 
 
-def make_recipe(flags: RecipeFlags, resolution: int, stated_cards: int | None, transfer: bool) -> Recipe:
+def make_recipe(
+    flags: RecipeFlags,
+    resolution: int,
+    stated_cards: int | None,
+    transfer: bool,
+    architecture: Callable[[int], dict[str, Any]] | None = None,
+) -> Recipe:
+    """`architecture` is given the usual channel base, and returns a snapshot's fields. Flags overrule those."""
     if flags.cfg == "auto":
         recipe = _auto(resolution, flags.batch or _auto_batch(resolution, stated_cards or _RECIPE_CARDS))
     else:
         recipe = _PRESETS[flags.cfg]
-    overrides: dict[str, Any] = {
-        "batch": flags.batch,
-        "gamma": flags.gamma,
-        "kimg": flags.kimg,
-        "channel_base": flags.cbase,
-        "channel_max": flags.cmax,
-        "g_rate": flags.glr,
-        "d_rate": flags.dlr,
-        "mapping_layers": flags.map_depth,
-        "group": flags.mbstd_group,
-        "ema_kimg": flags.ema_kimg,
-        "frozen_layers": flags.freezed,
-        "seed": flags.seed,
-    }
-    recipe = _with_augmentation(replace(recipe, **{k: v for k, v in overrides.items() if v is not None}), flags)
+    adopted = architecture(recipe.channel_base) if architecture else {}
+    overrides = {field: value for flag, field in FIELDS.items() if (value := getattr(flags, flag)) is not None}
+    recipe = _with_augmentation(replace(recipe, **adopted | overrides), flags)
     if flags.fp32:
         recipe = replace(recipe, conv_clamp=None, num_fp16_res=0)
     if transfer:
@@ -116,6 +127,23 @@ def make_recipe(flags: RecipeFlags, resolution: int, stated_cards: int | None, t
             f"Give --cbase {resolution} or more{'' if flags.cbase else ', or another --cfg'}."
         )
     return recipe
+
+
+def recipe_from(document: dict[str, Any]) -> Recipe:
+    return Recipe(**{**document, "transforms": tuple(document["transforms"])})
+
+
+def flags_of(recipe: Recipe) -> dict[str, Any]:
+    """The value of each of `RecipeFlags` that agrees with it. None where the flag does not apply."""
+    mode = "noaug" if not recipe.transforms else "fixed" if recipe.ada_target is None else "ada"
+    return {
+        **{flag: getattr(recipe, field) for flag, field in FIELDS.items()},
+        "aug": mode,
+        "p": recipe.augment_p if mode == "fixed" else None,
+        "target": recipe.ada_target,
+        "augpipe": next((name for name, transforms in PIPES.items() if transforms == recipe.transforms), None),
+        "fp32": not recipe.num_fp16_res,
+    }
 
 
 def upstream_difference(recipe: Recipe, flags: RecipeFlags, resolution: int, stated_cards: int | None) -> str | None:

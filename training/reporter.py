@@ -1,109 +1,109 @@
-"""What rank 0 writes into the run folder."""
+"""What rank 0 tells of a run: its ticks, its warnings and its sample sheets."""
 
-import importlib.util
 import json
 import math
 import time
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from dnnlib.files import atomic_write
+from dnnlib.files import append, write_text
 from dnnlib.text import duration
 from gpu_planner.documents import plan_json
-from torch_utils.persistence import write_snapshot
+from training.board import Board
 from training.data.loader import Loader
 from training.grids import Grid
 from training.job import Job
 from training.log import Log
 from training.networks.numerics import Numerics
-from training.run_folder import LOG_NAME, make_run_folder
+from training.progress import Progress
+from training.rewind import STATS_NAME
 from training.slowdown import SlowdownWatch
 from training.state import State
 from training.statistics import Moments, combine
 
 _BY_RANK = ("Resources/peak_gpu_mem_gb", "Resources/cpu_mem_gb", "Timing/work_sec", "Timing/waiting_sec")
+_SATURATED = 0.99  # at its limit, ADA's p still dips now and then
 
 
 class Reporter:
-    def __init__(self, job: Job, state: State, numerics: Numerics, loader: Loader) -> None:
-        self._job, self._state, self._numerics = job, state, numerics
-        self._started = self._tick_started = time.monotonic()
-        self._tick_images, self._maintenance = 0, 0.0
-        self._slowdowns = SlowdownWatch()
-        self._grid = Grid(job.dataset, job.recipe.seed)
-        reals = next(loader.read([self._grid.indices]))  # first, so that an unreadable image leaves no folder
+    def __init__(
+        self, job: Job, state: State, progress: Progress, numerics: Numerics, loader: Loader, log: Log
+    ) -> None:
+        assert job.folder is not None
+        self._job, self._state, self._progress, self._numerics = job, state, progress, numerics
+        self._folder, self._log = job.folder, log
+        self._grid, self._slowdowns = Grid(job.dataset, job.recipe.seed), SlowdownWatch()
+        # Before anything is written, so that a dataset that cannot be read leaves no folder.
+        self._reals = None if state.step else next(loader.read([self._grid.indices]))
+        self._board = Board(job.folder, self._images // 1000 + 1 if state.step else 0)
+        self._since, self._maintenance = time.monotonic(), 0.0
+        self._first_step, self._saturated_ticks = state.step, 0
 
-        self.folder = make_run_folder(job.outdir, job.description)
-        self._log = Log(self.folder / LOG_NAME, job.summary, job.recipe.steps * job.recipe.batch, job.plan.simulated)
-        self.say, self.advance = self._log.say, self._log.advance
-        self._board = _tensorboard(self.folder)
-        for name, text in (
-            ("plan", plan_json(job.plan)),
-            ("training_options", json.dumps(job.training_options, indent=2)),
-        ):
-            with atomic_write(self.folder / f"{name}.json") as file:
-                file.write(f"{text}\n".encode())
-        self._grid.save(reals, self.folder / "reals.png")
+    def begin(self) -> None:
+        with self._log.writing("the settings"):
+            write_text(self._folder / "plan.json", plan_json(self._job.plan))
+            write_text(self._folder / "training_options.json", json.dumps(self._job.training_options, indent=2))
+        if self._reals is not None:
+            with self._log.writing("reals.png"):
+                self._grid.save(self._reals, self._folder / "reals.png")
+            self.save_fakes("fakes_init.png")
+        self.resume()
 
-    def __enter__(self) -> "Reporter":
-        return self
+    def advance(self) -> None:
+        self._log.advance(self._images)
 
-    def __exit__(self, *exception: object) -> None:
-        self._log.close()
-        if self._board:
-            self._board.close()
+    def pause(self, drifted: Sequence[int], unreadable: dict[str, str]) -> None:
+        """From here to `resume` is maintenance."""
+        self._progress.tick_seconds += self._lap()
+        for rank in drifted:
+            self._log.say(f"Warning: {self._job.name_rank(rank)} had drifted from rank 0, and took its state.")
+        for name in sorted(unreadable.keys() - set(self._progress.unreadable)):
+            self._log.say(f"Warning: {unreadable[name]}. The next readable image takes its place.")
+            self._progress.unreadable.append(name)
 
-    def begin(self, notes: str) -> None:
-        self.say(f"{notes}\nRun folder: {self.folder}\n")
-        self._save_fakes("fakes_init.png")
-        self._restart_tick(self._started)
+    def resume(self) -> None:
+        self._maintenance += self._lap()
 
-    def end_tick(self, tick: int, ranks: list[dict[str, Moments]], snapshot: bool) -> None:
-        now, images = time.monotonic(), self._images
-        total, seconds = now - self._started, now - self._tick_started
+    def end_tick(self, ranks: Sequence[dict[str, Moments]]) -> None:
+        progress, images = self._progress, self._images
+        total, seconds, steps = progress.seconds, progress.tick_seconds, self._state.step - progress.tick_start
         figures = {
-            "Progress/tick": tick,
+            "Progress/tick": progress.tick,
             "Progress/kimg": images / 1000,
             "Progress/augment": self._state.augment_p,
+            "Progress/nonfinite_gradients": sum(progress.not_finite.values()),
             "Timing/total_sec": total,
             "Timing/total_hours": total / 3600,
             "Timing/total_days": total / 86400,
             "Timing/sec_per_tick": seconds,
-            "Timing/sec_per_kimg": seconds / (images - self._tick_images) * 1000,
+            "Timing/sec_per_kimg": seconds / (steps * self._job.recipe.batch) * 1000,
             "Timing/maintenance_sec": self._maintenance,
             **({"Resources/simulated": 1} if self._job.plan.simulated else {}),
         }
-        self.say(self._tick_line(figures, ranks))
-        if len(ranks) > 1:
-            self.say(self._ranks_line(ranks))
-        if tick:  # the first is spent on building and tuning
-            self._name_slowed_cards(ranks, (images - self._tick_images) // self._job.recipe.batch)
+        self._maintenance = 0
+        lines = [self._tick_line(figures, ranks), *([self._ranks_line(ranks)] if len(ranks) > 1 else [])]
+        self._log.say("\n".join([*lines, *self._warnings(ranks, steps)]))
         figures |= {
             f"Rank{n}/{name.partition('/')[2]}": rank[name].total for n, rank in enumerate(ranks) for name in _BY_RANK
         }
-        self._record(combine([*ranks, {name: Moments.of(value) for name, value in figures.items()}]), images)
-        if snapshot:
-            self._save_snapshot()
-            self._save_fakes(f"fakes{images // 1000:06}.png")
-        self._restart_tick(now)
+        losses = {name: Moments(*sums) for name, sums in progress.statistics.items()}
+        self._record(combine([losses, *ranks, {name: Moments.of(value) for name, value in figures.items()}]))
 
-    def finish(self) -> None:
-        verb = "Finished" if self._state.step == self._job.recipe.steps else "Stopped"
-        self.say(f"\n{verb} at {self._images / 1000:g} kimg: {self._snapshot_path}")
+    def save_fakes(self, name: str | None = None) -> None:
+        fakes = self._grid.fakes(self._state.G_ema, self._numerics, self._job.plan.ranks[0].micro_batch)
+        with self._log.writing("the sample sheet"):
+            self._grid.save(fakes, self._folder / (name or f"fakes{self._images // 1000:06}.png"))
 
     @property
     def _images(self) -> int:
         return self._state.step * self._job.recipe.batch
 
-    @property
-    def _snapshot_path(self) -> Path:
-        return self.folder / f"network-snapshot-{self._images // 1000:06}.pkl"
+    def _lap(self) -> float:
+        seconds = time.monotonic() - self._since
+        self._since += seconds
+        self._progress.seconds += seconds
+        return seconds
 
-    def _restart_tick(self, maintenance_started: float) -> None:
-        self._tick_started, self._tick_images = time.monotonic(), self._images
-        self._maintenance = self._tick_started - maintenance_started
-
-    def _tick_line(self, figures: dict[str, float], ranks: list[dict[str, Moments]]) -> str:
+    def _tick_line(self, figures: dict[str, float], ranks: Sequence[dict[str, Moments]]) -> str:
         cpu, gpu = (
             max(rank[f"Resources/{name}"].total for rank in ranks) for name in ("cpu_mem_gb", "peak_gpu_mem_gb")
         )
@@ -115,47 +115,37 @@ class Reporter:
             f"{'  (simulated)' if self._job.plan.simulated else ''}"
         )
 
-    def _ranks_line(self, ranks: list[dict[str, Moments]]) -> str:
+    def _ranks_line(self, ranks: Sequence[dict[str, Moments]]) -> str:
         """Each figure comes from that rank's own card, or process."""
         memory = "Resources/peak_gpu_mem_gb" if self._job.cards else "Resources/cpu_mem_gb"
         times = [(rank["Timing/work_sec"].total, rank["Timing/waiting_sec"].total) for rank in ranks]
         sizes = " ".join(f"{rank[memory].total:.2f}" for rank in ranks)
         return f"  by rank  GiB {sizes}  waiting {' '.join(f'{wait / (work + wait):.0%}' for work, wait in times)}"
 
-    def _name_slowed_cards(self, ranks: list[dict[str, Moments]], steps: int) -> None:
-        for rank, factor in self._slowdowns.slowed([rank["Timing/work_sec"].total for rank in ranks], steps).items():
-            self.say(
-                f"Warning: {self._job.name_rank(rank)} takes {factor:.1f} times as long as it did. "
-                "See whether it is hot or shared: python -m gpu_planner watch"
+    def _warnings(self, ranks: Sequence[dict[str, Moments]], steps: int) -> Iterator[str]:
+        if self._progress.tick_start > self._first_step:  # the first tick of a process is spent on building and tuning
+            work = [rank["Timing/work_sec"].total for rank in ranks]
+            for rank, factor in self._slowdowns.slowed(work, steps).items():
+                yield (
+                    f"Warning: {self._job.name_rank(rank)} takes {factor:.1f} times as long as it did. "
+                    "See whether it is hot or shared: python -m gpu_planner watch"
+                )
+        if counts := ", ".join(f"{count} of {phase}" for phase, count in self._progress.not_finite.items()):
+            yield f"Warning: gradients that were not finite in this tick: {counts}. NaN counted as 0."
+        saturated = self._job.recipe.ada_target is not None and self._state.augment_p >= _SATURATED
+        self._saturated_ticks = self._saturated_ticks + 1 if saturated else 0
+        if self._saturated_ticks == 2:
+            yield (
+                "Warning: ADA's p is held at 1, so the discriminator still overfits, and augmentations may leak into "
+                "the images. More data, --mirror 1, or a higher --gamma or --target would help."
             )
 
-    def _record(self, moments: dict[str, Moments], images: int) -> None:
+    def _record(self, moments: dict[str, Moments]) -> None:
         summaries = {name: value.summary() for name, value in moments.items()}
         line = {  # JSON has no NaN
             name: {key: value if math.isfinite(value) else None for key, value in summary.items()}
             for name, summary in summaries.items()
         }
-        with (self.folder / "stats.jsonl").open("a", encoding="utf-8") as file:
-            print(json.dumps({**line, "timestamp": time.time()}), file=file)
-        if self._board:
-            for name, summary in summaries.items():
-                self._board.add_scalar(name, summary["mean"], global_step=images // 1000)
-            self._board.flush()
-
-    def _save_snapshot(self) -> None:
-        networks = {name: getattr(self._state, name) for name in ("G", "D", "G_ema", "augment_pipe")}
-        write_snapshot(self._snapshot_path, {"training_set_kwargs": self._job.training_set_kwargs, **networks})
-
-    def _save_fakes(self, name: str) -> None:
-        fakes = self._grid.fakes(self._state.G_ema, self._numerics, self._job.plan.ranks[0].micro_batch)
-        self._grid.save(fakes, self.folder / name)
-
-
-def _tensorboard(folder: Path) -> Any:
-    if importlib.util.find_spec("tensorboard") is None:
-        return None
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except Exception:  # its protobuf often clashes with another package's, which is no reason to lose a run
-        return None
-    return SummaryWriter(str(folder))
+        with self._log.writing("the statistics"):
+            append(self._folder / STATS_NAME, f"{json.dumps({**line, 'timestamp': time.time()})}\n".encode())
+            self._board.add(self._images // 1000, {name: summary["mean"] for name, summary in summaries.items()})

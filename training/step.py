@@ -66,6 +66,7 @@ class Trainer:
     ) -> None:
         self.state, self._recipe, self._team = state, recipe, team
         self._pending: _Update | None = None
+        self._largest: list[tuple[str, Tensor]] = []  # of each gradient; unlike a sum, it is the same on any card
         losses = Losses(state, recipe, labels, shares, pacing, team, numerics, self.settle)
         self.statistics, self.stopwatch = losses.statistics, Stopwatch(state.pl_mean.device)
         # Backward passes start near 1 / micro-batch, so that 16-bit gradients neither vanish nor overflow.
@@ -111,8 +112,14 @@ class Trainer:
         if self._pending and only in (None, self._pending.phase.optimiser):
             (phase, gradient, average), self._pending = self._pending, None
             gradient.wait()
+            self._largest.append((phase.name, torch.linalg.vector_norm(gradient.values, math.inf)))
             phase.optimiser.update(gradient.values, average)
             self._follow(phase, gradient.sums)
+
+    def take_finiteness(self) -> list[tuple[str, bool]]:
+        """Each update's phase since the last call, and whether its gradient was finite. This waits for the card."""
+        taken, self._largest = self._largest, []
+        return [(name, math.isfinite(largest.item())) for name, largest in taken]
 
     def _follow(self, phase: Phase, sums: Sums) -> None:
         """Move the running means, from sums over the global batch."""
@@ -133,7 +140,7 @@ class Trainer:
         return Average(self.state.ema_weights, 0.5 ** (self._recipe.batch / max(half_life, 1e-8)))
 
     def _adjust_augmentation(self) -> None:
-        """The host draws the augmentations, so it needs p. This read, between steps, is the only one from the card."""
+        """The host draws the augmentations, so it needs p. So this reads from the card, between steps."""
         state, recipe = self.state, self._recipe
         self.settle()
         if state.augment_pipe and recipe.ada_target is not None:

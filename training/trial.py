@@ -13,7 +13,7 @@ from dnnlib.errors import ran_out_of_memory
 from torch_utils.collectives import Team
 from torch_utils.ops.conv import conv2d
 from torch_utils.ops.dispatch import backend_for
-from training.device import agree_on_kernels, limit_memory, open_device
+from training.device import open_device, prepare_device
 from training.job import Job
 from training.losses import Reals
 from training.memory_model import MemoryModel
@@ -23,8 +23,9 @@ from training.pacing import choose_pacing
 from training.state import State, new_networks
 from training.step import Trainer
 from training.timing import Stopwatch
+from training.trial_result import Trial
 from training.tuning import TENSOR_CORES, usual_numerics, weight_dtype
-from training.workload import NCCL_MIB, Trial
+from training.workload import NCCL_MIB
 
 _WORTHWHILE = 1.25  # how much slower 16-bit convolutions must be, to give up their saving of memory
 _FITS = 0.6  # of the budget; the rest is for cuDNN's workspaces and the allocator's gaps
@@ -44,7 +45,7 @@ def try_card(job: Job, earlier: Trial) -> Trial:
         )
         # Enough turns to add up gradients, and to fill a stddev group.
         stepper(min(rank.share, max(2 * rank.micro_batch, job.recipe.group)), rank.micro_batch)()
-        if not trial.sample_seconds and rank.share < job.recipe.batch:
+        if not (trial.sample_seconds or job.computing.deterministic) and rank.share < job.recipe.batch:
             trial = _with_times(trial, _time_sizes(rank.micro_batch, lambda samples: stepper(samples, samples)))
     except RuntimeError as error:
         if "busy or unavailable" in str(error):  # in an exclusive compute mode, another process has it
@@ -57,19 +58,18 @@ def try_card(job: Job, earlier: Trial) -> Trial:
 
 def _settle_numerics(job: Job, device: torch.device, trial: Trial) -> tuple[Trial, Numerics]:
     """The kernels come first: without them the same precision takes several times the memory."""
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-    budget = limit_memory(job, 0, device, NCCL_MIB * 2**20) if capability else 0
-    dtype, numerics = weight_dtype(job.computing), usual_numerics(job.computing, capability)
-    agree_on_kernels(job, device, [dtype, *([numerics.half] if numerics.half else [])], Team())
-    trial, first = trial._replace(kernels=backend_for(device, dtype) is not None), not (trial.passed or trial.refused)
-    if capability and trial.kernels and first and prefers_fp32(job, device, capability, budget):
+    numerics, _, budget = prepare_device(job, device, Team(), NCCL_MIB * 2**20)
+    kernels, first = backend_for(device, weight_dtype(job.computing)) is not None, not (trial.passed or trial.refused)
+    trial = trial._replace(kernels=kernels)
+    if budget and kernels and first and prefers_fp32(job, device, torch.cuda.get_device_capability(device), budget):
         return trial._replace(precision="fp32"), dataclasses.replace(numerics, half=None)
     return trial, numerics
 
 
 def prefers_fp32(job: Job, device: torch.device, capability: tuple[int, int], budget: int) -> bool:
     """Without tensor cores 16 bits save memory, but may cost time. So `auto` times both, if both fit `budget` bytes."""
-    if job.computing.precision != "auto" or capability >= TENSOR_CORES or not job.recipe.num_fp16_res:
+    open_choice = job.computing.precision == "auto" and job.recipe.num_fp16_res and not job.computing.deterministic
+    if not open_choice or capability >= TENSOR_CORES:
         return False
     rank, full = job.plan.ranks[0], dataclasses.replace(job.computing, precision="fp32")
     model = MemoryModel(job.recipe, job.dataset, full, capability)

@@ -2,8 +2,9 @@
 
 import torch
 
-from training.job import Computing, Job
+from training.job import Job
 from training.networks.numerics import Numerics
+from training.task import Computing
 
 TENSOR_CORES, _TF32 = (7, 0), (8, 0)
 _NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}

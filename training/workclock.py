@@ -32,6 +32,14 @@ class WorkClock:
             self._resumed = time.perf_counter()
 
     @contextmanager
+    def stopped(self) -> Iterator[None]:
+        """That time is neither work nor waiting."""
+        start = time.perf_counter()
+        yield
+        self._resumed = time.perf_counter()
+        self._started += self._resumed - start
+
+    @contextmanager
     def waiting(self) -> Iterator[None]:
         self.hold_back()
         with self._waits.timing("waiting"):

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from gpu_planner.cards import Card
+from gpu_planner.plan import Rank
 from gpu_planner.workload import Workload
-from training.job import Computing, Job
+from training.job import Job
 from training.memory_model import MemoryModel
 from training.networks.sizes import block_widths
+from training.task import Computing
+from training.trial_result import Trial
 
 # Beside the tensors. These are allowances, not measurements: a trial has the last word.
 _CONTEXT_MIB = 600
@@ -22,46 +24,19 @@ _RECOMPUTING = 0.3  # what running the discriminator's trunk and the generator a
 _BETWEEN_CARDS, _BETWEEN_PROCESSES = (16e9, 2e-5), (2e9, 2e-3)
 
 
-class Trial(NamedTuple):
-    """What a card has shown of this recipe, with about so much memory free."""
-
-    free_mib: int
-    passed: int = 0  # the largest micro-batch that ran
-    refused: int | None = None  # the smallest that ran out of memory
-    precision: str = "auto"
-    kernels: bool = True
-    turn_seconds: float = 0
-    sample_seconds: float = 0  # 0 until it has been timed
-
-    def after(self, micro_batch: int, ran: bool) -> "Trial":
-        if ran:
-            return self._replace(passed=max(self.passed, micro_batch))
-        return self._replace(passed=self.passed if self.passed < micro_batch else 0, refused=micro_batch)
-
-    def on(self, card: Card) -> "Trial":
-        """What fitted, or did not, says nothing of a card that now has more or less free."""
-        if card.free_mib // 1024 == self.free_mib // 1024:
-            return self
-        return self._replace(free_mib=card.free_mib, passed=0, refused=None)
-
-    def allows(self, micro_batch: int) -> bool:
-        """A quarter under what was refused, so that few trials are needed."""
-        return self.refused is None or micro_batch <= max(self.passed, self.refused * 3 // 4)
-
-
 class TrainingWorkload(Workload):
     def __init__(self, job: Job) -> None:
         self._job = job
         self._trials: dict[tuple[int | None, str | None], Trial] = {}
         self._models: dict[object, MemoryModel] = {}
         self._needs: dict[object, int] = {}
+        self._limits: dict[tuple[int | None, str | None], int] = {}  # of the micro-batch, after running out
         recipe, computing = job.recipe, job.computing
         self._sample_seconds = _SAMPLE_SECONDS * _work(job.dataset.resolution, recipe.channel_base, recipe.channel_max)
         self._sample_seconds /= _work(1024, 32768, 512)
-        lighter = ["--resolution", "--cbase", "--cmax"]
         heavy = [f"--precision {computing.precision}"] if computing.precision in ("fp32", "fp64") else []
         heavy += ["--fp32"] * (not recipe.num_fp16_res) + ["--kernels off"] * (computing.kernels == "off")
-        self.advice = f"It needs less with a smaller {', '.join(lighter[:-1])} or {lighter[-1]}"
+        self.advice = "It needs less with a smaller --resolution, --cbase or --cmax"
         self.advice += f", or without {' and '.join(heavy)}." if heavy else "."
 
     def trial(self, card: Card) -> Trial | None:
@@ -72,6 +47,14 @@ class TrainingWorkload(Workload):
         """Times are used once all of `cards` have them, since they cannot be compared with estimates."""
         self._trials |= {(card.node, card.uuid): trial for card, trial in trials.items()}
         self.measured = all((trial := self.trial(card)) and trial.sample_seconds for card in cards)
+
+    def halved(self, rank: Rank, master: bool) -> Rank:
+        """For a rank that has run out of memory. Later plans keep to that size too."""
+        card, size = rank.card, rank.micro_batch // 2
+        if card is None:
+            return dataclasses.replace(rank, micro_batch=size)
+        self._limits[card.node, card.uuid] = size
+        return dataclasses.replace(rank, micro_batch=size, predicted_mib=self.need_mib(card, rank.share, size, master))
 
     def computing(self, card: Card | None) -> Computing:
         computing, trial = self._job.computing, card and self.trial(card)
@@ -87,8 +70,9 @@ class TrainingWorkload(Workload):
         return self._needs[key]
 
     def fits(self, card: Card, share: int, micro_batch: int, master: bool) -> bool:
-        trial = self.trial(card)
-        return (not trial or trial.allows(micro_batch)) and super().fits(card, share, micro_batch, master)
+        trial, limit = self.trial(card), self._limits.get((card.node, card.uuid), micro_batch)
+        allowed = micro_batch <= limit and (not trial or trial.allows(micro_batch))
+        return allowed and super().fits(card, share, micro_batch, master)
 
     def seconds(self, card: Card, share: int, micro_batch: int) -> float:
         if self.measured and (trial := self.trial(card)):

@@ -1,8 +1,10 @@
 """Runs the project's commands as a user does."""
 
+import json
 import os
 import subprocess
 import sys
+import time
 
 import legacy
 from gpu_planner.flags import take_request
@@ -40,6 +42,31 @@ def job_for(command, claim=None):
 def last_snapshot(folder):
     with max(folder.glob("network-snapshot-*.pkl")).open("rb") as file:
         return legacy.load_network_pkl(file)
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def last_digest(folder):
+    entry = manifest(folder)["snapshots"][-1]
+    return entry["step"], entry["digest"]
+
+
+def statistics(folder):
+    return [json.loads(line) for line in (folder / "stats.jsonl").read_text().splitlines()]
+
+
+def with_faults(folder, *faults):
+    """The environment in which ranks meet those faults: see faults/sitecustomize.py."""
+    return {"PYTHONPATH": str(ROOT / "tests/support/faults"), "FAULTS": ";".join(faults), "FAULTS_MET": str(folder)}
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
 
 
 def assert_refused(result, *words, status=2):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+import legacy
 from tests.support import REFERENCE, ROOT
 from tests.support.commands import TINY, assert_refused, last_snapshot, python, train
 from training.data.dataset import SAMPLE, open_dataset
@@ -28,6 +29,7 @@ def test_the_run_folder_is_upstreams(tmp_path):
     assert {re.sub(r"^events\..*", "events", path.name) for path in folder.iterdir()} == {
         *("log.txt", "plan.json", "training_options.json", "stats.jsonl", "events", "reals.png", "fakes_init.png"),
         *("fakes000000.png", "fakes000001.png", "network-snapshot-000000.pkl", "network-snapshot-000001.pkl"),
+        *("manifest.json", ".lock", "training-state-000000011.safetensors", "training-state-000000012.safetensors"),
     }
     dry_run = python("train.py", *TINY, *flags, "--dry-run", "--json")
     assert json.loads(dry_run.stdout) == json.loads((folder / "plan.json").read_text())
@@ -60,15 +62,18 @@ def test_the_run_folder_is_upstreams(tmp_path):
     assert snapshot["training_set_kwargs"].items() >= {"use_labels": True, "xflip": True, "max_size": 48}.items()
 
 
-def test_resume_starts_from_a_snapshots_weights_and_lists_what_it_leaves(tmp_path):
-    flags = ("--resolution", "32", "--cbase", "256", "--cmax", "12", "--batch", "4", "--kimg", "0.001", "--subset", "8")
-    source = train(tmp_path, *flags, "--seed", "1", "--map-depth", "3")
-    folder = train(tmp_path, *flags, "--resume", source / "network-snapshot-000000.pkl", "--glr", "0", "--freezed", "2")
-    before, after = last_snapshot(source), last_snapshot(folder)
-    torch.testing.assert_close(after["G"].synthesis.state_dict(), before["G"].synthesis.state_dict(), rtol=0, atol=0)
+def test_resume_starts_from_a_snapshots_weights_in_its_architecture(tmp_path):
+    source = REFERENCE / "rgb.pkl"
+    flags = ("--resolution", "32", "--batch", "4", "--kimg", "0.001", "--subset", "8", "--glr", "0", "--freezed", "2")
+    folder = train(tmp_path, *flags, "--resume", source)
+    with source.open("rb") as file:
+        before, after = legacy.load_network_pkl(file), last_snapshot(folder)
+    torch.testing.assert_close(
+        dict(after["G"].named_parameters()), dict(before["G"].named_parameters()), rtol=0, atol=0
+    )
     assert torch.equal(after["D"].b32.conv0.weight, before["D"].b32.conv0.weight)
     assert not torch.equal(after["D"].b32.conv1.weight, before["D"].b32.conv1.weight)
-    assert "4 tensors of the snapshot will not be used: G.mapping.fc2.weight" in (folder / "log.txt").read_text()
+    assert "tensor" not in (folder / "log.txt").read_text()
 
 
 def test_without_a_compiler_auto_says_so_once_and_on_fails(tmp_path):
@@ -143,7 +148,11 @@ def test_a_dry_run_needs_no_data_and_writes_nothing(tmp_path):
         ("--resume missing.pkl", "no such file"),
         ("--resume README.md", "no snapshot"),
         ("--resume tests", "run folder"),
-        (f"--resume {REFERENCE.relative_to(ROOT)}/rgb.pkl", "image channels 3 (here 1)"),
+        (f"--resume {REFERENCE.relative_to(ROOT)}/rgb.pkl --cmax 3", "would fit with --cbase"),
+        ("--resume latest", "no run in"),
+        ("--resume runs/00001-gone", "no such file or folder"),
+        ("--reproduce tests", "manifest.json"),
+        ("--reproduce tests --dry-run", "without --resume"),
         ("--gpus 2", "no NVIDIA card"),
         ("--rig p40 --master-gpu 3", "no card 3"),
         ("--rig p40,p100 --batch-split 16,16 --batch 30", "sums to 32"),

@@ -11,8 +11,9 @@ import pytest
 
 import gpu_planner
 from tests.support import ROOT, standins
-from tests.support.commands import TINY, assert_refused, last_snapshot, python, train
+from tests.support.commands import TINY, assert_refused, eventually, last_snapshot, python, train
 from tests.support.standins import FakeCard, fake_uuid
+from training.state_file import newest_state
 
 P100, P40 = FakeCard(fastest_first=1), FakeCard("Tesla P40", 24576, (6, 1), fastest_first=0)
 
@@ -67,6 +68,7 @@ def training(tmp_path):
     """Yields the launcher and its ranks once they train, and afterwards checks that nothing of the run is left."""
     (tmp_path / "tmp").mkdir()
     command = [sys.executable, "train.py", "--outdir", tmp_path / "runs", *TINY, "--batch", "6", "--rig", "p100,p40,t4"]
+    command += ["--restarts", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     env, family = os.environ | {"TMPDIR": str(tmp_path / "tmp")}, []
     with subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True, **pipes) as launcher:
@@ -75,7 +77,7 @@ def training(tmp_path):
             family = psutil.Process(launcher.pid).children(recursive=True)
             yield launcher, sorted(psutil.Process(launcher.pid).children(), key=lambda rank: rank.cmdline()[-1])
             assert launcher.returncode is not None  # its pipes have closed, so no process that held them is alive
-            assert not list((tmp_path / "tmp").glob("sg2-*"))
+            assert eventually(lambda: not list((tmp_path / "tmp").glob("sg2-*")))
         finally:
             launcher.kill()
             for process in family:
@@ -89,12 +91,12 @@ def finish(launcher):
 
 
 @pytest.mark.parametrize(("rank", "card"), [(0, "card 1 (Tesla P40)"), (2, "card 2 (Tesla T4)")])
-def test_when_a_rank_dies_the_rest_stop_and_its_card_is_named(tmp_path, rank, card):
+def test_without_restarts_when_a_rank_dies_the_rest_stop_and_its_card_is_named(tmp_path, rank, card):
     with training(tmp_path) as (launcher, ranks):
         ranks[1].suspend()  # as if stuck in a collective
         ranks[rank].kill()
         assert_refused(finish(launcher), f"Rank {rank} on simulated {card} was ended by signal 9", status=1)
-    assert card in next(tmp_path.glob("runs/*/log.txt")).read_text().splitlines()[-1]
+    assert card in next(tmp_path.glob("runs/*/log.txt")).read_text().splitlines()[-2]
 
 
 def test_only_rank_0_has_workers_and_the_death_of_one_is_named(tmp_path):
@@ -111,12 +113,16 @@ def test_only_rank_0_has_workers_and_the_death_of_one_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.killpg), (signal.SIGTERM, os.kill)]
 )
-def test_a_signal_ends_the_run_with_a_snapshot(tmp_path, number, send):
+def test_a_signal_ends_the_run_with_a_state_and_a_snapshot(tmp_path, number, send):
     with training(tmp_path) as (launcher, _):
         send(launcher.pid, number)
         result = finish(launcher)
     assert (result.returncode, result.stderr) == (128 + number, "")
-    assert "Stopped at" in result.stdout and last_snapshot(next(tmp_path.glob("runs/*")))["G"].img_resolution == 32
+    assert (
+        "Stopped at" in result.stdout
+        and last_snapshot(folder := next(tmp_path.glob("runs/*")))["G"].img_resolution == 32
+    )
+    assert f"Stopped at {newest_state(folder)[0].kimg:g} kimg" in result.stdout
 
 
 def test_a_rank_that_is_told_to_stop_does_not_pass_for_a_finished_run(tmp_path):
@@ -127,14 +133,18 @@ def test_a_rank_that_is_told_to_stop_does_not_pass_for_a_finished_run(tmp_path):
 
 
 def test_nothing_outlives_a_killed_launcher(tmp_path):
-    with training(tmp_path) as (launcher, _):
+    segments = set(os.listdir("/dev/shm"))
+    with training(tmp_path) as (launcher, ranks):
         cards = gpu_planner.list_cards(rig="p100,p40,t4")
         assert [[(holder.pid, holder.rank) for holder in card.holders] for card in cards] == [
             [(launcher.pid, n)] for n in (1, 0, 2)
         ]
+        ranks[0].children()[0].suspend()  # such processes cannot end themselves
+        ranks[1].suspend()
         launcher.kill()
         assert finish(launcher).returncode == -signal.SIGKILL
     assert not any(card.holders for card in gpu_planner.list_cards(rig="p100,p40,t4"))
+    assert not [name for name in set(os.listdir("/dev/shm")) - segments if name.startswith(("torch", "sem.", "psm"))]
 
 
 @pytest.mark.parametrize(

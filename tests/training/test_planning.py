@@ -15,8 +15,8 @@ from tests.support.commands import TINY, job_for, python
 from training import planning, trial
 from training.resources import fit_to_host
 from training.slowdown import SlowdownWatch
+from training.trial_result import Trial
 from training.workclock import WorkClock
-from training.workload import Trial
 
 BIG, CPU = "--resolution 1024 --batch 32", torch.device("cpu")
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from tests.support.backends import KERNELS, ON_A_CARD, relative_error, running
 from tests.support.ranks import Bench, on_ranks, small_recipe
+from training.course import repair_drift
 from training.draws import Draws
-from training.loop import repair_drift
 from training.networks.numerics import Format, Numerics
 from training.networks.styles import find_styles
 from training.optimiser import FlatAdam

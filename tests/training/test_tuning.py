@@ -7,8 +7,8 @@ import torch
 from tests.support.commands import job_for
 from training import device, trial, tuning
 from training.environment import rank_environment
-from training.job import Computing
 from training.networks.numerics import Numerics
+from training.task import Computing
 
 NCHW, NHWC, CPU, GIB = torch.contiguous_format, torch.channels_last, torch.device("cpu"), 2**30
 

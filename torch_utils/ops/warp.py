@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from torch_utils.ops.calls import THREADS, Call, Launch, Number, check_size, divide_up, real_dtype
 from torch_utils.ops.dispatch import backend_for, kernels_for
+from torch_utils.ops.reflect import reflect
 from torch_utils.ops.upfirdn2d import upfirdn2d
 from torch_utils.upload import upload
 
@@ -74,7 +75,7 @@ def _plain(images: Tensor, maps: NDArray[np.float64], points: int, taps: tuple[f
     reach = (np.abs(maps) @ [points / 2, points / 2, 1]).max(initial=0) / 2 + 5 - side / 2
     unit = max(side // 8, 4)
     margin = min(math.ceil(max(reach, 0) / unit) * unit, side - 1)
-    doubled = upfirdn2d(F.pad(images, [margin] * 4, mode="reflect"), taps, up=2, pad=(6, 5))
+    doubled = upfirdn2d(reflect(images, margin), taps, up=2, pad=(6, 5))
 
     columns = upload(maps.transpose(2, 0, 1) / (side + 2 * margin), images)
     along_x, along_y, start = columns[:, :, None, None, :]
@@ -100,8 +101,11 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, grid: Tensor, shape: torch.Size) -> Tensor:
         ctx.save_for_backward(grid)
+        device = values.device
+        if values.is_cuda and torch.are_deterministic_algorithms_enabled():  # there this op adds in any order
+            values, grid = values.cpu(), grid.cpu()
         images = values.new_zeros(()).expand(shape)  # only their shape matters to this gradient
-        return torch.ops.aten.grid_sampler_2d_backward(values, images, grid, 0, 0, False, [True, False])[0]
+        return torch.ops.aten.grid_sampler_2d_backward(values, images, grid, 0, 0, False, [True, False])[0].to(device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

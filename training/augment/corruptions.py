@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
+from torch_utils.ops.reflect import reflect
 from torch_utils.upload import upload
 from training.draws import Array
 
@@ -34,7 +35,7 @@ def filter_bands(images: Tensor, gains: Array) -> Tensor:
     x, missing = images.reshape(1, batch * channels, side, side), taps.shape[1] // 2
     while missing:  # small images take several reflections; whole ones first, so that each mirrors at a true edge
         width = min(missing, side - 1)
-        x, missing = F.pad(x, [width] * 4, mode="reflect"), missing - width
+        x, missing = reflect(x, width), missing - width
     x = F.conv2d(x, taps[:, None, None, :], groups=batch * channels)
     return F.conv2d(x, taps[:, None, :, None], groups=batch * channels).reshape(images.shape)
 

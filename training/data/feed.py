@@ -28,14 +28,17 @@ class Feed:
         loader: Loader | None,
         team: Team,
         device: torch.device,
+        first_step: int = 0,
     ) -> None:
         self._shares, self._mates, self._team, self._device = [shares[rank] for rank in mates], mates, team, device
         self._shape = shares[team.rank], dataset.channels, dataset.resolution, dataset.resolution
         self._indices = functools.partial(batch_indices, recipe.seed, batch=recipe.batch, dataset_size=len(dataset))
         rows = [row for rank, span in enumerate(consecutive(shares)) if rank in mates for row in span]
-        self._batches = loader.read(self._indices(step)[rows] for step in range(recipe.steps)) if loader else None
-        self._step, self._steps = 0, recipe.steps
-        self._pixels, self._transfers = self._start()
+        steps = range(first_step, recipe.steps)
+        self._batches = loader.read(self._indices(step)[rows] for step in steps) if loader else None
+        self.unreadable = loader.unreadable if loader else {}
+        self._step, self._steps = first_step, recipe.steps
+        self._pixels, self._transfers = self._start() if steps else (torch.empty(0), [])
 
     def take(self) -> Reals:
         with self._team.waiting():

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dnnlib.errors import ReportedError
+from dnnlib.processes import die_with_parent
 from training.data.dataset import Dataset
 
 _BATCHES_AHEAD = 2
@@ -45,7 +46,9 @@ class Loader:
             while pending:
                 yield self._collect(pending.popleft())
         except BrokenProcessPool:
-            raise ReportedError("A loader worker died, perhaps for lack of memory. Try fewer --workers.") from None
+            error = ReportedError("A loader worker died, perhaps for lack of memory. Fewer --workers need less.")
+            error.passing = True
+            raise error from None
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -61,6 +64,7 @@ class Loader:
 def _start_worker(dataset: Dataset) -> None:
     global _dataset
     _dataset = dataset
+    die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process, and the step must still finish
     threading.Thread(target=_exit_with_rank, daemon=True).start()
 

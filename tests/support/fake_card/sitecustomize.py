@@ -22,7 +22,7 @@ def _set_device(ordinal):
     from training.mailbox import Mailbox
 
     mailbox, name = Mailbox(Path(sys.argv[-2])), f"{sys.argv[-1]}.json"
-    if trial := mailbox.job().trial:
+    if trial := mailbox.task().trial:
         mailbox.post_result(trial._replace(passed=1000, sample_seconds=1))
         name = f"{record['uuid']}.trial"
     Path(os.environ["FAKE_RECORDS"], name).write_text(json.dumps(record))

@@ -1,0 +1,34 @@
+"""Ties child processes and temporary folders to the life of this process, even if it ends by SIGKILL."""
+
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+# It waits in the background for its input to close. The second try is for files that dying processes still made.
+_JANITOR = 'exec 3<&0; { read -r _ <&3; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }; } >/dev/null 2>&1 &'
+
+
+def die_with_parent() -> None:
+    """On Linux. Unlike a thread that watches the parent, this also ends a process that is stopped or stuck."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+@contextmanager
+def private_folder(prefix: str) -> Iterator[Path]:
+    folder, (reading, writing) = tempfile.mkdtemp(prefix=prefix), os.pipe()
+    try:
+        subprocess.run(["/bin/sh", "-c", _JANITOR, folder], stdin=reading, start_new_session=True, check=False)
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(reading)
+        os.close(writing)

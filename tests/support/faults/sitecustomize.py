@@ -1,0 +1,95 @@
+"""Injects faults into real ranks, in every process that has this folder on PYTHONPATH.
+
+FAULTS is a list such as "1 3 die;0 5 stop": a rank, the step before which it strikes, and the name of a function
+below, with any arguments. Each strikes once in all, which a file in the folder FAULTS_MET records.
+"""
+
+import json
+import os
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def die(trainer):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hang(trainer):
+    time.sleep(3600)
+
+
+def freeze(trainer):
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def stop(trainer):
+    signal.raise_signal(signal.SIGTERM)
+
+
+def kill_launcher(trainer):
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(3600)
+
+
+def out_of_memory(trainer):
+    raise sys.modules["torch"].OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def out_of_memory_in_the_grid(trainer):
+    sys.modules["training.grids"].generate = lambda *_: out_of_memory(trainer)
+
+
+def lose_card(trainer, rig, index):
+    document = json.loads(Path(rig).read_text())
+    document["cards"][int(index)]["problem"] = "lost"
+    Path(rig).write_text(json.dumps(document))
+    raise RuntimeError("CUDA error: unspecified launch failure")
+
+
+def limit_files(trainer, size):
+    """Writing past it fails as on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), resource.RLIM_INFINITY))
+
+
+def drift(trainer):
+    trainer.settle()
+    trainer.state.g_optimiser.weights[5] += 1
+
+
+def saturate(trainer):
+    trainer.state.augment_pipe.p.fill_(1)
+
+
+def overflow(trainer, steps):
+    """In the generator's gradient, for so many steps."""
+    state, end = trainer.state, trainer.state.step + int(steps)
+    bias = state.G.synthesis.b4.conv1.bias.requires_grad_()
+    bias.register_hook(lambda gradient: gradient * float("nan") if state.step < end else gradient)
+
+
+def _patch(trainer_class):
+    step = trainer_class.step
+
+    def faulty_step(trainer, reals):
+        for number, fault in enumerate(os.environ["FAULTS"].split(";")):
+            rank, when, name, *arguments = fault.split()
+            met = Path(os.environ["FAULTS_MET"], f"fault-{number}")
+            if (rank, int(when)) == (sys.argv[-1], trainer.state.step) and not met.exists():
+                met.touch()
+                globals()[name](trainer, *arguments)
+        step(trainer, reals)
+
+    trainer_class.step = faulty_step
+
+
+def _on_event(event, arguments):
+    """Patches once the rank has imported torch by itself: before that it must fork its workers."""
+    if event == "import" and arguments[0] == "training.transfer" and "training.loop" in sys.modules:
+        _patch(sys.modules["training.step"].Trainer)
+
+
+if sys.orig_argv[1:2] == ["-c"]:
+    sys.addaudithook(_on_event)

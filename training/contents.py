@@ -1,0 +1,74 @@
+"""Knows a dataset by its contents, wherever it lies and whether it is a folder or a zip."""
+
+import hashlib
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dnnlib.memo import Memo
+from training.data.dataset import Dataset
+
+_LARGE_BYTES = 1 << 29  # a folder that is worth a notice, and remembering
+_READERS = 8
+
+
+@dataclass(frozen=True)
+class Contents:
+    checksums: NDArray[np.uint32]  # of each image's file, in order
+    labels: str  # their digest
+    resolution: int
+    channels: int
+
+    @property
+    def digest(self) -> str:
+        rest = f"{self.labels} {self.resolution} {self.channels}".encode()
+        return hashlib.sha256(self.checksums.astype("<u4").tobytes() + rest).hexdigest()[:16]
+
+    @property
+    def document(self) -> dict[str, Any]:
+        shape = {"images": len(self.checksums), "resolution": self.resolution, "channels": self.channels}
+        return {"digest": self.digest, **shape, "labels": self.labels}
+
+
+def read_contents(dataset: Dataset) -> Contents:
+    labels = dataset.labels.values[: len(dataset.names)]
+    digest = hashlib.sha256(f"{dataset.labels.width} ".encode() + labels.astype("<f8").tobytes()).hexdigest()[:16]
+    return Contents(np.array(_checksums(dataset), np.uint32), digest, dataset.resolution, dataset.channels)
+
+
+def _checksums(dataset: Dataset) -> list[int]:
+    archive = dataset.archive
+
+    def checksum(name: str) -> int:
+        try:
+            return archive.checksum(name)
+        except OSError:  # the loader names it, and replaces it
+            return 0
+
+    if not archive.is_folder:
+        return list(map(checksum, dataset.names))
+    stamps = [_stamp(os.path.join(archive.path, name)) for name in dataset.names]
+    size = sum(size for size, _ in stamps)
+    memo = Memo("datasets", (archive.path, dataset.names, stamps))
+    if known := memo.get("checksums"):
+        return known
+    if size > _LARGE_BYTES:
+        print(f"Reading {size / 2**30:.1f} GiB of images once, to know them by content.", file=sys.stderr, flush=True)
+    with ThreadPoolExecutor(_READERS) as pool:
+        checksums = list(pool.map(checksum, dataset.names))
+    if size > _LARGE_BYTES:
+        memo.put("checksums", checksums)
+    return checksums
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0, 0
+    return status.st_size, status.st_ctime_ns

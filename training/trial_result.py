@@ -1,0 +1,32 @@
+"""What trials have shown of a card."""
+
+from typing import NamedTuple
+
+from gpu_planner.cards import Card
+
+
+class Trial(NamedTuple):
+    """What a card has shown of this recipe, with about so much memory free."""
+
+    free_mib: int
+    passed: int = 0  # the largest micro-batch that ran
+    refused: int | None = None  # the smallest that ran out of memory
+    precision: str = "auto"
+    kernels: bool = True
+    turn_seconds: float = 0
+    sample_seconds: float = 0  # 0 until it has been timed
+
+    def after(self, micro_batch: int, ran: bool) -> "Trial":
+        if ran:
+            return self._replace(passed=max(self.passed, micro_batch))
+        return self._replace(passed=self.passed if self.passed < micro_batch else 0, refused=micro_batch)
+
+    def on(self, card: Card) -> "Trial":
+        """What fitted, or did not, says nothing of a card that now has more or less free."""
+        if card.free_mib // 1024 == self.free_mib // 1024:
+            return self
+        return self._replace(free_mib=card.free_mib, passed=0, refused=None)
+
+    def allows(self, micro_batch: int) -> bool:
+        """A quarter under what was refused, so that few trials are needed."""
+        return self.refused is None or micro_batch <= max(self.passed, self.refused * 3 // 4)
