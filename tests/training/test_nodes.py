@@ -1,6 +1,7 @@
 """Two torchrun nodes, on this machine."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -10,12 +11,12 @@ import pytest
 import torch
 
 from tests.support import ROOT
-from tests.support.commands import TINY, last_snapshot, train
+from tests.support.commands import TINY, last_snapshot, manifest, train, with_faults
 
 FLAGS = (*TINY, *"--batch 14 --kimg 0.07 --precision fp64 --aug fixed --p 0.6 --cond 1".split())
 
 
-def on_two_nodes(tmp_path, *nodes, meanwhile=lambda processes: None):
+def on_two_nodes(tmp_path, *nodes, meanwhile=lambda processes: None, faults=()):
     """Each node is (processes, flags). Returns each one's status and output."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -24,6 +25,7 @@ def on_two_nodes(tmp_path, *nodes, meanwhile=lambda processes: None):
         for number, (count, flags) in enumerate(nodes):
             torchrun = (
                 f"--nnodes 2 --node-rank {number} --nproc-per-node {count} --master-addr 127.0.0.1 --master-port {port}"
+                f" --max-restarts {1 if faults else 0}"
             )
             command = [
                 sys.executable,
@@ -35,6 +37,7 @@ def on_two_nodes(tmp_path, *nodes, meanwhile=lambda processes: None):
                 *flags.split(),
             ]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            pipes["env"] = os.environ | (with_faults(tmp_path, *faults) if faults else {})
             processes.append(
                 stack.enter_context(subprocess.Popen([*command, "--outdir", tmp_path / str(number)], cwd=ROOT, **pipes))
             )
@@ -54,6 +57,17 @@ def test_nodes_with_different_rigs_give_the_weights_of_one_process(tmp_path):
     found, alone = last_snapshot(folder), last_snapshot(train(tmp_path / "alone", *FLAGS))
     for name in ("G", "D", "G_ema"):
         torch.testing.assert_close(found[name].state_dict(), alone[name].state_dict(), rtol=0, atol=1e-6)
+
+
+def test_nodes_restart_together_and_under_max_restarts_outlive_a_launcher(tmp_path):
+    nodes = [(1, f"--rig {card} --gpus all --state-minutes 1e-6") for card in ("p100", "p40")]
+    results = on_two_nodes(tmp_path, *nodes, faults=["1 1 out_of_memory", "0 3 kill_launcher"])
+    assert [status for status, _ in results] == [0, 0], results
+    (folder,) = (tmp_path / "1").iterdir()
+    plans = [(entry["step"], entry["plan"]["ranks"][1]["micro_batch"]) for entry in manifest(folder)["plans"]]
+    assert plans == [(0, 6), (1, 3), (3, 6)] and "torchrun has restarted this run" in results[0][1]
+    found, alone = last_snapshot(folder), last_snapshot(train(tmp_path / "alone", *FLAGS))
+    torch.testing.assert_close(found["G_ema"].state_dict(), alone["G_ema"].state_dict(), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(

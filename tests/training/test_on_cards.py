@@ -34,6 +34,15 @@ def test_mixed_precision_trains(tmp_path, nhwc):
     assert last["Resources/peak_gpu_mem_gb"]["mean"] > 0
 
 
+@pytest.mark.parametrize("kernels", ["on", "off"])
+def test_a_deterministic_run_continues_and_reproduces_bit_for_bit(tmp_path, kernels):
+    flags = "--resolution 64 --cmax 64 --batch 8 --aug fixed --p 0.6 --augpipe bgcfnc --gpus 0, --deterministic"
+    folder = train(tmp_path, *flags.split(), "--kernels", kernels, "--kimg", "0.056")
+    train(tmp_path, "--resume", folder, "--kimg", "0.2", "--gpus", "0,")
+    result = python("train.py", "--reproduce", folder, "--outdir", tmp_path)
+    assert result.returncode == 0 and "match at 3 snapshots" in result.stdout, result.stdout + result.stderr
+
+
 def test_nccl_starts_beside_the_host_group_even_on_one_card(tmp_path):
     script = """
 import sys, torch, torch.distributed as dist

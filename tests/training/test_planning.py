@@ -132,6 +132,26 @@ def test_a_card_is_tried_afresh_once_its_neighbour_has_left(monkeypatch, tmp_pat
         planned("--cmax 7 --wait")
 
 
+def test_a_real_card_is_gone_when_nvml_or_cuda_says_so_and_the_run_keeps_its_other_claims(monkeypatch):
+    trials = Trials(monkeypatch, "p40,4xp100", *[(99, 1.0)] * 5)
+    cards = trials.inventory.cards
+    with Claim() as claim:
+        planner = planner_for("--cmax 9 --gpus 4", claim)
+        job = planner.planned_job()
+        monkeypatch.setattr(planning, "ask_cuda", lambda _, uuid: CudaView())
+        assert planner.replanned_job(job, None) == (job, [])
+        job, _ = planner.replanned_job(job, 3)
+
+        trials.inventory = dataclasses.replace(trials.inventory, cards=cards[1:])
+        monkeypatch.setattr(planning, "ask_cuda", lambda _, uuid: CudaView(error="lost" * (uuid == cards[1].uuid)))
+        job, changes = planner.replanned_job(job, None)
+        assert sizes(job) == [(2, 16, 16), (3, 16, 3)] and len(changes) == 2
+        assert [card.index for card in with_holders(trials.inventory).cards if card.holders] == [2, 3]
+        trials.inventory = dataclasses.replace(trials.inventory, cards=())
+        with pytest.raises(NoCardError, match="No card is left"):
+            planner.replanned_job(job, None)
+
+
 def test_measured_speeds_overrule_the_catalogue(monkeypatch):
     Trials(monkeypatch, "rtx2000e,2xrtx3090", (99, 1.0), (99, 1.0), (99, 7.0))
     job = planned("--cmax 5")
