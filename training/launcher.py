@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dnnlib.errors import InputError
-from training.crew import Crew, running
 from training.failure import Cause, Failure, root_of
 from training.nodes import Nodes
+from training.rank_processes import RankProcesses, running
 from training.task import Task, Transport
 
 _MAX_RANKS = 64
@@ -27,10 +27,10 @@ class Launcher:
         while True:
             transport, *fallbacks = (one for one in _transports(task) if one not in self._bad_links)
             task = dataclasses.replace(task, transport=transport, address=self._nodes.fresh_address())
-            with running([task], descriptors) as (crew,), self._nodes.together():
-                failure = root_of(self._nodes.gather(crew.until_linked(self._nodes), crew.exit_if_stopped))
+            with running([task], descriptors) as (processes,), self._nodes.together():
+                failure = root_of(self._nodes.gather(processes.until_linked(self._nodes), processes.exit_if_stopped))
                 if failure is None:
-                    return self._finish(task, crew)
+                    return self._finish(task, processes)
             if not failure.linking or failure.cause in (Cause.BAD_INPUT, Cause.OUT_OF_MEMORY):
                 return failure
             if not fallbacks:
@@ -39,24 +39,24 @@ class Launcher:
             self._bad_links.add(transport)
             self._warn(f"{transport.value} failed its check, so trying {fallbacks[0].value}. {failure.text}")
 
-    def _finish(self, task: Task, crew: Crew) -> int | Failure:
+    def _finish(self, task: Task, processes: RankProcesses) -> int | Failure:
         def pass_on_a_stop() -> None:
-            if crew.signal:
+            if processes.signal:
                 self._nodes.signal("stop")
 
         if not task.local_ranks:
             print("This node has no rank in that plan. It waits for the others to finish.", flush=True)
-        return root_of(self._nodes.gather(crew.until_finished(self._nodes), pass_on_a_stop)) or crew.status
+        return root_of(self._nodes.gather(processes.until_finished(self._nodes), pass_on_a_stop)) or processes.status
 
 
 def run_trials(tasks: Sequence[Task]) -> list[Any]:
     """Each has one rank, and all run at once."""
-    with running(tasks) as crews:
-        for crew in crews:
-            if failure := crew.until_finished():
+    with running(tasks) as groups:
+        for processes in groups:
+            if failure := processes.until_finished():
                 raise failure.error()
-            crew.exit_if_stopped()
-        return [crew.mailbox.result() for crew in crews]
+            processes.exit_if_stopped()
+        return [processes.mailbox.result() for processes in groups]
 
 
 def _transports(task: Task) -> list[Transport]:

@@ -34,9 +34,13 @@ def train(outdir, *flags, env=None):
 
 def job_for(command, claim=None):
     """What train.py would launch. Without a claim, as in a dry run."""
+    return planner_for(command, claim).planned_job()
+
+
+def planner_for(command, claim):
     flags = cli._train.make_context("train.py", f"--subset 8 {command}".split()).params
     request = take_request(flags)
-    return Planner(prepare_job(flags, request.stated_count), request, flags["rig"], False, Nodes(), claim).planned_job()
+    return Planner(prepare_job(flags, request.stated_count), request, flags["rig"], False, Nodes(), claim)
 
 
 def last_snapshot(folder):

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from dnnlib.errors import InputError, NoCardError
-from gpu_planner.claims import Claim, claims_folder
+from gpu_planner.claims import Claim, with_holders
+from gpu_planner.cuda_view import CudaView
 from gpu_planner.host import Host
-from tests.support.commands import TINY, job_for, python
+from tests.support.commands import TINY, job_for, planner_for, python
 from training import planning, trial
 from training.resources import fit_to_host
 from training.slowdown import SlowdownWatch

@@ -145,7 +145,7 @@ def test_the_limit_for_a_hang_suits_the_run(monkeypatch, earlier_wait, readings,
     clock = iter([0, 9999, *range(10000, 20000)])  # the leap is a launcher that was itself stopped
     monkeypatch.setattr(pulse.time, "monotonic", lambda: next(clock))
     watch = HangWatch(None)
-    assert not any([watch.hung({0: Reading(1, 1, False)}, []) for _ in range(earlier_wait)])
+    assert not any(watch.hung({0: Reading(1, 1, False)}, []) for _ in range(earlier_wait))
     verdicts = [watch.hung(dict(enumerate(readings)), frozen) for _ in range(seconds + 1)]
     assert verdicts == [[]] * seconds + [blamed]
 

@@ -32,7 +32,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _START_RANK = "import sys; sys.path[0] = sys.argv[1]; from training.rank import main; main(*sys.argv[2:])"
 
 
-class Crew:
+class RankProcesses:
     def __init__(self, task: Task, mailbox: Mailbox) -> None:
         self._task, self.mailbox, self._hangs = task, mailbox, HangWatch(task.hang_seconds)
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
@@ -136,22 +136,22 @@ class Crew:
 
 
 @contextmanager
-def running(tasks: Sequence[Task], descriptors: Sequence[int] = ()) -> Iterator[list[Crew]]:
+def running(tasks: Sequence[Task], descriptors: Sequence[int] = ()) -> Iterator[list[RankProcesses]]:
     """No process outlives the block. Ranks inherit `descriptors`, so that a lock lasts for as long as they do."""
     with ExitStack() as stack:
-        crews = [Crew(task, Mailbox(stack.enter_context(private_folder("sg2-run-")))) for task in tasks]
+        groups = [RankProcesses(task, Mailbox(stack.enter_context(private_folder("sg2-run-")))) for task in tasks]
 
         def stop(number: int, frame: object) -> None:
-            for crew in crews:
-                crew.stop(number)
+            for processes in groups:
+                processes.stop(number)
 
         for number in _STOP_SIGNALS:
             stack.callback(signal.signal, number, signal.signal(number, stop))
         stack.callback(Console().show_cursor)  # rank 0's progress bar hides it
-        for crew in crews:
-            stack.callback(crew.end)
-            crew.start(descriptors)
-        yield crews
+        for processes in groups:
+            stack.callback(processes.end)
+            processes.start(descriptors)
+        yield groups
 
 
 def _become_rank() -> None:
