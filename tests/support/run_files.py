@@ -1,0 +1,52 @@
+"""Writes a run folder's files without training."""
+
+import json
+
+from PIL import Image
+
+
+def card(index, name="Tesla P100", batch=8):
+    identity = {"index": index, "uuid": f"GPU-{index}", "name": name, "memory_mib": 16384}
+    return {**identity, "batch": batch, "micro_batch": 4}
+
+
+def plan(*cards, simulated=False):
+    ranks = [{"rank": number, **each} for number, each in enumerate(cards)]
+    return {"simulated": simulated, "ranks": ranks, "skipped": [], "notes": []}
+
+
+def write_json(path, document):
+    path.write_text(json.dumps(document))
+
+
+def write_options(folder, resolution=32, dataset="/data/faces.zip"):
+    data = {"path": dataset, "resolution": resolution, "max_size": 2000}
+    recipe = {"cfg": "auto", "batch": 16, "kimg": 100, "ada_target": 0.6}
+    write_json(folder / "training_options.json", {"recipe": recipe, "training_set_kwargs": data})
+
+
+def tick_line(kimg, figures):
+    means = {"Progress/kimg": kimg, **figures}
+    return json.dumps({name: {"num": 1, "mean": mean, "std": 0} for name, mean in means.items()}) + "\n"
+
+
+def append(path, text):
+    with path.open("a") as file:
+        file.write(text)
+
+
+def add_tick(folder, kimg, figures):
+    append(folder / "stats.jsonl", tick_line(kimg, figures))
+
+
+def snapshot_name(kimg):
+    return f"network-snapshot-{kimg:06}.pkl"
+
+
+def add_score(folder, metric, kimg, results):
+    line = {"results": results, "metric": metric, "snapshot_pkl": snapshot_name(int(kimg)), "kimg": kimg}
+    append(folder / f"metric-{metric}.jsonl", json.dumps(line) + "\n")
+
+
+def write_sheet(folder, name, grey):
+    Image.new("L", (768, 512), grey).save(folder / name)

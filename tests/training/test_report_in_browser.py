@@ -1,0 +1,198 @@
+"""report.html in Chromium, which is found on the PATH or named by CHROMIUM."""
+
+import io
+import os
+import re
+import shutil
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import run_files as files
+from tests.support.run_files import add_score, add_tick, card, plan, snapshot_name, write_json, write_sheet
+from training.report import Report
+
+_OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+PHONE = {"viewport": {"width": 375, "height": 667}, "has_touch": True}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    name = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    if not name:
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which(name) or name, args=_OFFLINE)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a lone copy of a folder's report. No page may log an error or ask for another file."""
+    pages, trouble, copy = [], [], tmp_path / "copy.html"
+
+    def open_report(folder, best=None, **device):
+        Report(folder).update(best or {})
+        shutil.copy(folder / "report.html", copy)
+        page = browser.new_page(offline=True, **device)
+        pages.append(page)
+        page.on("pageerror", trouble.append)
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("request", lambda request: request.url == copy.as_uri() or trouble.append(request.url))
+        page.goto(copy.as_uri())
+        page.evaluate("new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
+        return page
+
+    open_report.trouble = trouble
+    yield open_report
+    for page in pages:
+        page.close()
+    assert not trouble
+
+
+@pytest.fixture
+def run(tmp_path):
+    folder = tmp_path / "00000-faces"
+    folder.mkdir()
+    files.write_options(folder)
+    write_json(folder / "plan.json", plan(card(0, "Tesla P40", batch=10), card(1, batch=6), simulated=True))
+    write_sheet(folder, "reals.png", 250)
+    write_sheet(folder, "fakes_init.png", 5)
+    for kimg, loss, fid in [(10, 4, 90), (20, 3, 30), (30, None, 50), (40, 1, 60)]:
+        ranks = {"Rank1/peak_gpu_mem_gb": 7.5, "Rank1/work_sec": 3, "Rank1/waiting_sec": 1}
+        add_tick(folder, kimg, {"Loss/G/loss": loss, "Loss/D/loss": 0.5, **ranks})
+        add_score(folder, "fid", kimg, {"fid": fid})
+        write_sheet(folder, f"fakes{kimg:06}.png", kimg)
+    return folder
+
+
+def chart(page, title):
+    return page.locator(".chart", has=page.get_by_role("heading", name=title, exact=True))
+
+
+def centre(element):
+    box = element.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def label(figure, text):
+    """Where the axis puts that number."""
+    figure.scroll_into_view_if_needed()
+    return centre(figure.locator("svg").get_by_text(text, exact=True).last)
+
+
+def grey_on_screen(element):
+    picture = Image.open(io.BytesIO(element.screenshot())).convert("L")
+    return picture.getpixel((picture.width // 2, picture.height // 2))
+
+
+def test_the_keyboard_moves_through_the_samples_beside_the_reals(show, run):
+    page = show(run, {"fid": snapshot_name(20)})
+    fakes, slider = page.locator("#fakes img"), page.get_by_role("slider", name="Point in training")
+    assert (grey_on_screen(fakes), grey_on_screen(page.locator("#reals img"))) == (40, 250)
+    expect(fakes).to_have_css("image-rendering", "pixelated")
+    slider.press("ArrowLeft")
+    slider.press("ArrowLeft")
+    expect(page.locator("#fakes")).to_contain_text("at 20 kimg Whole sheet Best fid")
+    assert grey_on_screen(fakes) == 20
+    slider.press("Home")
+    assert grey_on_screen(fakes) == 5
+    page.get_by_role("button", name="Play").click()
+    expect(page.locator("#fakes")).to_contain_text("at 40 kimg")
+
+
+def test_the_best_score_is_ringed_where_the_axes_say(show, run):
+    (run / snapshot_name(20)).touch()
+    fid = chart(show(run, {"fid": snapshot_name(20)}), "fid")
+    x, y60, y80 = label(fid, "20")[0], label(fid, "60")[1], label(fid, "80")[1]
+    assert centre(fid.locator(".best")) == pytest.approx((x, y60 + (y60 - y80) * 1.5), abs=2)
+    expect(fid.get_by_role("link")).to_have_attribute("href", snapshot_name(20))
+
+
+def test_scores_that_lie_far_apart_get_a_log_axis(show, run):
+    for kimg, score in [(10, 9000), (20, 100), (30, 2)]:
+        add_score(run, "kid", kimg, {"kid": score})
+    kid = chart(show(run, {"kid": snapshot_name(20)}), "kid")
+    top, middle, bottom = (label(kid, text)[1] for text in ("10,000", "100", "1"))
+    assert (centre(kid.locator(".best"))[1], (top + bottom) / 2) == pytest.approx((middle, middle), abs=2)
+
+
+def test_mouse_and_keyboard_read_values_out_and_the_legend_hides_a_line(show, run):
+    page = show(run)
+    losses = chart(page, "Losses")
+    page.mouse.move(*label(losses, "20"))
+    expect(losses.get_by_role("button")).to_have_text(["Generator3", "Discriminator0.5"])
+    losses.get_by_role("slider").press("ArrowRight")
+    assert losses.get_by_role("slider").get_attribute("aria-valuetext").split() == (
+        "30 kimg: Generator \N{EN DASH}, Discriminator 0.5".split()
+    )
+    losses.get_by_role("button", name="Generator").click()
+    expect(losses.locator(".line")).to_have_count(1)
+
+
+def test_a_phone_shows_the_plan_without_scrolling_sideways_and_reads_out_a_touch(show, run):
+    page = show(run, **PHONE)
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+    expect(page.locator("#simulated")).to_be_visible()
+    cells = ["Tesla P100 (card 1)", "1", "6", "4", "16 GiB", "7.5 GiB", "25.0%"]
+    expect(page.locator("tbody tr").last.locator("th, td")).to_have_text(cells)
+    losses = chart(page, "Losses")
+    page.touchscreen.tap(*label(losses, "10"))
+    expect(losses.get_by_role("button").first).to_have_text("Generator4")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_page_follows_the_colour_scheme_and_its_text_can_be_read(show, run, scheme):
+    def luminance(selector, style):
+        colour = page.locator(selector).first.evaluate(f"(element) => getComputedStyle(element).{style}")
+        channels = [((int(level) / 255 + 0.055) / 1.055) ** 2.4 for level in colour[4:-1].split(",")]
+        return 0.2126 * channels[0] + 0.7152 * channels[1] + 0.0722 * channels[2] + 0.05
+
+    page = show(run, color_scheme=scheme)
+    paper = luminance("body", "backgroundColor")
+    for selector in ("h1", ".aside", "a"):
+        ink = luminance(selector, "color")
+        assert (paper / ink if scheme == "light" else ink / paper) >= 4.5  # WCAG's level AA
+
+
+def test_names_stay_text(show, run):
+    name = '</script><!--<img src=x onerror="console.log(1)">{{script}}'
+    folder = run.rename(run.with_name(os.fsdecode(b"<img src=x>caf\xe9" + b"W" * 100)))
+    files.write_options(folder, dataset="/data/<b>&amp;.zip")
+    (folder / "plan.json").write_bytes(b'{"ranks": [{"name": "\xff' + name.replace('"', '\\"').encode() + b'"}]}')
+    add_score(folder, "<i>", 10, {name: 1})
+    page = show(folder, {"<i>": snapshot_name(10)}, **PHONE)
+    expect(page.locator("h1")).to_contain_text("<img src=x>caf\\udce9WWW")
+    expect(page.locator("#subtitle")).to_contain_text("<b>&amp;.zip")
+    expect(page.get_by_role("rowheader")).to_have_text(f"\\udcff{name}")
+    expect(chart(page, "<i>")).to_contain_text(name)
+    assert page.locator("img").count() == 2
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_the_policy_admits_no_other_script_and_no_other_file(show, run):
+    page = show(run)
+    refused = page.evaluate(
+        """(sheet) => new Promise((done) => {
+            const refused = [];
+            addEventListener("securitypolicyviolation", (event) => refused.push(event.effectiveDirective));
+            document.body.append(Object.assign(document.createElement("script"), { text: "1" }));
+            const image = Object.assign(new Image(), { src: sheet });
+            image.onload = image.onerror = () => setTimeout(() => done(refused.sort()), 100);
+        })""",
+        (run / "reals.png").as_uri(),
+    )
+    assert refused == ["img-src", "script-src-elem"]
+    show.trouble.clear()
+
+
+def test_an_empty_folder_and_then_one_tick_show_only_what_there_is(show, tmp_path):
+    page = show(tmp_path)
+    expect(page.locator("#tiles")).to_contain_text("0 ticks")
+    expect(page.get_by_role("heading", level=2)).to_have_count(0)
+    add_tick(tmp_path, 0.032, {"Loss/G/loss": 0.7, "Loss/D/loss": None})
+    page = show(tmp_path)
+    expect(page.get_by_role("heading", level=3)).to_have_text(["Losses"])
+    expect(page.locator("#simulated")).to_be_hidden()
+    assert page.locator(".dots").get_attribute("d").count("M") == 1
+    expect(page.locator("body")).not_to_contain_text(re.compile("undefined|null|Infinity"), use_inner_text=True)

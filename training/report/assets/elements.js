@@ -1,0 +1,46 @@
+"use strict";
+// Making elements and wording numbers. Strings only ever become text nodes, never markup.
+
+const byId = (id) => document.getElementById(id);
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children.filter(Boolean));
+  return node;
+}
+
+const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+
+const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+// Eight colours, and past those the same again with dashes.
+const pen = (colour) => `pen${colour % 8}${colour >= 8 ? " dashed" : ""}`;
+
+const swatch = (colour) => html("span", { class: `swatch ${pen(colour)}` });
+
+function number(value, digits = 3) {
+  if (!Number.isFinite(value)) return "–";
+  const size = Math.abs(value);
+  const rounding = size >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits };
+  const text =
+    size >= 1e7 || (size > 0 && size < 1e-4)
+      ? Number(value.toPrecision(digits)).toExponential()
+      : (value || 0).toLocaleString("en", rounding); // "|| 0" drops the sign of a zero
+  return text.replaceAll("-", "−");
+}
+
+const kimgNumber = (value) => number(value, value < 1 ? 3 : 4);
+
+const kimg = (value) => `${kimgNumber(value)}\u00a0kimg`;
+
+function measure(value, unit = "") {
+  if (!Number.isFinite(value)) return "–";
+  return (unit === "%" ? value.toFixed(1) : number(value, unit ? 3 : 4)) + unit;
+}
+
+function meter(part) {
+  const bar = html("span");
+  bar.style.width = `${100 * Math.min(part, 1)}%`;
+  return html("span", { class: "meter", "aria-hidden": true }, bar);
+}

@@ -1,0 +1,60 @@
+// Fills the page from the run's JSON.
+
+function tile(name, value, unit, ...below) {
+  const figure = html("dd", { class: "figure" }, value, unit && html("small", {}, ` ${unit}`));
+  return html("div", { class: "panel" }, html("dt", {}, name), figure, html("dd", { class: "aside" }, ...below));
+}
+
+function showTiles(progress, metrics) {
+  const { kimg: done = 0, goal, ticks, elapsed, left, pace, p } = progress;
+  const best = metrics.find((chart) => chart.spec.best && chart.series.length === 1);
+  const place = best?.spec.best.place;
+  const share = goal && (done >= goal ? "Finished" : `${Math.floor((100 * done) / goal)}% of ${kimg(goal)}`);
+  byId("tiles").append(
+    tile("Progress", kimgNumber(done), "kimg", share, goal && meter(done / goal)),
+    tile("Time", elapsed ?? "–", "", left ? `About ${left} left` : ticks),
+    tile("Speed", number(pace), pace && "sec/kimg", pace && `${number(1000 / pace)} images a second`),
+    best
+      ? tile(`Best ${best.spec.title}`, measure(best.series[0].y[place]), "", `At ${kimg(best.x[place])}`)
+      : tile("Augmentation", number(p), "", "The current p"),
+  );
+}
+
+function showCharts(id, charts) {
+  const drawable = charts.filter((chart) => chart.series.length);
+  if (drawable.length) byId(id).hidden = false;
+  for (const chart of drawable) chart.mount(byId(id).querySelector(".charts"));
+}
+
+function showRun(run) {
+  document.title = `${run.name} · Training report`;
+  byId("name").textContent = run.name;
+  byId("subtitle").append(...run.subtitle.map((fact) => html("li", {}, fact)));
+  byId("simulated").hidden = !run.simulated;
+  byId("warning").textContent = run.warning;
+  byId("warning").hidden = !run.warning;
+
+  const changes = run.plan.history.slice(1).map((plan) => plan.kimg);
+  const end = Math.max(run.progress.kimg ?? 0, ...changes, ...run.metrics.map((spec) => unpack(spec.x).at(-1))) || 1;
+  const charts = (specs) => specs.map((spec) => new Chart(spec, end, changes));
+  const metrics = charts(run.metrics);
+  showTiles(run.progress, metrics);
+  showSamples(run.samples);
+  showPlan(run.plan);
+  showCharts("metrics", metrics);
+  showCharts("training", charts(run.training));
+  showCharts("cards", charts(run.cards));
+  if (run.ticksPerPoint > 1) {
+    byId("thinning").textContent = `Each point is the mean of ${run.ticksPerPoint} ticks, and the band is their range.`;
+  }
+
+  const settings = run.settings.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value || "–")]);
+  byId("settings").hidden = !settings.length;
+  byId("settings").querySelector("dl").append(...settings);
+  const when = new Date(run.progress.timestamp * 1000);
+  const style = { dateStyle: "long", timeStyle: "short" };
+  const last = isNaN(when) ? "" : `The last tick ended on ${when.toLocaleString("en-GB", style)}. `;
+  byId("updated").textContent = `${last}While the run goes on, reload the page for newer figures.`;
+}
+
+showRun(JSON.parse(byId("run").textContent));

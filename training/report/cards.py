@@ -1,0 +1,131 @@
+"""The plans that a run has had, and each card's figures under them."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from training.report.charts import TickCharts
+from training.report.reading import Json, as_dict, as_list, as_number, as_text, read_document
+from training.report.ticks import Column, Ticks, recent
+
+
+@dataclass(frozen=True)
+class _Period:
+    kimg: float
+    reason: str
+    plan: Json
+
+    @property
+    def ranks(self) -> list[Json]:
+        return [as_dict(rank) for rank in as_list(self.plan.get("ranks"))]
+
+
+@dataclass(frozen=True)
+class _Card:
+    """The columns are NaN in the ticks that it had no part in."""
+
+    name: str
+    colour: int
+    gpu_gib: Column
+    host_gib: Column
+    waiting: Column  # per cent
+
+
+class Cards:
+    def __init__(self, folder: Path, ticks: Ticks) -> None:
+        self._periods = _read_periods(folder)
+        self._cards: dict[str, _Card] = {}
+        self.simulated = any(period.plan.get("simulated") for period in self._periods)
+
+        # A tick that ends where a plan begins was worked under the plan before.
+        self._in_force = np.searchsorted([period.kimg for period in self._periods[1:]], ticks.kimg)
+        figures = [_figures(ticks, rank) for rank in range(max(len(period.ranks) for period in self._periods))]
+        for number, period in enumerate(self._periods):
+            during = np.flatnonzero(self._in_force == number)
+            for place, rank in enumerate(period.ranks):
+                key = _identity(place, rank)
+                if key not in self._cards:
+                    self._cards[key] = _Card(_name(rank), len(self._cards), *np.full((3, len(ticks)), np.nan))
+                card = self._cards[key]
+                card.gpu_gib[during], card.host_gib[during], card.waiting[during] = figures[place][:, during]
+
+    def plan(self) -> Json:
+        *earlier, current = self._periods
+        skipped = [as_dict(card) for card in as_list(current.plan.get("skipped"))]
+        return {
+            "ranks": [self._row(place, rank) for place, rank in enumerate(current.ranks)],
+            "simulated": bool(current.plan.get("simulated")),
+            "notes": [
+                *map(as_text, as_list(current.plan.get("notes"))),
+                *(f"Left out {_name(card)}: {as_text(card.get('reason'))}." for card in skipped),
+            ],
+            "history": [_brief(period) for period in self._periods] if earlier else [],
+        }
+
+    def charts(self, charts: TickCharts) -> list[Json]:
+        def chart(title: str, hint: str, figure: str, unit: str) -> Json:
+            series = [
+                charts.line(card.name, getattr(card, figure), card.colour, peaks=figure != "waiting")
+                for card in self._cards.values()
+            ]
+            return charts.chart_of(title, hint, series, unit=unit, span=[0], changes=True)
+
+        return [
+            chart("Card memory", "Peak in each tick, GiB", "gpu_gib", " GiB"),
+            *([chart("Waiting", "For the others, as % of the time", "waiting", "%")] if len(self._cards) > 1 else []),
+            chart("Host memory", "Of each card's process, GiB", "host_gib", " GiB"),
+        ]
+
+    def _row(self, place: int, rank: Json) -> Json:
+        card, now = self._cards[_identity(place, rank)], self._in_force == len(self._periods) - 1
+        numbers = {
+            "share": as_number(rank.get("batch")),
+            "microBatch": as_number(rank.get("micro_batch")),
+            "memory": as_number(rank.get("memory_mib")) / 1024,
+            "predicted": as_number(rank.get("predicted_mib")) / 1024,
+            "peak": np.fmax.reduce(card.gpu_gib[now], initial=np.nan),
+            "waiting": recent(card.waiting[now]),
+        }
+        known = {name: value for name, value in numbers.items() if not math.isnan(value)}
+        return {"name": _name(rank), "colour": card.colour, **known}
+
+
+def _read_periods(folder: Path) -> list[_Period]:
+    entries = map(as_dict, as_list(read_document(folder / "manifest.json").get("plans")))
+    periods = [
+        _Period(kimg, as_text(entry.get("reason")), as_dict(entry.get("plan")))
+        for entry in entries
+        if (kimg := as_number(entry.get("kimg"))) >= 0
+    ]
+    # A run that went back to an earlier state has undone the work of the plans that began after it.
+    standing = [period for n, period in enumerate(periods) if all(period.kimg <= p.kimg for p in periods[n:])]
+    return standing or [_Period(0, "", read_document(folder / "plan.json"))]
+
+
+def _figures(ticks: Ticks, rank: int) -> Column:
+    gpu, host = ticks[f"Rank{rank}/peak_gpu_mem_gb"], ticks[f"Rank{rank}/cpu_mem_gb"]
+    work, waiting = ticks.timing(f"Rank{rank}/work_sec"), ticks.timing(f"Rank{rank}/waiting_sec")
+    whole = np.where(work + waiting > 0, work + waiting, np.nan)
+    return np.stack([np.where(gpu > 0, gpu, np.nan), host, 100 * waiting / whole])  # the CPU reports 0 GiB
+
+
+def _identity(place: int, rank: Json) -> str:
+    """CPU processes have nothing but their rank to tell them apart."""
+    return repr((rank.get("node"), rank.get("uuid") or (_name(rank), place if rank.get("index") is None else None)))
+
+
+def _name(card: Json) -> str:
+    numbers = {"node": card.get("node"), "card": card.get("index")}
+    where = ", ".join(f"{word} {as_text(number)}" for word, number in numbers.items() if number is not None)
+    name = as_text(card.get("name", "Unnamed"))
+    return f"{name} ({where})" if where else name
+
+
+def _brief(period: _Period) -> Json:
+    shares = "/".join(as_text(rank.get("batch")) for rank in period.ranks)
+    names = [as_text(rank.get("name")) for rank in period.ranks]
+    kinds = ", ".join(f"{names.count(name)} \N{MULTIPLICATION SIGN} {name}" for name in dict.fromkeys(names))
+    simulated = " (simulated)" if period.plan.get("simulated") else ""
+    return {"kimg": period.kimg, "reason": period.reason, "cards": f"{kinds}{simulated}, with shares of {shares}"}

@@ -1,0 +1,59 @@
+"""Reads JSON that may be absent, damaged or half written. Whatever cannot be used counts as missing."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from dnnlib.text import printable
+
+Json = dict[str, Any]
+
+
+def read_document(path: Path) -> Json:
+    return _parse(_read_from(path, 0))
+
+
+class Journal:
+    """A file of JSON lines that only grows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+
+    def new_lines(self) -> list[Json]:
+        whole, newline, _ = _read_from(self._path, self._offset).rpartition(b"\n")
+        self._offset += len(whole) + len(newline)
+        return [line for line in map(_parse, whole.split(b"\n")) if line]
+
+
+def as_dict(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def as_number(value: object) -> float:
+    """NaN for all but a finite number."""
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e100 else math.nan
+
+
+def as_text(value: object) -> str:
+    return "" if value is None else printable(str(value))
+
+
+def _read_from(path: Path, offset: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _parse(data: bytes) -> Json:
+    try:
+        return as_dict(json.loads(data.decode("utf-8-sig", "surrogateescape")))
+    except ValueError:
+        return {}

@@ -1,0 +1,59 @@
+"""The head and the foot of the page: how far the run is, and its settings."""
+
+from pathlib import PurePath
+
+from dnnlib.text import counted, duration
+from training.report.reading import Json, as_dict, as_list, as_number, as_text
+from training.report.ticks import Ticks, recent
+
+
+def progress(ticks: Ticks, recipe: Json) -> Json:
+    kimg, goal, seconds = ticks.latest("Progress/kimg"), as_number(recipe.get("kimg")), ticks.latest("Timing/total_sec")
+    pace = recent(ticks.timing("Timing/sec_per_kimg"))
+    numbers = {
+        "kimg": kimg,
+        "goal": goal,
+        "pace": pace,
+        "p": ticks.latest("Progress/augment"),
+        "timestamp": ticks.timestamp,
+    }
+    left = (goal - kimg) * pace
+    return {
+        **{name: value for name, value in numbers.items() if value >= 0},
+        "ticks": counted(len(ticks), "tick"),
+        "elapsed": duration(seconds) if seconds >= 0 else None,
+        "left": " ".join(duration(left).split()[:2]) if left > 0 and len(ticks) > 1 else None,
+    }
+
+
+def warning(ticks: Ticks) -> str | None:
+    if not ticks.non_finite:
+        return None
+    count, first = counted(len(ticks.non_finite), "tick"), ticks.non_finite[0]
+    return f"A loss was NaN or infinite in {count}, first at {first:,.9g} kimg. The charts leave those values out."
+
+
+def subtitle(options: Json) -> list[str]:
+    data, recipe = as_dict(options.get("training_set_kwargs")), as_dict(options.get("recipe"))
+    images = as_number(data.get("max_size"))
+    facts = (
+        PurePath(as_text(data.get("path"))).name,
+        images > 0 and counted(int(images), "image"),
+        data.get("resolution") and f"{data['resolution']} px",
+        data.get("use_labels") and "conditional",
+        data.get("xflip") and "mirrored",
+        recipe.get("cfg") and f"{recipe['cfg']} recipe",
+        recipe.get("batch") and f"batch {recipe['batch']}",
+    )
+    return [as_text(fact) for fact in facts if fact]
+
+
+def settings(options: Json, prefix: str = "") -> list[tuple[str, str]]:
+    """training_options.json, flattened."""
+    rows = []
+    for name, value in options.items():
+        if isinstance(value, dict):
+            rows += settings(value, f"{prefix}{name}.")
+        else:
+            rows.append((as_text(prefix + name), ", ".join(map(as_text, as_list(value) or [value]))))
+    return rows
