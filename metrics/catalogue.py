@@ -1,0 +1,151 @@
+"""The metrics by name: what each measures, on how many images, and how it is reported. Needs no torch."""
+
+import json
+import re
+import time
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from dnnlib.errors import InputError, ReportedError
+from dnnlib.text import duration
+
+Extractor = Literal["inception", "vgg16", "lpips", "dinov2-large", "dinov2-small"]
+Score = Literal["frechet", "kernel", "neighbours", "inception", "path"]
+
+DEFAULT = "fid50k_full"
+MIN_IMAGES, MAX_IMAGES = 10, 50_000  # the Inception score has ten splits
+
+# In MiB: the weights with what the scores keep on the card, and the activations of one sample.
+_CARD_MIB: dict[Extractor, tuple[int, int]] = {
+    "inception": (200, 20),
+    "vgg16": (850, 40),
+    "lpips": (60, 200),
+    "dinov2-large": (1200, 20),
+    "dinov2-small": (100, 10),
+}
+_WORKSPACE_MIB = 64  # of cuBLAS and cuDNN
+
+
+class MetricError(ReportedError):
+    """A metric has no result."""
+
+
+class MetricCancelled(MetricError):
+    """It has none because the caller asked to stop."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Where a path length takes its steps."""
+
+    space: Literal["z", "w"]
+    from_end: bool
+    crop: bool
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    score: Score
+    extractor: Extractor
+    max_reals: int | None = None  # None is all of them
+    mirrors: bool = False  # whether the reals are mirrored if training's were
+    walk: Walk | None = None
+    num_fakes: int = MAX_IMAGES  # pairs, for a path length
+    quick: bool = False
+
+    @property
+    def result_keys(self) -> tuple[str, ...]:
+        endings = {"neighbours": ("_precision", "_recall"), "inception": ("_mean", "_std")}
+        return tuple(self.name + ending for ending in endings.get(self.score, ("",)))
+
+    @property
+    def ranking_key(self) -> str:
+        """The result that says which snapshot is best. Not precision, which a collapsed generator wins."""
+        return self.result_keys[-1 if self.score == "neighbours" else 0]
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.score not in ("neighbours", "inception")
+
+    @property
+    def min_reals(self) -> int:
+        """0 if it looks at no real image."""
+        return {"frechet": 2, "kernel": 2, "neighbours": 4}.get(self.score, 0)
+
+    def card_bytes(self, batch: int = 1) -> int:
+        """An estimate of what it takes on a card, besides the generator and its activations."""
+        fixed, each = _CARD_MIB[self.extractor]
+        return (_WORKSPACE_MIB + fixed + each * batch) * 2**20
+
+    def record(self, results: dict[str, float], seconds: float, num_gpus: int, snapshot_pkl: str | None) -> str:
+        """A line of metric-NAME.jsonl, without its newline."""
+        return json.dumps(
+            {
+                "results": results,
+                "metric": self.name,
+                "total_time": seconds,
+                "total_time_str": duration(seconds),
+                "num_gpus": num_gpus,
+                "snapshot_pkl": snapshot_pkl,
+                "timestamp": time.time(),
+            }
+        )
+
+
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("fid50k_full", "frechet", "inception"),
+        Metric("kid50k_full", "kernel", "inception", 1_000_000),
+        Metric("pr50k3_full", "neighbours", "vgg16", 200_000),
+        Metric("is50k", "inception", "inception"),
+        Metric("ppl2_wend", "path", "lpips", walk=Walk("w", from_end=True, crop=False)),
+        Metric("fid50k", "frechet", "inception", 50_000, mirrors=True),
+        Metric("kid50k", "kernel", "inception", 50_000, mirrors=True),
+        Metric("pr50k3", "neighbours", "vgg16", 50_000, mirrors=True),
+        Metric("ppl_zfull", "path", "lpips", walk=Walk("z", from_end=False, crop=True)),
+        Metric("ppl_wfull", "path", "lpips", walk=Walk("w", from_end=False, crop=True)),
+        Metric("ppl_zend", "path", "lpips", walk=Walk("z", from_end=True, crop=True)),
+        Metric("ppl_wend", "path", "lpips", walk=Walk("w", from_end=True, crop=True)),
+        Metric("fd_dinov2", "frechet", "dinov2-large"),
+        Metric("fd_dinov2_small", "frechet", "dinov2-small"),
+    )
+}
+
+
+def parse_metrics(text: str, num_images: int | None = None) -> tuple[Metric, ...]:
+    """`text` is a comma list, or 'none'. A reported name, such as fid_quick500, gives the metric that it came from."""
+    names = [name.strip() for name in text.lower().split(",") if name.strip()]
+    if names == ["none"]:
+        names = []
+    metrics = [_named(name, text) for name in names]
+    if num_images is not None:
+        _check_count(num_images, f"--num-images {num_images}")
+        metrics = [_quick(metric, num_images) for metric in metrics]
+    return tuple(dict.fromkeys(metrics))
+
+
+def _named(name: str, text: str) -> Metric:
+    if name in METRICS:
+        return METRICS[name]
+    by_stem = {_stem(metric): metric for metric in METRICS.values()}
+    if (match := re.fullmatch(r"(.+)_quick([0-9]{1,9})", name)) and match[1] in by_stem:
+        _check_count(int(match[2]), f"--metrics {text}")
+        return _quick(by_stem[match[1]], int(match[2]))
+    raise InputError(f"--metrics {text}: '{name}' is no metric. Give none alone, or any of {', '.join(METRICS)}.")
+
+
+def _stem(metric: Metric) -> str:
+    """The name without what it says about numbers of images."""
+    return re.sub(r"(50k|_quick).*", "", metric.name)
+
+
+def _quick(metric: Metric, count: int) -> Metric:
+    name = f"{_stem(metric)}_quick{count}"
+    return replace(metric, name=name, num_fakes=count, max_reals=count, mirrors=False, quick=True)
+
+
+def _check_count(count: int, flag: str) -> None:
+    if not MIN_IMAGES <= count <= MAX_IMAGES:
+        raise InputError(f"{flag}: a quick metric takes from {MIN_IMAGES} to {MAX_IMAGES:,} images.")

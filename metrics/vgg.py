@@ -1,0 +1,46 @@
+"""VGG16, from timm's file of torchvision's weights. It is written out here so that it needs neither library."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_STAGES = (0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28)  # the convolutions' numbers in the file
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def imagenet_normalised(images: Tensor) -> Tensor:
+    """RGB, from grey or RGB in 0..1."""
+    return (images - images.new_tensor(_MEAN)[:, None, None]) / images.new_tensor(_DEVIATION)[:, None, None]
+
+
+class Layer(nn.Module):
+    """A 3x3 convolution or a dense layer, with its ReLU."""
+
+    def __init__(self, file: Path, name: str) -> None:
+        super().__init__()
+        with safe_open(file, "pt") as tensors:
+            self.weight = nn.Parameter(tensors.get_tensor(f"{name}.weight").float(), requires_grad=False)
+            self.bias = nn.Parameter(tensors.get_tensor(f"{name}.bias").float(), requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 2:
+            return F.linear(x, self.weight.flatten(1), self.bias).relu_()
+        return F.conv2d(x, self.weight, self.bias, padding=1).relu_()
+
+
+class Trunk(nn.Module):
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self.stages = nn.ModuleList(
+            nn.Sequential(*(Layer(file, f"features.{number}") for number in numbers)) for numbers in _STAGES
+        )
+
+    def forward(self, images: Tensor) -> Iterator[Tensor]:
+        """Each stage's output, from images in 0..1."""
+        x = imagenet_normalised(images)
+        for depth, stage in enumerate(self.stages):
+            x = stage(F.max_pool2d(x, 2) if depth else x)
+            yield x

@@ -1,0 +1,169 @@
+"""Finds an extractor's library and weights, before any long work depends on them. Needs no torch."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from dnnlib.downloads import local_file
+from dnnlib.errors import InputError, ran_out_of_memory
+from dnnlib.memo import Memo
+from metrics.catalogue import Extractor, Metric
+
+FOLDER_VARIABLE = "SG2_WEIGHTS_DIR"
+
+_INCEPTION = "weights-inception-2015-12-05-6726825d.pth"
+_INCEPTION_URL = f"https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/{_INCEPTION}"
+_VGG16 = "vgg16.tv_in1k/model.safetensors"
+_LPIPS = "lpips/vgg.pth"
+_HUB_OWNERS = {"vgg16.tv_in1k": "timm", "dinov2-large": "facebook", "dinov2-small": "facebook"}
+
+# By their names in a folder of weights.
+_FILES: dict[Extractor, tuple[str, ...]] = {
+    "inception": (_INCEPTION,),
+    "vgg16": (_VGG16,),
+    "lpips": (_LPIPS, _VGG16),
+    "dinov2-large": ("dinov2-large/config.json", "dinov2-large/model.safetensors"),
+    "dinov2-small": ("dinov2-small/config.json", "dinov2-small/model.safetensors"),
+}
+# The package that runs an extractor, and a name from it.
+_LIBRARIES: dict[Extractor, tuple[str, str]] = {
+    "inception": ("torch_fidelity", "FeatureExtractorInceptionV3"),
+    "dinov2-large": ("transformers", "Dinov2Model"),
+    "dinov2-small": ("transformers", "Dinov2Model"),
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    extractor: Extractor
+    files: tuple[Path, ...]
+    digest: str  # of their contents
+
+
+def find_weights(metric: Metric, folder: Path | None = None) -> Weights:
+    """With a folder, given here or by the variable, nothing is downloaded."""
+    return find_extractor(metric.extractor, folder, metric.name)
+
+
+def find_extractor(extractor: Extractor, folder: Path | None, user: str) -> Weights:
+    """`user` is what needs it, for the messages."""
+    if folder is None and os.environ.get(FOLDER_VARIABLE):
+        folder = Path(os.environ[FOLDER_VARIABLE])
+    try:
+        if extractor in _LIBRARIES:
+            _check_import(*_LIBRARIES[extractor])
+        files = tuple(_find_file(name, folder) for name in _FILES[extractor])
+        return Weights(extractor, files, "-".join(map(_digest, files)))
+    except InputError as error:
+        raise InputError(f"{user}: {error}") from None
+
+
+@contextmanager
+def loading(weights: Weights) -> Iterator[None]:
+    """Blames the files for a failure to build the network from them."""
+    try:
+        yield
+    except Exception as error:  # unpicklers and libraries fail in many ways
+        if ran_out_of_memory(error):
+            raise
+        files = " and ".join(map(str, weights.files))
+        raise InputError(f"Cannot load {weights.extractor} from {files}: {_first_line(error)}.") from None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".: ") or type(error).__name__
+
+
+def _package_folder(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise InputError(
+            f"the package {package} is missing. In the project's folder, run: {shlex.quote(sys.executable)} -m pip "
+            "install -e '.[metrics]' (docs/metrics.md says how to keep your build of torch)."
+        )
+    return Path(spec.origin).parent
+
+
+def _check_import(package: str, name: str) -> None:
+    """A torchvision that does not match torch fails only when imported. A child tries that, out of sight of CUDA."""
+    place = _package_folder(package)
+    versions = [found.version for of in (package, "torch", "torchvision") for found in _installed(of)]
+    memo = Memo("metrics", (str(place), versions))
+    if memo.get(name):
+        return
+    command = [sys.executable, "-c", f"from {package} import {name}"]
+    trial = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True)
+    if trial.returncode:
+        cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise InputError(
+            f"{package} is installed but cannot be imported ({cause}). The usual cause is a torchvision that does "
+            "not match torch; see docs/metrics.md."
+        )
+    memo.put(name, True)
+
+
+def _installed(package: str) -> list[importlib.metadata.Distribution]:
+    return list(importlib.metadata.distributions(name=package))
+
+
+def _find_file(name: str, folder: Path | None) -> Path:
+    if folder is not None and os.path.isfile(path := Path(os.path.expanduser(folder), name).absolute()):
+        return path
+    if name == _LPIPS:
+        return _package_folder("lpips") / "weights" / "v0.1" / "vgg.pth"  # importing it would need torchvision
+    model, _, file = name.partition("/")
+    url = f"https://huggingface.co/{_HUB_OWNERS[model]}/{model}/resolve/main/{file}" if file else _INCEPTION_URL
+    if folder is not None:
+        raise InputError(f"there is no {path}. Put {url} there.")
+    try:
+        return _from_hub(f"{_HUB_OWNERS[model]}/{model}", file) if file else local_file(url)
+    except InputError as error:
+        raise InputError(f"{error} Or save {url} as DIR/{name}, and give --weights DIR.") from None
+
+
+def _from_hub(repository: str, file: str) -> Path:
+    _package_folder("huggingface_hub")
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    # Asking the hub for something newer would change the figures, and stall where there is no network.
+    if isinstance(cached := try_to_load_from_cache(repository, file), str):
+        return Path(cached)
+    print(f"Downloading {file} of {repository}", file=sys.stderr)
+    try:
+        return Path(hf_hub_download(repository, file))
+    except Exception as error:  # the classes depend on the release, and on its HTTP library
+        raise InputError(f"Cannot download {file} of {repository}: {_first_line(error.__cause__ or error)}.") from None
+
+
+def _digest(path: Path) -> str:
+    try:
+        status = path.stat()
+        memo, stamp = Memo("metrics", str(path)), (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if memo.get(stamp) is None:
+            _check_whole(path)
+            digest = hashlib.sha256()
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+            memo.put(stamp, digest.hexdigest()[:20])
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
+    return memo.get(stamp)
+
+
+def _check_whole(path: Path) -> None:
+    if path.suffix == ".safetensors":
+        try:
+            safe_open(path, "numpy")
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged or incomplete ({error}). Delete it and fetch it again.") from None
