@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dnnlib.errors import InputError
 from metrics.vgg import Trunk
-from metrics.weights import find_extractor, loading
+from metrics.weights import loading, locate
 
 _SMALLEST_SIDE = 16  # VGG16 halves it four times
 
@@ -38,6 +39,9 @@ class Lpips(nn.Module):
 
 def load_lpips(weights: Path | None = None) -> Lpips:
     """Frozen, on the CPU. `weights` is a folder, as for --weights."""
-    found = find_extractor("lpips", weights, "LPIPS")
-    with loading(found):
-        return Lpips(*found.files)
+    try:
+        found = locate("lpips", weights)
+        with loading(found):
+            return Lpips(*found.files)
+    except InputError as error:
+        raise InputError(f"LPIPS: {error}") from None

@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import pickle
 import shlex
 import subprocess
 import sys
@@ -11,8 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-from safetensors import SafetensorError, safe_open
 
 from dnnlib.downloads import local_file
 from dnnlib.errors import InputError, ran_out_of_memory
@@ -35,12 +34,8 @@ _FILES: dict[Extractor, tuple[str, ...]] = {
     "dinov2-large": ("dinov2-large/config.json", "dinov2-large/model.safetensors"),
     "dinov2-small": ("dinov2-small/config.json", "dinov2-small/model.safetensors"),
 }
-# The package that runs an extractor, and a name from it.
-_LIBRARIES: dict[Extractor, tuple[str, str]] = {
-    "inception": ("torch_fidelity", "FeatureExtractorInceptionV3"),
-    "dinov2-large": ("transformers", "Dinov2Model"),
-    "dinov2-small": ("transformers", "Dinov2Model"),
-}
+_LIBRARIES = {"inception": "torch_fidelity", "dinov2-large": "transformers", "dinov2-small": "transformers"}
+_TRIAL = "import sys; sys.path[0] = sys.argv[1]; from metrics.extractors import try_loading; try_loading()"
 
 
 @dataclass(frozen=True)
@@ -51,21 +46,22 @@ class Weights:
 
 
 def find_weights(metric: Metric, folder: Path | None = None) -> Weights:
-    """With a folder, given here or by the variable, nothing is downloaded."""
-    return find_extractor(metric.extractor, folder, metric.name)
+    """Weights that are known to load. With a folder, given here or by the variable, nothing is downloaded."""
+    try:
+        weights = locate(metric.extractor, folder)
+        _try_out(weights)
+    except InputError as error:
+        raise InputError(f"{metric.name}: {error}") from None
+    return weights
 
 
-def find_extractor(extractor: Extractor, folder: Path | None, user: str) -> Weights:
-    """`user` is what needs it, for the messages."""
+def locate(extractor: Extractor, folder: Path | None) -> Weights:
     if folder is None and os.environ.get(FOLDER_VARIABLE):
         folder = Path(os.environ[FOLDER_VARIABLE])
-    try:
-        if extractor in _LIBRARIES:
-            _check_import(*_LIBRARIES[extractor])
-        files = tuple(_find_file(name, folder) for name in _FILES[extractor])
-        return Weights(extractor, files, "-".join(map(_digest, files)))
-    except InputError as error:
-        raise InputError(f"{user}: {error}") from None
+    if extractor in _LIBRARIES:
+        _package_folder(_LIBRARIES[extractor])
+    files = tuple(_find_file(name, folder) for name in _FILES[extractor])
+    return Weights(extractor, files, "-".join(map(_digest, files)))
 
 
 @contextmanager
@@ -74,13 +70,15 @@ def loading(weights: Weights) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # unpicklers and libraries fail in many ways
-        if ran_out_of_memory(error):
+        if isinstance(error, InputError) or ran_out_of_memory(error):
             raise
         files = " and ".join(map(str, weights.files))
-        raise InputError(f"Cannot load {weights.extractor} from {files}: {_first_line(error)}.") from None
+        raise InputError(
+            f"{weights.extractor} cannot be loaded from {files} ({first_line(error)}). Fetch the weights again."
+        ) from None
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".: ") or type(error).__name__
 
 
@@ -94,26 +92,22 @@ def _package_folder(package: str) -> Path:
     return Path(spec.origin).parent
 
 
-def _check_import(package: str, name: str) -> None:
-    """A torchvision that does not match torch fails only when imported. A child tries that, out of sight of CUDA."""
-    place = _package_folder(package)
-    versions = [found.version for of in (package, "torch", "torchvision") for found in _installed(of)]
-    memo = Memo("metrics", (str(place), versions))
-    if memo.get(name):
-        return
-    command = [sys.executable, "-c", f"from {package} import {name}"]
-    trial = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True)
-    if trial.returncode:
-        cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise InputError(
-            f"{package} is installed but cannot be imported ({cause}). The usual cause is a torchvision that does "
-            "not match torch; see docs/metrics.md."
+def _try_out(weights: Weights) -> None:
+    """A damaged file, or a torchvision that does not match torch, shows only on loading. A child does that once."""
+    packages = "torch", "torchvision", *_LIBRARIES.values()
+    versions = [found.version for name in packages for found in importlib.metadata.distributions(name=name)]
+    memo = Memo("metrics", (sys.executable, versions))
+    if not memo.get(weights):
+        trial = subprocess.run(
+            [sys.executable, "-c", _TRIAL, Path(__file__).parents[1]],
+            input=pickle.dumps(weights),
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+            capture_output=True,
         )
-    memo.put(name, True)
-
-
-def _installed(package: str) -> list[importlib.metadata.Distribution]:
-    return list(importlib.metadata.distributions(name=package))
+        if trial.returncode:
+            last_line = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise InputError(last_line or f"Loading {weights.extractor} ended with status {trial.returncode}.")
+        memo.put(weights, True)
 
 
 def _find_file(name: str, folder: Path | None) -> Path:
@@ -142,7 +136,7 @@ def _from_hub(repository: str, file: str) -> Path:
     try:
         return Path(hf_hub_download(repository, file))
     except Exception as error:  # the classes depend on the release, and on its HTTP library
-        raise InputError(f"Cannot download {file} of {repository}: {_first_line(error.__cause__ or error)}.") from None
+        raise InputError(f"Cannot download {file} of {repository}: {first_line(error.__cause__ or error)}.") from None
 
 
 def _digest(path: Path) -> str:
@@ -150,7 +144,6 @@ def _digest(path: Path) -> str:
         status = path.stat()
         memo, stamp = Memo("metrics", str(path)), (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if memo.get(stamp) is None:
-            _check_whole(path)
             digest = hashlib.sha256()
             with path.open("rb") as file:
                 while block := file.read(1 << 20):
@@ -159,11 +152,3 @@ def _digest(path: Path) -> str:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
     return memo.get(stamp)
-
-
-def _check_whole(path: Path) -> None:
-    if path.suffix == ".safetensors":
-        try:
-            safe_open(path, "numpy")
-        except SafetensorError as error:
-            raise InputError(f"{path} is damaged or incomplete ({error}). Delete it and fetch it again.") from None

@@ -1,0 +1,35 @@
+"""The statistics of real images, which are slow to find and safe to lose."""
+
+import hashlib
+import zipfile
+from contextlib import suppress
+
+import numpy as np
+
+from dnnlib.files import atomic_write, cache_folder
+from metrics.scores import Array
+
+_VERSION = 1  # rises with any change to an extractor or to what is stored
+
+
+class Cached:
+    """`subject` is all that the arrays depend on, as its `repr` shows it."""
+
+    def __init__(self, subject: object) -> None:
+        name = hashlib.sha256(repr((_VERSION, subject)).encode()).hexdigest()[:20]
+        self._path = cache_folder("metrics") / f"{name}.npz"
+
+    def load(self, count: int) -> list[Array] | None:
+        """None if they are absent or damaged."""
+        try:
+            with zipfile.ZipFile(self._path) as archive:
+                if archive.testzip():
+                    return None
+            with np.load(self._path) as arrays:
+                return [arrays[f"arr_{place}"] for place in range(count)]
+        except Exception:  # a damaged zip fails in many ways
+            return None
+
+    def save(self, arrays: list[Array]) -> None:
+        with suppress(OSError), atomic_write(self._path) as file:
+            np.savez(file, *arrays)

@@ -1,0 +1,98 @@
+"""The networks that turn images into features: uint8 [N, 1 or 3, H, W] to float32 [N, D]."""
+
+import importlib
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dnnlib.errors import InputError
+from metrics.lpips import Lpips
+from metrics.vgg import Layer, Trunk, imagenet_normalised
+from metrics.weights import Weights, first_line, loading
+
+_SIDE = 224  # of the images that VGG16 and DINOv2 take
+
+
+def load_extractor(weights: Weights, logits: bool = False) -> nn.Module:
+    """Frozen, on the CPU. LPIPS is the odd one, which takes pairs. Only Inception has `logits`."""
+    # The libraries draw initial weights, which must not move the caller's generator.
+    with loading(weights), torch.random.fork_rng(devices=[]):
+        network: nn.Module
+        if weights.extractor == "inception":
+            network = _Inception(weights.files[0], logits)
+        elif weights.extractor == "vgg16":
+            network = _Vgg16(weights.files[0])
+        elif weights.extractor == "lpips":
+            network = Lpips(*weights.files)
+        else:
+            network = _Dinov2(weights.files[0].parent)
+    return network.eval().requires_grad_(False)
+
+
+def try_loading() -> None:
+    """The child of `find_weights`."""
+    try:
+        load_extractor(pickle.load(sys.stdin.buffer))
+    except InputError as error:
+        sys.exit(str(error))
+
+
+class _Inception(nn.Module):
+    def __init__(self, file: Path, logits: bool) -> None:
+        super().__init__()
+        self.network = _imported("torch_fidelity", "FeatureExtractorInceptionV3")(
+            "inception", ["logits_unbiased" if logits else "2048"], feature_extractor_weights_path=str(file)
+        )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.network(pixels.expand(-1, 3, -1, -1))[0]
+
+
+class _Vgg16(nn.Module):
+    """The second dense layer's activations, as Kynkäänniemi et al. (2019) take them."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self.trunk, self.dense = Trunk(file), nn.Sequential(*(Layer(file, f"pre_logits.fc{n}") for n in (1, 2)))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        *_, x = self.trunk(_resized_from_corner(_resized_from_corner(pixels / 255, 2), 3))
+        return self.dense(F.max_pool2d(x, 2).flatten(1))
+
+
+class _Dinov2(nn.Module):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        model, logging = _imported("transformers", "Dinov2Model"), _imported("transformers", "logging")
+        logging.disable_progress_bar()
+        network, report = model.from_pretrained(folder, local_files_only=True, output_loading_info=True)
+        if missing := report["missing_keys"]:  # transformers would leave those random
+            raise ValueError(f"there is no tensor {min(missing)}")
+        self.network = network.float()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images = F.interpolate(pixels / 255, (_SIDE, _SIDE), mode="bicubic", antialias=True)  # Pillow's filter
+        return self.network(imagenet_normalised(images)).pooler_output
+
+
+def _resized_from_corner(images: Tensor, axis: int) -> Tensor:
+    """Linearly, with the first pixels aligned and no filter. The published figures rest on TensorFlow 1 doing that."""
+    size = images.shape[axis]
+    places = torch.arange(_SIDE, device=images.device) * size  # in 224ths of a pixel
+    before, fraction = places // _SIDE, (places % _SIDE / _SIDE).view(-1, *[1] * (3 - axis))
+    return images.index_select(axis, before).lerp(images.index_select(axis, (before + 1).clamp(max=size - 1)), fraction)
+
+
+def _imported(package: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(package), name)
+    except Exception as error:
+        raise InputError(
+            f"{package} cannot be imported ({first_line(error.__cause__ or error)}). The usual cause is a "
+            "torchvision that does not match torch; see docs/metrics.md."
+        ) from None

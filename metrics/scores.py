@@ -1,0 +1,121 @@
+"""Scores from features, which are rows. Tables stay on the host, and only parts of them go to `device`.
+
+Long computations call `pause` every so often.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+Pause = Callable[[], None]
+
+_NEIGHBOUR = 3
+_SPLITS = 10
+_TILE = 4096  # rows; a tile of distances takes 64 MiB
+
+
+class Moments:
+    """The sum of (1, x)(1, x)' over the rows x. It holds their count, sum and products, so that parts simply add."""
+
+    def __init__(self) -> None:
+        self._sums = torch.zeros((), dtype=torch.float64)
+
+    def add(self, features: Tensor) -> None:
+        rows = torch.nn.functional.pad(features.double(), (1, 0), value=1)
+        self._sums = torch.addmm(self._sums.to(rows.device), rows.T, rows)
+
+    def sums(self) -> Array:
+        return self._sums.cpu().numpy()
+
+
+def frechet_distance(first: Array, second: Array) -> float:
+    """Between the Gaussians with these `Moments.sums`."""
+    (mean_a, root_a), (mean_b, root_b) = _gaussian(first), _gaussian(second)
+    # The trace of sqrt(A B), without the root of a product, which is ill-conditioned with few images.
+    shared = np.linalg.svd(root_a.T @ root_b, compute_uv=False).sum()
+    distance = sum(np.square(part).sum() for part in (mean_a - mean_b, root_a, root_b)) - 2 * shared
+    return max(float(distance), 0.0)
+
+
+def _gaussian(sums: Array) -> tuple[Array, Array]:
+    """The mean, and R such that R R' is the covariance (divided by N)."""
+    mean, products = sums[0, 1:] / sums[0, 0], sums[1:, 1:] / sums[0, 0]
+    variances, axes = np.linalg.eigh(products - np.outer(mean, mean))
+    # A root would raise the rounding errors of 1e-16 to 1e-8.
+    real = variances > 1e-15 * np.trace(products)
+    return mean, axes[:, real] * np.sqrt(variances[real])
+
+
+def kernel_distance(
+    reals: Array, fakes: Array, subsets: Iterable[tuple[Array, Array]], device: torch.device, pause: Pause
+) -> float:
+    """The unbiased squared MMD, averaged over the subsets: equally many row numbers of the reals and of the fakes."""
+
+    def kernel(a: Tensor, b: Tensor) -> Tensor:
+        return (a @ b.T / a.shape[1] + 1) ** 3
+
+    values = []
+    for real_rows, fake_rows in subsets:
+        x, y = (torch.from_numpy(rows).to(device).double() for rows in (reals[real_rows], fakes[fake_rows]))
+        within = (kernel(x, x) + kernel(y, y)).fill_diagonal_(0).sum() / (len(x) * (len(x) - 1))
+        values.append(float(within - 2 * kernel(x, y).mean()))
+        pause()
+    return float(np.mean(values))
+
+
+def neighbour_radii(features: Array, device: torch.device, pause: Pause) -> Array:
+    """Each row's distance to its third nearest."""
+    radii = []
+    for _, rows in _tiles(features, device):
+        nearest = rows.new_full((len(rows), _NEIGHBOUR + 1), torch.inf)  # the row itself is the first
+        for _, others in _tiles(features, device):
+            nearest = torch.cat([nearest, torch.cdist(rows, others)], 1).topk(_NEIGHBOUR + 1, largest=False).values
+            pause()
+        radii.append(nearest[:, -1].cpu().numpy())
+    return np.concatenate(radii)
+
+
+def precision_recall(
+    reals: Array, real_radii: Array, fakes: Array, device: torch.device, pause: Pause
+) -> tuple[float, float]:
+    """The share of the fakes within some real's radius, and the reverse."""
+    real_reach, fake_reach = (
+        torch.from_numpy(radii).to(device) for radii in (real_radii, neighbour_radii(fakes, device, pause))
+    )
+    recalled, precise = (torch.zeros_like(reach, dtype=torch.bool) for reach in (real_reach, fake_reach))
+    for real, real_rows in _tiles(reals, device):
+        for fake, fake_rows in _tiles(fakes, device):
+            distances = torch.cdist(real_rows, fake_rows)
+            precise[fake] |= (distances <= real_reach[real, None]).any(0)
+            recalled[real] |= (distances <= fake_reach[fake]).any(1)
+            pause()
+    return int(precise.sum()) / len(fakes), int(recalled.sum()) / len(reals)
+
+
+def _tiles(features: Array, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+    for start in range(0, len(features), _TILE):
+        place = slice(start, start + _TILE)
+        yield place, torch.from_numpy(features[place]).to(device).float()
+
+
+def inception_score(logits: Array) -> tuple[float, float]:
+    """Its mean and deviation over consecutive tenths."""
+    scores = []
+    for split in range(_SPLITS):
+        rows = logits[split * len(logits) // _SPLITS : (split + 1) * len(logits) // _SPLITS]
+        classes = torch.from_numpy(rows).double().softmax(1)
+        # The mean divergence from the marginal is the marginal's entropy less the mean entropy.
+        information = torch.special.entr(classes.mean(0)).sum() - torch.special.entr(classes).sum(1).mean()
+        scores.append(float(information.exp()))
+    return float(np.mean(scores)), float(np.std(scores))
+
+
+def trimmed_mean(values: Array) -> float:
+    """Of the values from the 1st percentile to the 99th, each rounded outwards to a value."""
+    low, high = np.percentile(values, 1, method="lower"), np.percentile(values, 99, method="higher")
+    return float(values[(low <= values) & (values <= high)].mean(dtype=np.float64))
