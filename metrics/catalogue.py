@@ -15,13 +15,13 @@ Score = Literal["frechet", "kernel", "neighbours", "inception", "path"]
 DEFAULT = "fid50k_full"
 MIN_IMAGES, MAX_IMAGES = 10, 50_000  # the Inception score has ten splits
 
-# In MiB: the weights with what the scores keep on the card, and the activations of one sample.
+# In MiB: the weights with what the scores keep on the card, and the activations of one sample of 1024 px.
 _CARD_MIB: dict[Extractor, tuple[int, int]] = {
     "inception": (200, 20),
     "vgg16": (850, 40),
-    "lpips": (60, 200),
-    "dinov2-large": (1200, 20),
-    "dinov2-small": (100, 10),
+    "lpips": (60, 100),
+    "dinov2-large": (1200, 25),
+    "dinov2-small": (100, 25),
 }
 _WORKSPACE_MIB = 64  # of cuBLAS and cuDNN
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from dnnlib.errors import InputError
 from metrics.lpips import Lpips
-from metrics.vgg import Layer, Trunk, imagenet_normalised
+from metrics.vgg import Trunk, dense_layers, imagenet_normalised
 from metrics.weights import Weights, first_line, loading
 
 _SIDE = 224  # of the images that VGG16 and DINOv2 take
@@ -45,9 +45,10 @@ def try_loading() -> None:
 class _Inception(nn.Module):
     def __init__(self, file: Path, logits: bool) -> None:
         super().__init__()
-        self.network = _imported("torch_fidelity", "FeatureExtractorInceptionV3")(
-            "inception", ["logits_unbiased" if logits else "2048"], feature_extractor_weights_path=str(file)
-        )
+        model = _imported("torch_fidelity", "FeatureExtractorInceptionV3")
+        torch.load(file, weights_only=True)  # refuses a file that would run code, which torch-fidelity does not
+        output = "logits_unbiased" if logits else "2048"
+        self.network = model("inception", [output], feature_extractor_weights_path=str(file))
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.network(pixels.expand(-1, 3, -1, -1))[0]
@@ -58,7 +59,7 @@ class _Vgg16(nn.Module):
 
     def __init__(self, file: Path) -> None:
         super().__init__()
-        self.trunk, self.dense = Trunk(file), nn.Sequential(*(Layer(file, f"pre_logits.fc{n}") for n in (1, 2)))
+        self.trunk, self.dense = Trunk(file), dense_layers(file)
 
     def forward(self, pixels: Tensor) -> Tensor:
         *_, x = self.trunk(_resized_from_corner(_resized_from_corner(pixels / 255, 2), 3))

@@ -16,12 +16,14 @@ def imagenet_normalised(images: Tensor) -> Tensor:
     return (images - images.new_tensor(_MEAN)[:, None, None]) / images.new_tensor(_DEVIATION)[:, None, None]
 
 
-class Layer(nn.Module):
-    """A 3x3 convolution or a dense layer, with its ReLU."""
+class _Layer(nn.Module):
+    """A 3x3 convolution or a dense layer, with its ReLU. The file may have it under any of `names`."""
 
-    def __init__(self, file: Path, name: str) -> None:
+    def __init__(self, file: Path, *names: str) -> None:
         super().__init__()
         with safe_open(file, "pt") as tensors:
+            present = tensors.keys()
+            name = next((name for name in names if f"{name}.weight" in present), names[0])
             self.weight = nn.Parameter(tensors.get_tensor(f"{name}.weight").float(), requires_grad=False)
             self.bias = nn.Parameter(tensors.get_tensor(f"{name}.bias").float(), requires_grad=False)
 
@@ -35,7 +37,7 @@ class Trunk(nn.Module):
     def __init__(self, file: Path) -> None:
         super().__init__()
         self.stages = nn.ModuleList(
-            nn.Sequential(*(Layer(file, f"features.{number}") for number in numbers)) for numbers in _STAGES
+            nn.Sequential(*(_Layer(file, f"features.{number}") for number in numbers)) for numbers in _STAGES
         )
 
     def forward(self, images: Tensor) -> Iterator[Tensor]:
@@ -44,3 +46,8 @@ class Trunk(nn.Module):
         for depth, stage in enumerate(self.stages):
             x = stage(F.max_pool2d(x, 2) if depth else x)
             yield x
+
+
+def dense_layers(file: Path) -> nn.Module:
+    """The two before the classifier's, by timm's names or torchvision's."""
+    return nn.Sequential(_Layer(file, "pre_logits.fc1", "classifier.0"), _Layer(file, "pre_logits.fc2", "classifier.3"))

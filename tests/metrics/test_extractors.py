@@ -1,5 +1,8 @@
 """The comparisons with lpips and torch-fidelity need the `metrics` extra, and are skipped without it."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from dnnlib.errors import InputError
 from metrics.extractors import load_extractor
 from metrics.lpips import load_lpips
-from metrics.weights import locate
+from metrics.weights import Weights, locate
 from tests.support.weights import add_dinov2, add_vgg16
 
 
@@ -79,9 +82,6 @@ def torchvision_vgg16(tmp_path_factory):
     torch.manual_seed(0)
     tensors = models.vgg16().state_dict()
     torch.save(tensors, folder / "torchvision.pth")
-    for number, name, side in ((0, "fc1", 7), (3, "fc2", 1)):
-        tensors[f"pre_logits.{name}.weight"] = tensors.pop(f"classifier.{number}.weight").view(4096, -1, side, side)
-        tensors[f"pre_logits.{name}.bias"] = tensors.pop(f"classifier.{number}.bias")
     (folder / "vgg16.tv_in1k").mkdir()
     save_file(tensors, folder / "vgg16.tv_in1k" / "model.safetensors")
     return folder
@@ -122,3 +122,18 @@ def test_inception_gives_torch_fidelitys_features_and_logits_without_bias(tmp_pa
     (features,) = theirs(grey.repeat(1, 3, 1, 1))
     torch.testing.assert_close(load_extractor(weights)(grey), features)
     torch.testing.assert_close(load_extractor(weights, logits=True)(grey), features @ theirs.fc.weight.T)
+
+
+def test_an_inception_file_with_more_than_tensors_is_refused_unrun(tmp_path, monkeypatch):
+    class Marker:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    def trusting(*_, feature_extractor_weights_path):
+        torch.load(feature_extractor_weights_path, weights_only=False)
+
+    monkeypatch.setitem(sys.modules, "torch_fidelity", SimpleNamespace(FeatureExtractorInceptionV3=trusting))
+    torch.save(Marker(), tmp_path / "inception.pth")
+    with pytest.raises(InputError, match=r"inception\.pth"):
+        load_extractor(Weights("inception", (tmp_path / "inception.pth",), ""))
+    assert not (tmp_path / "ran").exists()

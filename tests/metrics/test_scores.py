@@ -135,10 +135,12 @@ class TestAgainstTorchFidelity:
         assert found == pytest.approx(expected["kernel_inception_distance_mean"], rel=1e-10)
 
     def test_precision_and_recall(self, monkeypatch):
-        module = pytest.importorskip("torch_fidelity.metric_prc")
+        from torch_fidelity.metric_prc import calculate_precision_recall_full
+
         monkeypatch.setattr(scores, "_TILE", 64)
-        expected = module.calculate_precision_recall_full(*map(torch.from_numpy, clouds()))
-        assert precision_recall(*clouds()) == pytest.approx(expected, rel=1e-6)
+        reals, fakes = clouds()
+        expected = calculate_precision_recall_full(torch.from_numpy(fakes), torch.from_numpy(reals))
+        assert precision_recall(reals, fakes) == pytest.approx(expected, rel=1e-6)
 
     def test_inception_score(self):
         from torch_fidelity.metric_isc import isc_features_to_metric

@@ -25,9 +25,9 @@ def add_dinov2(folder, seed=0):
     return folder
 
 
-def add_vgg16(folder, seed=0, widths=_VGG_WIDTHS, dense=16):
+def add_vgg16(folder, seed=0):
     """With LPIPS's linear weights."""
-    random, tensors = torch.Generator().manual_seed(seed), {}
+    random, tensors, widths, dense = torch.Generator().manual_seed(seed), {}, _VGG_WIDTHS, 16
     inputs = [3, *widths.values()]
     shapes = {
         f"features.{n}": (width, before, 3, 3) for (n, width), before in zip(widths.items(), inputs, strict=False)
