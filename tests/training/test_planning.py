@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dnnlib.errors import InputError, NoCardError
-from gpu_planner.claims import Claim, with_holders
+from gpu_planner.claims import Claim, claims_folder, with_holders
 from gpu_planner.cuda_view import CudaView
 from gpu_planner.host import Host
 from tests.support.commands import TINY, job_for, planner_for, python
