@@ -83,6 +83,35 @@ def test_a_faulty_dataset_is_refused_by_name(folder, spoil, message):
         open_dataset(folder, cond=True)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
+def test_a_zip_that_does_not_declare_its_encoding_or_has_backslashes_gives_the_folders_names(folder, encoding):
+    path, spelled = folder.with_suffix(".zip"), "é".encode(encoding)
+    mark = "#" * len(spelled)  # zipfile declares every name that is not ASCII
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in [*NAMES, "dataset.json"]:
+            archive.write(folder / name, f"top/{name}".replace("/", "\\").replace("é", mark))
+    path.write_bytes(path.read_bytes().replace(f"{mark}.bmp".encode(), spelled + b".bmp"))
+    dataset = open_dataset(path, cond=True)
+    assert dataset.names == tuple(f"top/{name}" for name in NAMES) and dataset.labels.values.tolist() == [2, 0, 5, 2]
+    assert np.array_equal(dataset.read([2])[0], PIXELS[2].transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "cond", "unused"),
+    [
+        (lambda root: None, False, True),
+        (lambda root: None, True, False),
+        (lambda root: label(root, [0, 1, 2, 3], encoding="utf-16"), False, True),
+        (lambda root: (root / "dataset.json").write_text('{"labels": null}'), False, False),
+        (lambda root: (root / "dataset.json").write_bytes(b"\xff{"), False, False),
+        (lambda root: (root / "dataset.json").unlink(), False, False),
+    ],
+)
+def test_labels_that_training_leaves_unused_are_noticed(folder, change, cond, unused):
+    change(folder)
+    assert open_dataset(folder, cond=cond).has_unused_labels == unused
+
+
 def test_an_image_that_is_cut_short_is_named_when_read(folder):
     (folder / "c.png").write_bytes((folder / "c.png").read_bytes()[:100])
     with pytest.raises(InputError, match=r"c\.png cannot be read"):

@@ -4,10 +4,14 @@ import functools
 import os
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from dnnlib.errors import InputError
+
+_UTF8_FLAG = 0x800
 
 
 class Archive:
@@ -15,7 +19,7 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         self.path, self.is_folder = path, os.path.isdir(path)
-        self._zip: tuple[int, zipfile.ZipFile] | None = None
+        self._zip: tuple[int, _Zip] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_zip": None}
@@ -23,30 +27,68 @@ class Archive:
     def names(self) -> list[str]:
         """Sorted, without the hidden files and folders that systems and editors leave about."""
         try:
-            names = _walk(self.path, "", set()) if self.is_folder else self._opened().namelist()
+            names = _walk(self.path, "", set()) if self.is_folder else list(self._opened().members)
         except OSError as error:
             raise InputError(f"cannot read {error.filename or 'it'}: {error.strerror}") from None
         except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
             raise InputError("it is neither a folder nor a complete zip file") from None
-        return sorted({name for name in names if not any(map(_is_clutter, name.replace("\\", "/").split("/")))})
+        return sorted(name for name in names if not any(map(_is_clutter, name.replace("\\", "/").split("/"))))
 
     def open(self, name: str) -> IO[bytes]:
-        return (self.path / name).open("rb") if self.is_folder else self._opened().open(name)
+        return (self.path / name).open("rb") if self.is_folder else self._opened().open(self._member(name))
 
     def size(self, name: str) -> int:
-        return (self.path / name).stat().st_size if self.is_folder else self._opened().getinfo(name).file_size
+        return (self.path / name).stat().st_size if self.is_folder else self._member(name).file_size
 
     def checksum(self, name: str) -> int:
         """The file's CRC-32. A zip lists it; in a folder the file is read."""
         if not self.is_folder:
-            return self._opened().getinfo(name).CRC
+            return self._member(name).CRC
         with self.open(name) as file:
             return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(1 << 20), b""), 0)
 
-    def _opened(self) -> zipfile.ZipFile:
+    def _member(self, name: str) -> zipfile.ZipInfo:
+        return self._opened().members[name]
+
+    def _opened(self) -> "_Zip":
         if self._zip is None or self._zip[0] != os.getpid():
-            self._zip = os.getpid(), zipfile.ZipFile(self.path)
+            self._zip = os.getpid(), _Zip(self.path)
         return self._zip[1]
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Makes a sentence of an error's clause."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}.") from None
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # decoders and zip members fail in many ways
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise InputError(f"{name} cannot be read ({cause})") from None
+
+
+class _Zip(zipfile.ZipFile):
+    @functools.cached_property
+    def members(self) -> dict[str, zipfile.ZipInfo]:
+        """The files, by the names that they had before they were zipped."""
+        members = {}
+        for member in self.infolist():
+            name = member.filename.replace("\\", "/")
+            if not member.flag_bits & _UTF8_FLAG:  # macOS and Linux write UTF-8 without saying so
+                with suppress(UnicodeError):
+                    name = name.encode("cp437").decode()
+            if not name.endswith("/"):
+                members[name] = member
+        return members
 
 
 def _is_clutter(part: str) -> bool:

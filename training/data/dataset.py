@@ -2,26 +2,26 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted, first_few
-from training.data.archive import Archive
-from training.data.images import Header, decode, header_of, is_image_name, open_image
-from training.data.labels import LabelTable, parse_labels
+from training.data.archive import Archive, naming
+from training.data.images import Header, decode, header_of, is_image_name, opened
+from training.data.labels import LabelTable, find_listing, lists_labels, read_labels
 
 SAMPLE = Path(__file__).with_name("sample") / "fashion-mnist-2k.zip"
 
 MIN_RESOLUTION, MAX_RESOLUTION = 8, 4096
+TRAINABLE = f"a power of two from {MIN_RESOLUTION} to {MAX_RESOLUTION}"
 _HEADERS_CHECKED = 5000  # before training, evenly spread; any others are checked when they are read
 _MAX_UNREADABLE_SHARE, _MAX_UNREADABLE = 0.01, 10  # whichever is more, but under half of the images
-_RESOLUTION_HINT = "Give --resolution N to crop and resize them while loading"
+_RESOLUTION_HINT = "Give --resolution N to crop and resize them while loading, or convert them with dataset_tool.py"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Dataset:
     mirror: bool
     resize: bool
     unreadable: dict[str, str] = field(default_factory=dict, compare=False)  # found by their headers, with the cause
+    has_unused_labels: bool = field(default=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -76,7 +77,7 @@ class Dataset:
 
     def _pixels(self, index: int) -> NDArray[np.uint8]:
         flipped, place = divmod(index, len(self.names))
-        with _opened(self.archive, self.names[place]) as image:
+        with opened(self.names[place], self.archive.open) as image:
             self._check(self.names[place], header_of(image))
             return decode(image, self.channels, self.resolution)[:, :, :: -1 if flipped else 1]
 
@@ -84,7 +85,7 @@ class Dataset:
         if not self.resize and (header.width, header.height) != (self.resolution, self.resolution):
             raise InputError(f"{name} is {header.width}x{header.height}, unlike the others. {_RESOLUTION_HINT}")
         if self.channels == 1 and not header.grey:
-            raise InputError(f"{name} is in colour, unlike the others")
+            raise InputError(f"{name} is in colour, unlike the others. dataset_tool.py makes them all RGB")
 
 
 def open_dataset(
@@ -97,10 +98,8 @@ def open_dataset(
     resolution: int | None = None,
     rgb: bool = False,
 ) -> Dataset:
-    if resolution is not None and not _is_trainable(resolution):
-        raise InputError(
-            f"--resolution {resolution}: expected a power of two from {MIN_RESOLUTION} to {MAX_RESOLUTION}."
-        )
+    if resolution is not None and not is_trainable(resolution):
+        raise InputError(f"--resolution {resolution}: expected {TRAINABLE}.")
     with _naming(path):
         if not os.path.exists(path):
             raise InputError("there is no such file or folder")
@@ -109,7 +108,8 @@ def open_dataset(
         names = list(filter(is_image_name, files))
         if not names:
             raise InputError("it holds no images")
-        labels = _read_labels(archive, files, names) if cond else LabelTable.empty(len(names))
+        listing = find_listing(files, names)
+        labels = _label_table(archive, listing, names) if cond else LabelTable.empty(len(names))
 
         kept = np.arange(len(names))
         if subset is not None:
@@ -130,55 +130,31 @@ def open_dataset(
             mirror=mirror,
             resize=resolution is not None,
             unreadable=unreadable,
+            has_unused_labels=not cond and listing is not None and lists_labels(archive, listing),
         )
 
 
-def _is_trainable(side: int) -> bool:
+def is_trainable(side: int) -> bool:
     return MIN_RESOLUTION <= side <= MAX_RESOLUTION and side.bit_count() == 1
 
 
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"--data {path}: {error}.") from None
+def _naming(path: Path) -> AbstractContextManager[None]:
+    return naming(f"--data {path}")
 
 
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except UnidentifiedImageError:
-        raise InputError(f"{name} is not an image") from None
-    except Exception as error:  # decoders and zip members fail in many ways
-        raise InputError(f"{name} cannot be read ({error})") from None
-
-
-@contextmanager
-def _opened(archive: Archive, name: str) -> Iterator[Image.Image]:
-    with _reading(name), archive.open(name) as file, open_image(file) as image:
-        yield image
-
-
-def _read_labels(archive: Archive, files: list[str], names: list[str]) -> LabelTable:
-    top = names[0].partition("/")[0] + "/"  # zipping a folder puts everything under its name
-    if "dataset.json" in files or not all(name.startswith(top) for name in names):
-        top = ""
-    if f"{top}dataset.json" not in files:
-        raise InputError("--cond needs labels, and there is no dataset.json")
-    with _reading("dataset.json"), archive.open(f"{top}dataset.json") as file:
-        data = file.read()
-    return parse_labels(data, [name.removeprefix(top) for name in names])
+def _label_table(archive: Archive, listing: str | None, names: list[str]) -> LabelTable:
+    labels = read_labels(archive, listing, names) if listing else None
+    if labels is None:
+        lack = "dataset.json lists no labels" if listing else "there is no dataset.json"
+        raise InputError(f"--cond needs labels, and {lack}. dataset_tool.py --labels-from-folders makes them")
+    return LabelTable.of(labels)
 
 
 def _read_headers(archive: Archive, names: list[str]) -> tuple[dict[str, Header], dict[str, str]]:
     headers, unreadable = {}, {}
     for name in names:
         try:
-            with _opened(archive, name) as image:
+            with opened(name, archive.open) as image:
                 headers[name] = header_of(image)
         except InputError as error:
             unreadable[name] = str(error)
@@ -189,17 +165,15 @@ def _tolerate(unreadable: dict[str, str], images: int) -> None:
     limit = min(max(_MAX_UNREADABLE, int(_MAX_UNREADABLE_SHARE * images)), (images - 1) // 2)
     if len(unreadable) > limit:
         raise InputError(
-            f"too many images cannot be used, where {limit:,} could be replaced: {first_few(list(unreadable.values()))}"
+            f"too many images cannot be used, where {limit:,} could be replaced: "
+            f"{first_few(list(unreadable.values()))}. dataset_tool.py lists them all"
         )
 
 
 def _common_side(headers: dict[str, Header]) -> int:
     examples = {(header.width, header.height): name for name, header in reversed(headers.items())}
     (width, height), *others = examples
-    if others or width != height or not _is_trainable(width):
+    if others or width != height or not is_trainable(width):
         found = first_few([f"{name} is {size[0]}x{size[1]}" for size, name in examples.items()])
-        raise InputError(
-            f"the images must be squares of one size, a power of two from {MIN_RESOLUTION} to {MAX_RESOLUTION}, "
-            f"but {found}. {_RESOLUTION_HINT}"
-        )
+        raise InputError(f"the images must be squares of one size, {TRAINABLE}, but {found}. {_RESOLUTION_HINT}")
     return width

@@ -1,15 +1,41 @@
 """Turns an image file into the pixels that a viewer shows."""
 
 import functools
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
-_GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "I;16N", "F")
+from dnnlib.errors import InputError
+from training.data.archive import reading
+
+Colour = tuple[int, int, int]
+
+MAX_PIXELS = 500_000_000  # pixel-shift cameras reach 406 million
+WHITE = (255, 255, 255)
+
+_DEEP_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
+_GREY_MODES = ("1", "L", "LA", *_DEEP_MODES)
 _NO_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow lists these, but cannot decode them
-_BACKGROUND = "white"  # behind transparent pixels
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow refuses at twice its setting. It is left to do so, since it also checks the frames and tiles within a file.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors' metadata outgrows the default of 1 MiB
+warnings.filterwarnings("ignore", module=r"PIL\.")  # about large images and flawed metadata, without a file's name
 
 
 class Header(NamedTuple):
@@ -33,22 +59,100 @@ def open_image(file: IO[bytes]) -> Image.Image:
     return Image.open(file, formats=list(dict.fromkeys(["PNG", "JPEG", *_formats().values()])))
 
 
-def header_of(image: Image.Image) -> Header:
-    return Header(image.width, image.height, image.mode in _GREY_MODES)
+@contextmanager
+def opened(name: str, open_file: Callable[[str], IO[bytes]]) -> Iterator[Image.Image]:
+    """Whatever fails, here or while the image is decoded, becomes an InputError that names it."""
+    with reading(name), open_file(name) as file:
+        try:
+            with open_image(file) as image:
+                yield image
+        except UnidentifiedImageError:
+            raise InputError(f"{name} is not an image") from None
+        except Image.DecompressionBombError:
+            raise InputError(f"{name} is over the limit of {MAX_PIXELS // 10**6} megapixels") from None
+
+
+def header_of(image: Image.Image, background: Colour = WHITE) -> Header:
+    """Of the picture as it is shown, without decoding it."""
+    sideways = "exif" in image.info and _orientation(image) >= 5  # Pillow decodes a PNG to look for EXIF at its end
+    tinted = len(set(background)) > 1 and image.has_transparency_data
+    width, height = image.size[:: -1 if sideways else 1]
+    return Header(width, height, _is_grey(image) and not tinted)
+
+
+def picture(image: Image.Image, channels: int, background: Colour = WHITE) -> Image.Image:
+    """The first frame: upright, opaque, in 8-bit sRGB or grey, and without metadata."""
+    mode = "L" if channels == 1 else "RGB"
+    shown, alpha = _colours_and_alpha(image)
+    if (profile := image.info.get("icc_profile")) and (transform := _to_srgb(profile, shown.mode)):
+        shown = transform.apply(shown)
+    shown = shown.convert(mode)
+    if alpha is not None:
+        shown = Image.composite(shown, Image.new("RGB", shown.size, background).convert(mode), alpha)
+    if (turn := _TURNS.get(_orientation(image))) is not None:  # Pillow has turned a TIFF, and removed its tag
+        shown = shown.transpose(turn)
+    shown.info = {}
+    return shown
+
+
+def middle(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))
 
 
 def decode(image: Image.Image, channels: int, side: int) -> NDArray[np.uint8]:
     """[channels, side, side]. Another size is cropped to its middle square, and resized."""
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these to 0..255, not scale them
-        values = np.asarray(image, np.float32)
-        scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
-        image = Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, _BACKGROUND), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB")
+    image = picture(image, channels)
     if image.size != (side, side):
-        crop = min(image.size)
-        left, top = (image.width - crop) // 2, (image.height - crop) // 2
-        image = image.crop((left, top, left + crop, top + crop)).resize((side, side), Image.Resampling.LANCZOS)
+        image = middle(image, min(image.size), min(image.size)).resize((side, side), Image.Resampling.LANCZOS)
     return np.asarray(image).reshape(side, side, channels).transpose(2, 0, 1)
+
+
+def _png_layout(image: Image.Image) -> object:
+    """How the file stores its pixels, which the mode does not tell. Pillow forgets it on decoding."""
+    return image.tile[0][3] if isinstance(image, PngImagePlugin.PngImageFile) and image.tile else None
+
+
+def _is_grey(image: Image.Image) -> bool:
+    return image.mode in _GREY_MODES or _png_layout(image) == "LA;16B"
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers pass over broken EXIF, which fails in many ways
+        return 1
+
+
+def _colours_and_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """Decodes to L, RGB or CMYK."""
+    layout, mode = _png_layout(image), "L" if _is_grey(image) else "CMYK" if image.mode == "CMYK" else "RGB"
+    image.load()
+    key = image.info.get("transparency")
+    if image.mode in _DEEP_MODES:  # Pillow would clip these to 0..255, not scale them
+        values = np.nan_to_num(np.asarray(image, np.float32), posinf=0)
+        scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
+        grey = Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
+        return grey, None if key is None else Image.fromarray(values != key)
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode), None
+    # Pillow brings a PNG's pixels to 8 bits, but not the colour that stands for transparency.
+    if key is not None and layout == "RGB;16B":
+        image.info["transparency"] = tuple(part >> 8 for part in key)
+    elif key is not None and layout in ("L;2", "L;4"):
+        image.info["transparency"] = key * (85 if layout == "L;2" else 17)
+    image = image.convert("RGBA")
+    return image.convert(mode), image.getchannel("A")
+
+
+@functools.lru_cache(16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is broken or for another mode, which viewers ignore, and for one that is sRGB."""
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    # The many profiles of sRGB differ by a rounding, and their pixels should stay exactly as they are.
+    probe = Image.frombytes(mode, (1024, 1), np.random.RandomState(0).bytes(4096))
+    change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
+    return transform if np.abs(change).max() > 1 else None

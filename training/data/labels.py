@@ -1,8 +1,10 @@
 """A dataset's labels, and `dataset.json`, which lists them."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +13,13 @@ from numpy.typing import NDArray
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted, first_few
+from training.data.archive import Archive, reading
 
+Label = int | list[float]
+
+LISTING = "dataset.json"
 MAX_WIDTH = 100_000
+_GLANCE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,13 @@ class LabelTable:
     @classmethod
     def empty(cls, count: int) -> "LabelTable":
         return cls(np.zeros((count, 0), np.float32), 0)
+
+    @classmethod
+    def of(cls, labels: Sequence[Label]) -> "LabelTable":
+        if isinstance(labels[0], list):
+            return cls(np.array(labels, np.float32), len(labels[0]))
+        values = np.array(labels, np.int64)
+        return cls(values, int(values.max()) + 1)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -36,15 +50,69 @@ class LabelTable:
         return values if values.ndim == 2 else (values[:, None] == np.arange(self.width)).astype(np.float32)
 
 
-def parse_labels(data: bytes, names: Sequence[str]) -> LabelTable:
-    """The labels of the images `names`, which are relative to the file's folder."""
+def find_listing(files: Sequence[str], names: Sequence[str]) -> str | None:
+    """The dataset.json among `files` for the images `names`. Zipping a folder puts everything under its name."""
+    top = _common_folder(names)
+    found = [path for path in files if path.rpartition("/")[2] == LISTING and top.startswith(path[: -len(LISTING)])]
+    return min(found, key=len, default=None)
+
+
+def lists_labels(archive: Archive, listing: str) -> bool:
+    """Judged by the file's beginning, since parsing a large one takes seconds. Never fails."""
+    with suppress(InputError), reading(listing), archive.open(listing) as file:
+        start = file.read(_GLANCE_BYTES)
+        return bool(re.search(r'"labels"\s*:\s*\[\s*\[', start.decode(json.detect_encoding(start), "replace")))
+    return False
+
+
+def read_labels(archive: Archive, listing: str, names: Sequence[str]) -> list[Label] | None:
+    """The label of each image, or None if the file says that there are none."""
+    with reading(listing), archive.open(listing) as file:
+        data = file.read()
+    listed = _parse(data)
+    if not listed:
+        return None
+    keys = {name: _plain_name(name.removeprefix(listing.removesuffix(LISTING))) for name in names}
+    if missing := [name for name, key in keys.items() if key not in listed]:
+        raise InputError(f"dataset.json has no label for {counted(len(missing), 'image')}: {first_few(missing, 20)}")
+    return _checked({name: listed[key] for name, key in keys.items()})
+
+
+def folder_labels(names: Sequence[str]) -> tuple[list[Label], list[str]]:
+    """A class for each folder at the first level where the images part. Returns the labels and the classes' names."""
+    top = _common_folder(names)
+    if loose := [name for name in names if "/" not in name.removeprefix(top)]:
+        raise InputError(
+            "--labels-from-folders needs two or more folders side by side, one for each class. "
+            f"Outside such folders: {first_few(loose, 20)}"
+        )
+    folders = [_plain_name(name.removeprefix(top).partition("/")[0]) for name in names]
+    classes = sorted(set(folders))
+    if len(classes) > MAX_WIDTH:
+        raise InputError(f"--labels-from-folders finds {len(classes):,} classes, and the limit is {MAX_WIDTH:,}")
+    if all(map(str.isdecimal, classes)):
+        classes.sort(key=int)
+    numbers = {folder: number for number, folder in enumerate(classes)}
+    return [numbers[folder] for folder in folders], classes
+
+
+def _common_folder(names: Sequence[str]) -> str:
+    """With its final slash, or empty."""
+    first, last = min(names), max(names)  # what these two share, all share
+    ends = [at + 1 for at, letter in enumerate(first) if letter == "/" and last.startswith(first[: at + 1])]
+    return first[: max(ends, default=0)]
+
+
+def _parse(data: bytes) -> dict[str, Any]:
     try:
         document = json.loads(data)  # knows UTF-8, -16 and -32, with or without a BOM
+    except UnicodeDecodeError as error:
+        raise InputError(f"dataset.json is not valid JSON: save it as UTF-8 ({error})") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"dataset.json is not valid JSON: {error}") from None
-    entries = document.get("labels") if isinstance(document, dict) else None
-    if entries is None:
-        raise InputError("dataset.json lists no labels")
+    if not isinstance(document, dict) or "labels" not in document:
+        raise InputError('dataset.json must be an object with the key "labels"')
+    entries = [] if document["labels"] is None else document["labels"]
     if not isinstance(entries, list) or not all(
         isinstance(e, list) and len(e) == 2 and isinstance(e[0], str) for e in entries
     ):
@@ -53,9 +121,7 @@ def parse_labels(data: bytes, names: Sequence[str]) -> LabelTable:
     for name, label in entries:
         if listed.setdefault(_plain_name(name), label) is not label and listed[_plain_name(name)] != label:
             raise InputError(f"dataset.json gives {name} two different labels")
-    if missing := [name for name in names if _plain_name(name) not in listed]:
-        raise InputError(f"dataset.json has no label for {counted(len(missing), 'image')}: {first_few(missing)}")
-    return _table({name: listed[_plain_name(name)] for name in names})
+    return listed
 
 
 def _plain_name(name: str) -> str:
@@ -63,7 +129,7 @@ def _plain_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.replace("\\", "/").removeprefix("./"))
 
 
-def _table(labels: dict[str, Any]) -> LabelTable:
+def _checked(labels: dict[str, Any]) -> list[Label]:
     first = next(iter(labels.values()))
     length = len(first) if isinstance(first, list) else None
     for name, label in labels.items():
@@ -76,8 +142,7 @@ def _table(labels: dict[str, Any]) -> LabelTable:
                 f"the label of {name} is {json.dumps(label)[:60]}. Labels must all be class numbers from 0 to "
                 f"{MAX_WIDTH - 1:,}, or all lists of equally many numbers, {MAX_WIDTH:,} at most"
             )
-    values = np.array(list(labels.values()), np.int64 if length is None else np.float32)
-    return LabelTable(values, length or int(values.max()) + 1)
+    return [label if length else int(label) for label in labels.values()]
 
 
 def _is_number(value: Any) -> bool:
