@@ -1,0 +1,144 @@
+"""Writes a dataset that appears whole or not at all, in memory that does not grow with it."""
+
+import io
+import json
+import os
+import pickle
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from dnnlib.errors import InputError, ReportedError
+from training.data.labels import LISTING, Label
+
+_Store = Callable[[str, IO[bytes]], None]
+
+
+class Output:
+    def __init__(self, store: _Store, listing: IO[bytes]) -> None:
+        self._store, self._listing = store, listing
+        self.count, self.labelled = 0, False
+
+    def add(self, png: bytes, label: Label | None) -> None:
+        name = f"{self.count // 1000:05}/img{self.count:08}.png"
+        self._store(name, io.BytesIO(png))
+        if label is not None:
+            self._list((", " if self.labelled else '{"labels": [') + json.dumps([name, label]))
+            self.labelled = True
+        self.count += 1
+
+    def finish(self, class_names: Sequence[str]) -> None:
+        self._list("]" if self.labelled else '{"labels": null')
+        self._list(f', "class_names": {json.dumps(class_names)}}}' if class_names else "}")
+        self._store(LISTING, self._listing)
+
+    def _list(self, text: str) -> None:
+        self._listing.write(text.encode())
+
+
+def check_vacant(dest: Path) -> None:
+    if not os.path.lexists(dest):
+        return
+    if _is_zip(dest) or not os.path.isdir(dest):
+        raise InputError(f"--dest {dest}: it exists already, and nothing is overwritten.")
+    with _writing(dest, InputError):
+        if entry := next(dest.iterdir(), None):
+            raise InputError(f"--dest {dest}: the folder must be empty, but holds {entry.name}.")
+
+
+@contextmanager
+def new_dataset(dest: Path, class_names: Sequence[str]) -> Iterator[Output]:
+    """Built in a hidden folder on the same file system. That lies within an empty `dest`, which may be a mount."""
+    with _writing(dest, InputError):
+        nearest = next(filter(os.path.lexists, [dest, *dest.absolute().parents]))
+        scratch = tempfile.TemporaryDirectory(prefix=".dataset-", suffix=".tmp", dir=nearest)
+    with _writing(dest, ReportedError), scratch:
+        draft = Path(scratch.name, "draft")
+        with (_zip if _is_zip(dest) else _folder)(draft) as store, tempfile.TemporaryFile(dir=scratch.name) as listing:
+            output = Output(store, listing)
+            yield output
+            output.finish(class_names)
+        if nearest == dest:
+            _fill(dest, draft)
+        else:
+            check_vacant(dest)  # again, after what may have been hours
+            dest.parent.mkdir(parents=True, exist_ok=True)
+            draft.rename(dest)
+
+
+def _is_zip(dest: Path) -> bool:
+    return dest.suffix.lower() == ".zip"
+
+
+@contextmanager
+def _writing(dest: Path, kind: type[ReportedError]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"--dest {dest}: cannot write there: {error.strerror or error}.") from None
+
+
+def _fill(dest: Path, draft: Path) -> None:
+    with ExitStack() as undo:
+        for name in sorted(os.listdir(draft)):
+            check_vacant(dest / name)
+            undo.callback((draft / name).rename(dest / name).rename, draft / name)
+        undo.pop_all()
+
+
+@contextmanager
+def _folder(path: Path) -> Iterator[_Store]:
+    def store(name: str, content: IO[bytes]) -> None:
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        content.seek(0)
+        with (path / name).open("wb") as file:
+            shutil.copyfileobj(content, file)
+
+    yield store
+
+
+@contextmanager
+def _zip(path: Path) -> Iterator[_Store]:
+    def store(name: str, content: IO[bytes]) -> None:
+        member = zipfile.ZipInfo(name)  # with a fixed date, so that the same images give the same file
+        member.external_attr, member.file_size = 0o100644 << 16, content.seek(0, os.SEEK_END)
+        content.seek(0)
+        with archive.open(member, "w") as stream:
+            shutil.copyfileobj(content, stream)
+        archive.NameToInfo.clear()
+
+    with path.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as spool:
+        with zipfile.ZipFile(file, "w") as archive:
+            members = archive.filelist = _MembersOnDisk(spool)  # type: ignore[assignment]
+            try:
+                yield store
+            except BaseException:
+                members.clear()  # a zip that will be deleted need not wait for its index
+                raise
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class _MembersOnDisk:
+    """In place of zipfile's list, which costs half a kilobyte a member, and is read once, to write the index."""
+
+    def __init__(self, spool: IO[bytes]) -> None:
+        self._spool, self._count = spool, 0
+
+    def append(self, member: zipfile.ZipInfo) -> None:
+        pickle.dump(member, self._spool)
+        self._count += 1
+
+    def clear(self) -> None:
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[zipfile.ZipInfo]:
+        self._spool.seek(0)
+        return (pickle.load(self._spool) for _ in range(self._count))
