@@ -377,13 +377,14 @@ def test_nothing_stays_in_memory_for_each_image(tool, tmp_path, monkeypatch):
     add, blocks = Output.add, []
 
     def counting_add(output, *arguments):
-        if output.count in (500, 2500):
+        if output.count in (1100, 3100):  # the progress bar keeps its last thousand steps
             gc.collect()
+            getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # they hold some thousand names
             blocks.append(sys.getallocatedblocks())
         add(output, *arguments)
 
     monkeypatch.setattr(Output, "add", counting_add)
-    assert tool(f"--source {blank_idx(tmp_path, 2600)} --workers 1").returncode == 0
+    assert tool(f"--source {blank_idx(tmp_path, 3101)} --workers 1").returncode == 0
     assert blocks[1] - blocks[0] < 1000  # half an object for each image
     with zipfile.ZipFile("out.zip") as archive:
         assert archive.testzip() is None
@@ -420,7 +421,10 @@ def test_a_full_disk_gets_one_message_and_leaves_nothing(tmp_path):
     assert os.listdir(tmp_path) == ["in"]
 
 
-def test_the_tool_does_without_torch(source, tmp_path):
+def test_the_tool_does_without_torch_and_without_a_utf8_locale(source, tmp_path):
+    listing = {"labels": [[name, number] for number, name in enumerate(NAMES)]}
+    (source / "dataset.json").write_text(json.dumps(listing))
     code = "import sys; sys.modules['torch'] = None; import dataset_tool; dataset_tool.main()"
-    result = python("-c", code, "--source=~/in", "--dest=~/out.zip", env={"HOME": str(tmp_path)})
-    assert np.array_equal(written(result, tmp_path / "out.zip")[0], SORTED)
+    env = {"HOME": str(tmp_path), "LC_ALL": "C", "PYTHONUTF8": "0"}
+    images, listing = written(python("-c", code, "--source=~/in", "--dest=~/out.zip", env=env), tmp_path / "out.zip")
+    assert np.array_equal(images, SORTED) and labels_of(listing) == [3, 0, 1, 2]

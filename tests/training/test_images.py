@@ -112,6 +112,21 @@ def test_premultiplied_alpha_is_not_multiplied_again():
 
 
 @pytest.mark.parametrize(
+    ("bits", "zero_is_black", "data"),
+    [
+        (12, 1, bytes.fromhex("000333cccfff")),
+        (16, 0, bytes.fromhex("ffffcccc33330000")),
+        (32, 1, bytes.fromhex("0000000033333333ccccccccffffffff")),
+    ],
+)
+def test_a_deep_grey_tiff_is_scaled_as_its_tags_say(bits, zero_is_black, data):
+    tags = {256: 4, 257: 1, 258: bits, 262: zero_is_black, 273: 8, 279: len(data)}  # 4x1, with the data at byte 8
+    directory = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    file = b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", len(tags)) + directory + bytes(4)
+    assert shown(file)[0, :, 0].tolist() == [0, 51, 204, 255]
+
+
+@pytest.mark.parametrize(
     ("image", "kind", "expected"),
     [
         (PIXELS, "BMP", PIXELS),

@@ -129,11 +129,8 @@ def _colours_and_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | N
     layout, mode = _png_layout(image), "L" if _is_grey(image) else "CMYK" if image.mode == "CMYK" else "RGB"
     image.load()
     key = image.info.get("transparency")
-    if image.mode in _DEEP_MODES:  # Pillow would clip these to 0..255, not scale them
-        values = np.nan_to_num(np.asarray(image, np.float32), posinf=0)
-        scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
-        grey = Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
-        return grey, None if key is None else Image.fromarray(values != key)
+    if image.mode in _DEEP_MODES:
+        return _deep_grey(image), None if key is None else Image.fromarray(np.asarray(image) != key)
     if not image.has_transparency_data:
         return image if image.mode == mode else image.convert(mode), None
     # Pillow brings a PNG's pixels to 8 bits, but not the colour that stands for transparency.
@@ -143,6 +140,20 @@ def _colours_and_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | N
         image.info["transparency"] = key * (85 if layout == "L;2" else 17)
     image = image.convert("RGBA")
     return image.convert(mode), image.getchannel("A")
+
+
+def _deep_grey(image: Image.Image) -> Image.Image:
+    """Pillow would clip more than 8 bits to 0..255, not scale them."""
+    values, tiff = np.asarray(image), getattr(image, "tag_v2", {})
+    if image.mode == "F":
+        values = np.nan_to_num(values, posinf=0)
+        white = 1 if values.max() <= 1 else 255
+    elif tiff.get(ExifTags.Base.SampleFormat, (1,))[0] == 1:  # unsigned, though Pillow holds 32 bits with a sign
+        values, white = values.astype(np.uint32), 2 ** tiff.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+    else:
+        white = 65535
+    grey = (values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(255 - grey if tiff.get(ExifTags.Base.PhotometricInterpretation) == 0 else grey)
 
 
 @functools.lru_cache(16)

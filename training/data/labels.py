@@ -126,6 +126,8 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 def _plain_name(name: str) -> str:
     """The same for a name that Windows or macOS wrote."""
+    with suppress(UnicodeError):  # an ASCII locale leaves a file name's bytes undecoded
+        name = name.encode(errors="surrogateescape").decode()
     return unicodedata.normalize("NFC", name.replace("\\", "/").removeprefix("./"))
 
 
