@@ -50,7 +50,9 @@ def open_source(path: Path, limit: int | None, labels_from_folders: bool) -> Sou
     if labels_from_folders:
         raise InputError("--labels-from-folders needs a folder or a zip of images")
     whole = reader(path)
-    return Source(min(whole.count, limit or whole.count), lambda: itertools.islice(whole.items(), limit))
+    if limit is None or limit >= whole.count:
+        return whole
+    return Source(limit, lambda: itertools.islice(whole.items(), limit))
 
 
 def _files(archive: Archive, limit: int | None, labels_from_folders: bool) -> Source:

@@ -21,6 +21,7 @@ WHITE = (255, 255, 255)
 
 _DEEP_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 _GREY_MODES = ("1", "L", "LA", *_DEEP_MODES)
+_GREY_STEPS: dict[object, int] = {"1": 255, "L;2": 85, "L;4": 17}  # by a PNG's layout
 _NO_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow lists these, but cannot decode them
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -136,8 +137,8 @@ def _colours_and_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | N
     # Pillow brings a PNG's pixels to 8 bits, but not the colour that stands for transparency.
     if key is not None and layout == "RGB;16B":
         image.info["transparency"] = tuple(part >> 8 for part in key)
-    elif key is not None and layout in ("L;2", "L;4"):
-        image.info["transparency"] = key * (85 if layout == "L;2" else 17)
+    elif key is not None and (step := _GREY_STEPS.get(layout)):
+        image.info["transparency"] = min(255, key * step)
     image = image.convert("RGBA")
     return image.convert(mode), image.getchannel("A")
 

@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,18 +28,18 @@ from training.data.dataset import TRAINABLE, is_trainable
 from training.data.images import Colour
 
 _MOST_WORKERS = 16  # by default; beyond that the disk sets the pace
-_COUNT = click.IntRange(1, sys.maxsize)
+_COUNT = click.IntRange(1)
 
 
 def _path(text: str) -> Path:
     if not text:
-        raise ValueError("it is empty.")
+        raise click.BadParameter("it is empty.")
     return Path(os.path.expanduser(text))  # shells leave the ~ in --source=~/photos
 
 
 def _size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)(?:[xX]([1-9]\d*))?", text)):
-        raise ValueError(f"expected a size such as 256x256, not {text!r}.")
+        raise click.BadParameter(f"expected a size such as 256x256, not {text!r}.")
     return int(match[1]), int(match[2] or match[1])
 
 
@@ -48,7 +48,9 @@ def _colour(text: str) -> Colour:
         red, green, blue = ImageColor.getrgb(f"rgb({text})" if text[:1].isdigit() else text)  # type: ignore[misc]
         bytes((red, green, blue))  # Pillow lets 300 pass
     except ValueError:
-        raise ValueError(f"expected an opaque colour such as black, '#808080' or 0,177,64, not {text!r}.") from None
+        raise click.BadParameter(
+            f"expected an opaque colour such as black, '#808080' or 0,177,64, not {text!r}."
+        ) from None
     return red, green, blue
 
 
@@ -154,8 +156,8 @@ def _stopping_cleanly() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _progress() -> Progress:
-    return Progress(
+def _progress() -> AbstractContextManager[Progress]:
+    progress = Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
         console=Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False),
@@ -163,6 +165,7 @@ def _progress() -> Progress:
         refresh_per_second=4,
         disable=not sys.stderr.isatty(),
     )
+    return nullcontext(progress) if progress.disable else progress  # older rich prints a line even when disabled
 
 
 def _refuse_faults(verdicts: collections.Counter[Verdict], side: int | None, skip_bad: bool) -> None:
