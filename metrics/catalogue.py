@@ -78,7 +78,9 @@ class Metric:
         fixed, each = _CARD_MIB[self.extractor]
         return (_WORKSPACE_MIB + fixed + each * batch) * 2**20
 
-    def record(self, results: dict[str, float], seconds: float, num_gpus: int, snapshot_pkl: str | None) -> str:
+    def record(
+        self, results: dict[str, float], seconds: float, num_gpus: int, snapshot_pkl: str | None, **more: float
+    ) -> str:
         """A line of metric-NAME.jsonl, without its newline."""
         return json.dumps(
             {
@@ -89,6 +91,7 @@ class Metric:
                 "num_gpus": num_gpus,
                 "snapshot_pkl": snapshot_pkl,
                 "timestamp": time.time(),
+                **more,
             }
         )
 

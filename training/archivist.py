@@ -13,8 +13,8 @@ from torch_utils.persistence import write_snapshot
 from training.job import Job
 from training.log import Log
 from training.manifest import history, write_manifest
+from training.metric_files import prune_snapshots
 from training.progress import DivergedError, Progress, RunError
-from training.pruning import prune_snapshots, snapshot_name
 from training.rewind import rewind
 from training.state import State
 from training.state_file import CHECKSUMS, state_files, write_state
@@ -101,7 +101,7 @@ class Archivist:
 
     @property
     def snapshot_name(self) -> str:
-        return snapshot_name(self._state.step * self._job.recipe.batch)
+        return f"network-snapshot-{self._state.step * self._job.recipe.batch // 1000:06}.pkl"
 
     @property
     def _now(self) -> dict[str, float]:

@@ -22,7 +22,7 @@ from training.continuation import continued_job, find_run, has_finished
 from training.flags import training_options
 from training.nodes import Nodes, torchrun_setting
 from training.planning import Planner
-from training.preparation import prepare_job
+from training.preparation import asks_for_metrics, prepare_job, with_default_metric, with_metrics
 from training.recovery import Supervisor
 from training.reproduction import reproduce
 from training.run_folder import RunFolder, check_outdir
@@ -70,9 +70,13 @@ def _train(dry_run: bool, benchmark: bool, as_json: bool, **flags: Any) -> int:
                 cards = request.stated_count if nodes.count == 1 else None
                 draft = prepare_job(flags, cards, ("json" if as_json else "table") if benchmark else None)
                 draft = dataclasses.replace(draft, contents=read_contents(draft.dataset) if trains else None)
+            if trains and asks_for_metrics(draft):
+                draft = with_metrics(draft)
             on_card = flags["rig_device"] == "cuda"
             planner = Planner(draft, request, flags["rig"], on_card, nodes, None if dry_run else claim, found.keeper)
             job = planner.planned_job()
+            if trains and not asks_for_metrics(job):
+                job = with_default_metric(job, nodes)
         click.echo(plan_json(job.plan) if as_json and dry_run else job.summary, err=as_json and not dry_run)
         if not dry_run:
             return Supervisor(nodes, folder, flags["restarts"]).run(job, planner)

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import psutil
 
+from metrics.catalogue import Metric
 from torch_utils.collectives import Team
 from training.archivist import Archivist
 from training.data.feed import Feed
 from training.device import take_peak_memory
 from training.job import CYCLE_STEPS, Job
+from training.judging import Judge
 from training.progress import Progress
 from training.pulse import Pulse
 from training.recipe import whole_images
@@ -42,6 +44,7 @@ class Course:
     pulse: Pulse
     stop: threading.Event
     progress: Progress
+    judge: Judge
     reporter: Reporter | None = None  # rank 0 has these two
     archivist: Archivist | None = None
     _save_at: float = float("inf")
@@ -62,28 +65,31 @@ class Course:
             last = state.step == job.recipe.steps
             images = (state.step - progress.tick_start) * job.recipe.batch
             tick = last or progress.tick == 0 or images >= whole_images(job.tick_kimg)
-            snapshot = last or wish == Wish.STOP or job.snapshot_due(state.step, progress.tick if tick else None)
-            if tick or snapshot or wish == Wish.SAVE:
-                self._pause(tick, snapshot, save=snapshot or wish == Wish.SAVE, ending=last or wish == Wish.STOP)
+            ending = last or wish == Wish.STOP
+            planned = last or job.snapshot_due(state.step, progress.tick if tick else None)
+            if tick or planned or wish != Wish.GO_ON:
+                # The first snapshot is of networks that have learned nothing yet.
+                progress.snapshot_due, progress.metrics_due = planned or ending, last or (planned and progress.tick > 0)
+                self._pause(tick, save=planned or wish != Wish.GO_ON, ending=ending)
             elif state.step % CYCLE_STEPS == 0:
                 progress.count(self.trainer.take_finiteness())
         if self.archivist:
             self.archivist.finish()
 
     def _begin(self) -> None:
-        """Also writes the snapshot that a run was about to when it ended."""
-        due = False
+        """Also catches up on the snapshot and the metrics that a run was about to make when it ended."""
+        progress = self.progress
         if self.reporter and self.archivist:
-            self.archivist.begin(self.progress)
+            self.archivist.begin(progress)
             self.reporter.begin()
-            due = self.progress.snapshot_due or self.trainer.state.step == self.job.recipe.steps
-            due = due and not self.archivist.has_snapshot
+            due = progress.snapshot_due or self.trainer.state.step == self.job.recipe.steps
+            progress.snapshot_due = due and not self.archivist.has_snapshot
+        progress.metrics_due &= not self.job.restarted  # one of them may be what failed
         self._save_at = time.monotonic() + 60 * self.job.state_minutes
-        if self.team.gather(due)[0]:
-            self._take_snapshot()
+        self._finish_pause()
         self.clock.restart()
 
-    def _pause(self, tick: bool, snapshot: bool, save: bool, ending: bool) -> None:
+    def _pause(self, tick: bool, save: bool, ending: bool) -> None:
         trainer, progress = self.trainer, self.progress
         trainer.settle()
         progress.count(trainer.take_finiteness())
@@ -100,14 +106,9 @@ class Course:
                         self.reporter.end_tick(figures)
                 if tick:
                     progress.start_tick(trainer.state.step)
-                progress.snapshot_due = snapshot
                 if save:
                     self._save_state(ending)
-                if snapshot:
-                    self._take_snapshot()
-                if self.reporter:
-                    self.reporter.resume()
-                self.team.gather(None)  # the others wait here, and not in NCCL, whose patience is shorter
+                self._finish_pause()
 
     def _save_state(self, ending: bool) -> None:
         """While gradients are not finite it is put off, so that the last good state stays."""
@@ -117,12 +118,27 @@ class Course:
             if self.archivist:
                 self.archivist.save_state(self.progress)
 
-    def _take_snapshot(self) -> None:
-        if self.reporter and self.archivist:
-            self.reporter.save_fakes()
-            self.archivist.save_snapshot()
-            if self.progress.sound:
-                self.archivist.prune()
+    def _finish_pause(self) -> None:
+        """What follows a state. The other ranks wait for it on the host, as NCCL would give up sooner."""
+        progress, reporter, archivist = self.progress, self.reporter, self.archivist
+        if reporter and archivist and progress.snapshot_due:
+            reporter.save_fakes()
+            archivist.save_snapshot()
+        metrics = self.team.gather(reporter.unscored() if reporter and progress.metrics_due else [])[0]
+        if metrics and not any(self.team.gather(self.stop.is_set())):
+            for outcome in self.judge.outcomes(self.trainer.state.G_ema, metrics, self._advance_metric):
+                if reporter and archivist:
+                    reporter.add_metric(outcome, archivist.snapshot_name)
+        if reporter and archivist:
+            if progress.sound:
+                archivist.prune()
+            reporter.resume()
+        self.team.gather(None)
+
+    def _advance_metric(self, metric: Metric, done: int, total: int) -> bool:
+        if self.reporter:
+            self.reporter.advance_metric(metric, done, total)
+        return self.stop.is_set()
 
     def _take_figures(self) -> dict[str, Moments]:
         work, waiting = self.clock.take()

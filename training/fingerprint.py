@@ -26,7 +26,7 @@ _NO_EFFECT_ON_COST = {
 @functools.cache
 def source_digest() -> str:
     root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for package in ("gpu_planner", "torch_utils", "training"):
+    for package in ("gpu_planner", "metrics", "torch_utils", "training"):
         for path in sorted(path for path in (root / package).rglob("*") if path.suffix in (".py", ".h", ".cu", ".cpp")):
             digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
     return digest.hexdigest()[:12]
@@ -50,6 +50,7 @@ def shared_settings(job: Job) -> dict[str, object]:
         "--kernels": job.computing.kernels,
         "--deterministic": job.computing.deterministic,
         "--tick": job.tick_kimg,
+        "--metrics": [metric.name for metric in job.scoring.weights],
         "--snap": job.snapshot_ticks,
         "--benchmark": bool(job.benchmark),
     }

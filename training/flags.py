@@ -9,6 +9,7 @@ import click
 from gpu_planner.flags import BATCH_RANGE, planner_options
 from training.augment.transforms import PIPES
 from training.recipe import RECIPE_NAMES
+from training.scoring import scoring_options
 
 
 class _Real(click.FloatRange):
@@ -88,7 +89,8 @@ _FLAGS = (
     _flag("--snap", _COUNT, "The ticks between snapshots; 50 by default, and 1 for demo."),
     _flag("--keep", _COUNT, "Keep only the last N snapshots, and the best by each metric."),
     _flag("--desc", str, "Text to end the run folder's name with.", metavar="TEXT"),
-    _flag("--metrics", str, "Accepted for compatibility; this release computes none.", metavar="LIST"),
+    _flag("--metrics", str, "A comma list, or none. With --data and a card, fid50k_full by default.", metavar="LIST"),
+    scoring_options,
     click.option("-n", "--dry-run", is_flag=True, help="Show the settings and the plan, and stop."),
     click.option("--benchmark", is_flag=True, help="Time three 16-step cycles, or --kimg's worth, and write no files."),
     click.option("--json", "as_json", is_flag=True, help="Print only the plan (--dry-run) or the timings, as JSON."),

@@ -8,6 +8,7 @@ from typing import Any
 from training.contents import Contents
 from training.data.dataset import Dataset
 from training.recipe import Recipe
+from training.scoring import Scoring
 from training.state_file import SavedState
 from training.task import Task
 from training.trial_result import Trial
@@ -31,10 +32,12 @@ class Job(Task):
     benchmark: str | None = None  # "table" or "json": time the recipe's steps, and write no run folder
     snapshot_steps: frozenset[int] | None = None  # in place of `snapshot_ticks`
 
+    scoring: Scoring = Scoring()  # noqa: RUF009 (it is frozen)
     contents: Contents | None = None  # of the dataset; a dry run and a benchmark do without
     folder: Path | None = None  # on rank 0's machine
     saved: SavedState | None = None  # to continue from
     reason: str = "Started."  # why the ranks start
+    restarted: bool = False  # after a failure
 
     # From the planner.
     precisions: tuple[str, ...] = ()  # each rank's --precision, which a trial may have settled

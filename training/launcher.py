@@ -19,6 +19,7 @@ class Launcher:
     def __init__(self, nodes: Nodes, warn: Callable[[str], None]) -> None:
         self._nodes, self._warn = nodes, warn
         self._bad_links: set[Transport] = set()
+        self.result: Any = None  # what the ranks of the last launch have posted
 
     def launch(self, task: Task, descriptors: Sequence[int] = ()) -> int | Failure:
         """Returns the same failure on every machine, or else the exit status: 0, or 128 plus a signal."""
@@ -46,7 +47,9 @@ class Launcher:
 
         if not task.local_ranks:
             print("This node has no rank in that plan. It waits for the others to finish.", flush=True)
-        return root_of(self._nodes.gather(processes.until_finished(self._nodes), pass_on_a_stop)) or processes.status
+        failure = root_of(self._nodes.gather(processes.until_finished(self._nodes), pass_on_a_stop))
+        self.result = processes.mailbox.result()
+        return failure or processes.status
 
 
 def run_trials(tasks: Sequence[Task]) -> list[Any]:
@@ -60,6 +63,7 @@ def run_trials(tasks: Sequence[Task]) -> list[Any]:
 
 
 def _transports(task: Task) -> list[Transport]:
-    if task.plan.simulated or not task.plan.cards or len(task.plan.ranks) == 1:  # NCCL refuses two ranks on one card
+    # NCCL refuses two ranks on one card.
+    if task.plan.simulated or len(task.plan.cards) < 2 or not task.sums_on_cards:
         return [Transport.GLOO]
     return list(Transport)

@@ -68,6 +68,10 @@ class Log:
             task.id, completed=images, description=f"{images / 1000:.1f} of {self._total / 1000:.1f} kimg{estimate}"
         )
 
+    def show(self, text: str) -> None:
+        """Beside the bar, until it next advances."""
+        self._bar.update(self._bar.tasks[0].id, description=text)
+
     def close(self) -> None:
         if not self._bar.disable:
             self._bar.stop()

@@ -21,6 +21,7 @@ from training.data.loader import Loader
 from training.device import open_device, prepare_device
 from training.job import Job
 from training.joining import join_team
+from training.judging import Judge
 from training.log import Log
 from training.mailbox import Mailbox
 from training.pacing import choose_pacing
@@ -54,7 +55,9 @@ def run_rank(job: Job, rank: int, loader: Loader | None, mailbox: Mailbox, stop:
     trainer = Trainer(state, job.recipe, job.dataset.labels, shares, pacing, team, numerics)
     feed = Feed(job.dataset, job.recipe, shares, job.local_ranks, loader, team, device, state.step)
     progress = Progress(**copy.deepcopy(job.saved.document["progress"])) if job.saved else Progress()
-    course = Course(job, trainer, feed, team, clock, pulse, stop, progress)
+    course = Course(
+        job, trainer, feed, team, clock, pulse, stop, progress, Judge(job, job.scoring, team, numerics, pulse)
+    )
 
     kernels = backend_for(device, state.pl_mean.dtype) is not None
     if job.benchmark:

@@ -32,7 +32,7 @@ class Mailbox:
         self._post(f"stage-{rank}", stage)
 
     def stage(self, rank: int) -> str | None:
-        return self._read(f"stage-{rank}") if (self.folder / f"stage-{rank}").exists() else None
+        return self._read(f"stage-{rank}")
 
     def post_result(self, value: object) -> None:
         self._post("result", value)
@@ -58,4 +58,6 @@ class Mailbox:
             pickle.dump(value, file)
 
     def _read(self, name: str) -> Any:
-        return pickle.loads((self.folder / name).read_bytes())
+        """None until it has been posted."""
+        path = self.folder / name
+        return pickle.loads(path.read_bytes()) if path.exists() else None

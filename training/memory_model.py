@@ -63,8 +63,12 @@ class MemoryModel:
         if recipe.gamma:
             peaks["Dreg"] = with_head("Dreg", r1)
         if master:
-            peaks["grid"] = self._peak("grid", micro_batch, False)
+            peaks["grid"] = self.drawing_bytes(micro_batch)
         return {name: round(_MARGIN * peak) + share * pixels for name, peak in peaks.items()}
+
+    def drawing_bytes(self, images: int) -> float:
+        """While G_ema draws so many, with all the state."""
+        return self._peak("grid", images, False)
 
     def gradient_bytes(self) -> float:
         """Of both networks."""

@@ -9,11 +9,14 @@ from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted
+from metrics.catalogue import DEFAULT, parse_metrics
 from training.data.dataset import SAMPLE, Dataset, open_dataset
 from training.job import CYCLE_STEPS, WARM_UP_STEPS, Job
+from training.nodes import Nodes
 from training.pretrained import find_snapshot
 from training.recipe import Recipe, RecipeFlags, make_recipe, upstream_difference
 from training.run_folder import describe_run
+from training.scoring import prepare_scoring
 from training.task import Computing
 
 DATASET_FLAGS = ("cond", "mirror", "subset", "resolution")
@@ -21,13 +24,9 @@ DATASET_FLAGS = ("cond", "mirror", "subset", "resolution")
 _REMEMBERED = (
     *DATASET_FLAGS,
     *("precision", "kernels", "nhwc", "nobench", "allow_tf32", "deterministic"),
-    *("tick", "snap", "keep", "state_minutes", "metrics"),
+    *("tick", "snap", "keep", "state_minutes", "metrics", "num_images"),
 )
 _BENCHMARK_CYCLES = 3
-_METRICS = (
-    *("fid50k_full", "kid50k_full", "pr50k3_full", "ppl2_wend", "is50k", "fid50k", "kid50k", "pr50k3"),
-    *("ppl_zfull", "ppl_wfull", "ppl_zend", "ppl_wend", "fd_dinov2"),
-)
 
 
 def prepare_job(
@@ -37,10 +36,13 @@ def prepare_job(
     if flags["rig_device"] and flags["rig"] is None:
         raise InputError("--rig-device needs --rig.")
     outdir, computing = Path(os.path.expanduser(flags["outdir"])), _pick(Computing, flags)
-    notes = _metric_notes(flags["metrics"])
+    notes: list[str] = []
+    parse_metrics(flags["metrics"] or DEFAULT, flags["num_images"])
     dataset = _dataset(flags | ({"seed": recipe.seed} if recipe else {}))
     if flags["data"] is None:
-        notes.insert(0, "No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT).")
+        notes.append("No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT).")
+    elif dataset.has_unused_labels:
+        notes.append("This dataset has labels. --cond 1 would train on them.")
 
     transfer = flags.get("transfer")
     if recipe is None:
@@ -55,11 +57,12 @@ def prepare_job(
         raise InputError(f"--fp32 rules out --precision {computing.precision}. Drop one of them.")
 
     data = None if flags["data"] is None else str(dataset.archive.path)
+    weights = flags["weights"] and os.path.abspath(os.path.expanduser(flags["weights"]))
     return Job(
         recipe=recipe,
         dataset=dataset,
         computing=computing,
-        options={"data": data, **{name: flags[name] for name in _REMEMBERED}, "transfer": transfer},
+        options={"data": data, **{name: flags[name] for name in _REMEMBERED}, "weights": weights, "transfer": transfer},
         outdir=outdir,
         description=describe_run(dataset, recipe, flags["rig"] is not None, flags["desc"]),
         tick_kimg=flags["tick"] or 4,
@@ -71,6 +74,37 @@ def prepare_job(
         notes=(_describe_data(dataset), _describe_recipe(recipe), *notes),
         benchmark=benchmark,
     )
+
+
+def with_metrics(job: Job) -> Job:
+    """Those that the flags ask for, or else the default. Their weights are found now, and downloaded if need be."""
+    options, seed = job.options, job.recipe.seed
+    metrics = parse_metrics(options["metrics"] or DEFAULT, options["num_images"])
+    whole = options | {"mirror": False, "subset": None, "seed": seed}
+    scoring = prepare_scoring(metrics, options["weights"], lambda: _dataset(whole), job.dataset.mirror, seed)
+    names = [f"Metrics: {', '.join(metric.name for metric in metrics)}"] * bool(metrics)
+    return dataclasses.replace(job, scoring=scoring, notes=(*job.notes, *names))
+
+
+def asks_for_metrics(job: Job) -> bool:
+    return job.options["metrics"] is not None or job.options["num_images"] is not None
+
+
+def with_default_metric(job: Job, nodes: Nodes) -> Job:
+    """For a planned job that asks for none. Nothing that is missing is an error then."""
+    if job.options["data"] is None:
+        return job
+    scored, problem = job, None
+    if job.plan.simulated or not job.plan.cards:
+        problem = f"{DEFAULT} takes hours without a card. --num-images N gives a quick figure."
+    else:
+        try:
+            scored = with_metrics(job)
+        except InputError as error:
+            problem = f"{error} --metrics none silences this."
+    if problem := next(filter(None, nodes.gather(problem)), None):
+        return dataclasses.replace(job, notes=(*job.notes, f"No metrics: {problem}"))
+    return scored
 
 
 def file_digest(path: Path) -> str:
@@ -108,13 +142,6 @@ def _dataset(flags: dict[str, Any]) -> Dataset:
     if not flags["data"]:  # an unset shell variable, which would otherwise mean the current folder
         raise InputError("--data is empty. Give a folder or a zip, or drop the flag to use the sample.")
     return open_dataset(Path(os.path.expanduser(flags["data"])), **options)
-
-
-def _metric_notes(text: str | None) -> list[str]:
-    names = [name for name in map(str.strip, (text or "").split(",")) if name.lower() not in ("", "none")]
-    if unknown := [name for name in names if name not in _METRICS]:
-        raise InputError(f"--metrics {text}: '{unknown[0]}' is not none or one of {', '.join(_METRICS)}.")
-    return [f"Warning: this release computes no metrics, so {', '.join(names)} will be skipped."] if names else []
 
 
 def _describe_data(dataset: Dataset) -> str:

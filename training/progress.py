@@ -24,6 +24,7 @@ class Progress:
     seconds: float = 0  # of the whole run
     tick_seconds: float = 0
     snapshot_due: bool = False  # at the step of the state, which is written first
+    metrics_due: bool = False  # likewise
     statistics: dict[str, list[float]] = field(default_factory=dict)  # the tick's counts, sums and sums of squares
     not_finite: dict[str, int] = field(default_factory=dict)  # the tick's gradients, by phase
     streaks: dict[str, int] = field(default_factory=dict)  # of those, up to now

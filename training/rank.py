@@ -11,38 +11,46 @@ from training.data.loader import Loader
 from training.failure import failure_from
 from training.job import Job
 from training.mailbox import Mailbox
+from training.scoring import ScoringTask
 
 
 def main(mailbox_folder: str, number: str) -> None:
     mailbox, rank = Mailbox(Path(mailbox_folder)), int(number)
     task = mailbox.task()
     try:
-        assert isinstance(task, Job)
-        loads = rank == task.local_ranks[0] and not task.trial
-        loader = Loader(task.dataset, task.computing.workers or 1) if loads else None  # forks, so before any thread
+        loader = None
+        if isinstance(task, Job) and rank == task.local_ranks[0] and not task.trial:
+            loader = Loader(task.dataset, task.computing.workers or 1)  # forks, so before torch and any thread
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
-        if task.trial:
+        if isinstance(task, ScoringTask):
+            from training.judging import score_snapshot
+
+            score_snapshot(task, rank, mailbox)
+        elif isinstance(task, Job) and task.trial:
             from training.trial import try_card
 
             mailbox.post_result(try_card(task, task.trial))
-            return
-
-        from training.loop import run_rank  # and torch with it
-
-        # Until here SIGTERM simply ends the process: there is nothing to save.
-        stop = threading.Event()
-        signal.signal(signal.SIGTERM, lambda number, frame: stop.set())
-        run_rank(task, rank, loader, mailbox, stop)
-        if stop.is_set():
-            mailbox.post_stop()
-        if loader:
-            loader.close()
+        elif isinstance(task, Job):
+            _train(task, rank, loader, mailbox)
     except Exception as error:
         with suppress(OSError):
             # Posted while the connections are still open, so that it is older than the reports of the peers.
             mailbox.post_failure(failure_from(error, rank, task.name_rank(rank)))
             sys.stdout.flush()
         os._exit(1)  # an orderly exit could wait for ever on a collective
+
+
+def _train(job: Job, rank: int, loader: Loader | None, mailbox: Mailbox) -> None:
+    from training.loop import run_rank
+
+    # Until here SIGTERM simply ends the process: there is nothing to save.
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda number, frame: stop.set())
+    run_rank(job, rank, loader, mailbox, stop)
+    if stop.is_set():
+        mailbox.post_stop()
+    if loader:
+        loader.close()
 
 
 def _exit_with_launcher() -> None:

@@ -65,7 +65,9 @@ class Supervisor:
             print(f"\n{plan_table(placed.plan)}\n", flush=True)
         # The notes on the settings have been logged, unless the ranks never got that far.
         reason, notes = " ".join([failure.text, *changes]), () if saved else job.notes
-        return dataclasses.replace(placed, folder=job.folder, saved=saved, reason=reason, notes=notes)
+        return dataclasses.replace(
+            placed, folder=job.folder, saved=saved, scoring=job.scoring, reason=reason, restarted=True, notes=notes
+        )
 
     def _warn(self, text: str) -> None:
         self._say(f"Warning: {text}")

@@ -8,13 +8,17 @@ from collections.abc import Iterator, Sequence
 from dnnlib.files import append, write_text
 from dnnlib.text import duration
 from gpu_planner.documents import plan_json
+from metrics.catalogue import Metric
 from training.board import Board
 from training.data.loader import Loader
 from training.grids import Grid
 from training.job import Job
+from training.judging import Outcome
 from training.log import Log
+from training.metric_files import best_snapshots, is_recorded, record_metric
 from training.networks.numerics import Numerics
 from training.progress import Progress
+from training.report import Report
 from training.rewind import STATS_NAME
 from training.slowdown import SlowdownWatch
 from training.state import State
@@ -35,6 +39,7 @@ class Reporter:
         # Before anything is written, so that a dataset that cannot be read leaves no folder.
         self._reals = None if state.step else next(loader.read([self._grid.indices]))
         self._board = Board(job.folder, self._images // 1000 + 1 if state.step else 0)
+        self._report = Report(job.folder)
         self._since, self._maintenance = time.monotonic(), 0.0
         self._first_step, self._saturated_ticks = state.step, 0
 
@@ -46,7 +51,6 @@ class Reporter:
             with self._log.writing("reals.png"):
                 self._grid.save(self._reals, self._folder / "reals.png")
             self.save_fakes("fakes_init.png")
-        self.resume()
 
     def advance(self) -> None:
         self._log.advance(self._images)
@@ -61,6 +65,8 @@ class Reporter:
             self._progress.unreadable.append(name)
 
     def resume(self) -> None:
+        with self._log.writing("the report"):
+            self._report.update(best_snapshots(self._folder))
         self._maintenance += self._lap()
 
     def end_tick(self, ranks: Sequence[dict[str, Moments]]) -> None:
@@ -87,6 +93,27 @@ class Reporter:
         }
         losses = {name: Moments(*sums) for name, sums in progress.statistics.items()}
         self._record(combine([losses, *ranks, {name: Moments.of(value) for name, value in figures.items()}]))
+
+    def unscored(self) -> list[Metric]:
+        return [
+            metric for metric in self._job.scoring.weights if not is_recorded(self._folder, metric, self._images / 1000)
+        ]
+
+    def advance_metric(self, metric: Metric, done: int, total: int) -> None:
+        self._log.show(f"{metric.name}: {done:,} of {total:,} images")
+
+    def add_metric(self, outcome: Outcome, snapshot: str) -> None:
+        metric, results, seconds, problem = outcome
+        if problem:
+            self._log.say(f"Warning: {problem} Training goes on.")
+            return
+        self._log.say(
+            f"  {'  '.join(f'{name} {value:.6g}' for name, value in results.items())}  in {duration(seconds)}"
+        )
+        line = metric.record(results, seconds, len(self._job.plan.cards), snapshot, kimg=self._images / 1000)
+        with self._log.writing(metric.name):
+            record_metric(self._folder, metric, line)
+            self._board.add(self._images // 1000, {f"Metrics/{name}": value for name, value in results.items()})
 
     def save_fakes(self, name: str | None = None) -> None:
         fakes = self._grid.fakes(self._state.G_ema, self._numerics, self._job.plan.ranks[0].micro_batch)

@@ -55,7 +55,9 @@ def reproduce(flags: dict[str, Any], given: Collection[str], request: Request, n
         settings = remembered(flags, given, manifest["options"], original, manifest["dataset"])
     except (LookupError, TypeError) as error:
         raise InputError(f"The manifest of {original} is damaged: {error!r}.") from None
-    draft = prepare_job(settings | {"metrics": "none", "keep": None, "desc": REPRODUCTION}, recipe=legs[0].recipe)
+    draft = prepare_job(
+        settings | {"metrics": "none", "num_images": None, "keep": None, "desc": REPRODUCTION}, recipe=legs[0].recipe
+    )
     check_outdir(draft.outdir)
     if draft.transfer and not (
         draft.transfer.is_file() and file_digest(draft.transfer) == settings["transfer"]["sha256"]

@@ -12,10 +12,13 @@ _USUAL_WORKERS = 3  # or one for each rank
 _RANK_MIB, _WORKER_MIB, _IMAGES_IN_A_WORKER = 1536, 64, 16  # rough needs of the host's memory
 
 
+def threads_for(host: Host, ranks: int, on_cards: bool) -> int:
+    return max(1, min(host.cpus // ranks, _MAX_THREADS_BESIDE_A_CARD if on_cards else _MAX_THREADS_ON_CPU))
+
+
 def fit_to_host(job: Job, stand_ins: int, host: Host | None = None) -> Job:
     """Each of a rig's `stand_ins` has its own part of the CPU, whether the others are in use or not."""
     host, ranks, notes = host or read_host(), max(len(job.local_ranks), 1), []
-    threads = min(host.cpus // max(ranks, stand_ins), _MAX_THREADS_BESIDE_A_CARD if job.cards else _MAX_THREADS_ON_CPU)
 
     worker_mib = _WORKER_MIB + _IMAGES_IN_A_WORKER * job.dataset.channels * job.dataset.resolution**2 // 2**20
     affordable = max(
@@ -34,7 +37,7 @@ def fit_to_host(job: Job, stand_ins: int, host: Host | None = None) -> Job:
     return dataclasses.replace(
         job,
         computing=dataclasses.replace(job.computing, workers=workers),
-        threads=max(1, threads),
+        threads=threads_for(host, max(ranks, stand_ins), bool(job.cards)),
         small_shm=small_shm,
         notes=(*job.notes, *notes),
     )

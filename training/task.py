@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from typing import ClassVar
 
 from dnnlib.text import printable
 from gpu_planner.cards import Card
@@ -47,6 +48,8 @@ class Task:
     # From the launcher.
     transport: Transport = Transport.GLOO
     address: Address | None = None  # where the ranks of several machines meet
+
+    sums_on_cards: ClassVar[bool] = True  # or else the ranks exchange only what the host has
 
     @property
     def local_ranks(self) -> list[int]:

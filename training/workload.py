@@ -13,7 +13,7 @@ from training.task import Computing
 from training.trial_result import Trial
 
 # Beside the tensors. These are allowances, not measurements: a trial has the last word.
-_CONTEXT_MIB = 600
+CONTEXT_MIB = 600
 NCCL_MIB = 300
 _WORKSPACE_MIB, _WORKSPACE_AND_GAPS = 256, 0.2
 
@@ -65,7 +65,9 @@ class TrainingWorkload(Workload):
         key = model, share, micro_batch, master
         if key not in self._needs:
             tensors = model.tensor_bytes(share, micro_batch, master) / 2**20
-            beside = _CONTEXT_MIB + _WORKSPACE_MIB + (NCCL_MIB if share < self._job.recipe.batch else 0)
+            for metric in self._job.scoring.weights:  # which can go down to one image at a time
+                tensors = max(tensors, (model.drawing_bytes(1) + metric.card_bytes()) / 2**20)
+            beside = CONTEXT_MIB + _WORKSPACE_MIB + (NCCL_MIB if share < self._job.recipe.batch else 0)
             self._needs[key] = round(tensors * (1 + _WORKSPACE_AND_GAPS)) + beside
         return self._needs[key]
 

@@ -29,7 +29,8 @@ def test_the_run_folder_is_upstreams(tmp_path):
     assert {re.sub(r"^events\..*", "events", path.name) for path in folder.iterdir()} == {
         *("log.txt", "plan.json", "training_options.json", "stats.jsonl", "events", "reals.png", "fakes_init.png"),
         *("fakes000000.png", "fakes000001.png", "network-snapshot-000000.pkl", "network-snapshot-000001.pkl"),
-        *("manifest.json", ".lock", "training-state-000000011.safetensors", "training-state-000000012.safetensors"),
+        *("report.html", "manifest.json", ".lock"),
+        *("training-state-000000011.safetensors", "training-state-000000012.safetensors"),
     }
     dry_run = python("train.py", *TINY, *flags, "--dry-run", "--json")
     assert json.loads(dry_run.stdout) == json.loads((folder / "plan.json").read_text())
@@ -117,7 +118,7 @@ def test_a_dry_run_needs_no_data_and_writes_nothing(tmp_path):
     flags = ("--dry-run", "--rig", "p40,7xp100", "--resolution", "1024", "--batch", "32", "--metrics", "fid50k_full")
     result = python(ROOT / "train.py", *flags, cwd=tmp_path)
     assert result.returncode == 0 and not list(tmp_path.iterdir())
-    for words in ("1024x1024 RGB", "Recipe: auto", "(simulated)", "--gamma 52.4288", "fid50k_full will be skipped"):
+    for words in ("1024x1024 RGB", "Recipe: auto", "(simulated)", "--gamma 52.4288"):
         assert words in result.stdout
 
 

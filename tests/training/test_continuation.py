@@ -24,7 +24,7 @@ from tests.support.commands import (
     with_faults,
 )
 from training.board import Board
-from training.pruning import prune_snapshots
+from training.metric_files import prune_snapshots
 from training.run_folder import RunFolder
 
 # 20 steps, with ADA moving p, and ticks of four. Step 7 is within a tick, and within ADA's interval.
