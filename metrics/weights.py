@@ -24,6 +24,7 @@ _INCEPTION = "weights-inception-2015-12-05-6726825d.pth"
 _INCEPTION_URL = f"https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/{_INCEPTION}"
 _VGG16 = "vgg16.tv_in1k/model.safetensors"
 _LPIPS = "lpips/vgg.pth"
+_HUB_SECONDS = 20
 _HUB_OWNERS = {"vgg16.tv_in1k": "timm", "dinov2-large": "facebook", "dinov2-small": "facebook"}
 
 # By their names in a folder of weights.
@@ -127,13 +128,15 @@ def _find_file(name: str, folder: Path | None) -> Path:
 
 def _from_hub(repository: str, file: str) -> Path:
     _package_folder("huggingface_hub")
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     # Asking the hub for something newer would change the figures, and stall where there is no network.
     if isinstance(cached := try_to_load_from_cache(repository, file), str):
         return Path(cached)
     print(f"Downloading {file} of {repository}", file=sys.stderr)
     try:
+        # Behind a silent firewall the download itself would try again for many minutes.
+        get_hf_file_metadata(hf_hub_url(repository, file), timeout=_HUB_SECONDS)
         return Path(hf_hub_download(repository, file))
     except Exception as error:  # the classes depend on the release, and on its HTTP library
         raise InputError(f"Cannot download {file} of {repository}: {first_line(error.__cause__ or error)}.") from None

@@ -94,7 +94,7 @@ def test_the_hub_is_asked_once_and_its_refusal_says_where_the_file_may_go(tmp_pa
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
-            asked.append(self.path)
+            asked.append(f"{self.command} {self.path}")
             self.send_response(200 if "timm" in self.path else 404)
             for header in (("ETag", '"abc"'), ("X-Repo-Commit", "0" * 40), ("Content-Length", "5")):
                 self.send_header(*header)
@@ -117,6 +117,8 @@ def test_the_hub_is_asked_once_and_its_refusal_says_where_the_file_may_go(tmp_pa
         finally:
             server.shutdown()
     assert result.stdout == "vgg16 model.safetensors False\n"
-    assert asked.count("/timm/vgg16.tv_in1k/resolve/main/model.safetensors") == 2  # its headers, then its contents
+    assert asked[asked.index("GET /timm/vgg16.tv_in1k/resolve/main/model.safetensors") + 1 :] == [
+        "HEAD /facebook/dinov2-small/resolve/main/config.json"
+    ]
     assert "Cannot download config.json of facebook/dinov2-small" in result.stderr
     assert "as DIR/dinov2-small/config.json, and give --weights DIR" in result.stderr
