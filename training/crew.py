@@ -29,19 +29,25 @@ class _Word(NamedTuple):
     cancel: bool
 
 
+def _ignore(parcel: Any) -> None:
+    pass
+
+
 class Crew:
     """Within a stage the only collective is the meeting. All are alike, so a rank may come to one from anywhere."""
 
     def __init__(self, name: str, team: Team, shares: Sequence[int], batch: int, progress: Progress) -> None:
         self._name, self._team, self._shares, self._batch, self._progress = name, team, shares, batch, progress
         self.total = 0  # of the samples in all stages. Until it is set, there is no progress to tell
-        self.received: list[Any] = []  # on rank 0, what all have sent
+        self._receive: Callable[[Any], None] = _ignore
+        self._arrived: list[Any] = []
         self._unsent: list[Any] = []
         self._own_done = self._all_done = 0
         self._met, self._in_meeting = time.monotonic(), False
 
-    def stage(self, work: Callable[[], _T]) -> _T:
-        """All ranks call this together. It returns when all have done their work, and all that they sent has come."""
+    def stage(self, work: Callable[[], _T], receive: Callable[[Any], None] = _ignore) -> _T:
+        """All ranks call this together. It returns when all have done their work, and rank 0 has received all sent."""
+        self._receive = receive if self._team.rank == 0 else _ignore
         try:
             result = work()
         except Exception as error:
@@ -85,6 +91,8 @@ class Crew:
         """Whether all have finished."""
         cancel = False
         try:
+            while self._arrived:  # at the last meeting. Only here can a failure still be told
+                self._receive(self._arrived.pop(0))
             cancel = bool(self.total and self._progress(self._all_done, self.total))
         except Exception as error:
             failure = failure or error
@@ -97,11 +105,10 @@ class Crew:
                 raise MetricError(f"{self._name} failed{where}: {word.problem}.") from failure
         if any(word.cancel for word in words):
             raise MetricCancelled(f"{self._name} was cancelled.")
-        if self._team.rank == 0:
-            self.received += [parcel for word in words for parcel in word.parcels]
+        self._arrived = [parcel for word in words for parcel in word.parcels]
         self._unsent, self._all_done = [], sum(word.done for word in words)
         self._met, self._in_meeting = time.monotonic(), False
-        return all(word.finished for word in words)
+        return all(word.finished for word in words) and not self._arrived
 
 
 def _describe(error: Exception) -> str:

@@ -81,10 +81,10 @@ class _Evaluation:
         samples, walk = np.arange(self.metric.num_fakes), self.metric.walk
         self.crew.total = len(samples)
         if walk:
-            self._spread(samples, lambda turn: self.extractor(*self.fakes.pairs(walk, turn)) / STEP**2)
-            return self.crew.from_master(lambda: [scores.trimmed_mean(self._received())])
-        self._extract(samples, self.fakes)
-        return self.crew.from_master(lambda: scores.inception_score(self._received()))
+            lengths = self._table(samples, lambda turn: self.extractor(*self.fakes.pairs(walk, turn)) / STEP**2)
+            return self.crew.from_master(lambda: [scores.trimmed_mean(lengths)])
+        logits = self._extract(samples, self.fakes)
+        return self.crew.from_master(lambda: scores.inception_score(logits))
 
     def compare(self, reals: RealImages, real_samples: Array, subject: object) -> Sequence[float]:
         """`subject` is all that the reals' features depend on."""
@@ -101,13 +101,11 @@ class _Evaluation:
             return bool(statistics)
 
         def keep_reals() -> None:
-            statistics.append(self._received())
             if score == "neighbours":
                 statistics.append(scores.neighbour_radii(statistics[0], self.device, crew.pause))
             cached.save(statistics)
 
-        def result() -> Sequence[float]:
-            real, fake = statistics[0], self._received()
+        def result(real: Array, fake: Array) -> Sequence[float]:
             if score == "frechet":
                 return [scores.frechet_distance(real, fake)]
             if score == "kernel":
@@ -118,41 +116,54 @@ class _Evaluation:
         known = crew.from_master(recall_reals)
         crew.total = len(fake_samples) + (0 if known else len(real_samples))
         if not known:
-            self._extract(real_samples, reals)
+            statistics.append(self._extract(real_samples, reals))
             crew.from_master(keep_reals)
-        self._extract(fake_samples, self.fakes)
-        return crew.from_master(result)
+        fakes = self._extract(fake_samples, self.fakes)
+        return crew.from_master(lambda: result(statistics[0], fakes))
 
-    def _extract(self, samples: Array, images: RealImages | FakeImages) -> None:
+    def _extract(self, samples: Array, images: RealImages | FakeImages) -> Array:
+        """On rank 0, a row of features for each sample or, where those will do, only their moments."""
+
+        def features(turn: Samples) -> Tensor:
+            return self.extractor(images.pixels(turn))
+
+        if self.metric.score == "frechet":
+            return self._moments(samples, features)
         # 16 bits halve the largest table of all, and are enough to tell which neighbour is nearer.
         dtype = torch.float16 if self.metric.score == "neighbours" else torch.float32
-        self._spread(samples, lambda turn: self.extractor(images.pixels(turn)).to(dtype))
+        return self._table(samples, lambda turn: features(turn).to(dtype))
 
-    def _spread(self, samples: Array, compute: Callable[[Samples], Tensor]) -> None:
-        """Sends rank 0 a row for each sample or, where those will do, only their moments."""
+    def _moments(self, samples: Array, compute: Callable[[Samples], Tensor]) -> Array:
+        total = np.zeros(())
 
-        def send_rows() -> None:
-            for start, rows in self.crew.turns(samples.tolist(), compute):
-                self.crew.send((start, rows.cpu().numpy()))
-
-        def send_moments() -> None:
+        def send() -> None:
             moments = scores.Moments()
             for _, rows in self.crew.turns(samples.tolist(), compute):
                 moments.add(rows)
             self.crew.send(moments.sums())
 
-        self.crew.stage(send_moments if self.metric.score == "frechet" else send_rows)
+        def receive(sums: Array) -> None:
+            nonlocal total
+            total = total + sums
 
-    def _received(self) -> Array:
-        """What `_spread` sent, put together. The parcels go as they are used, so the table is never held twice."""
-        parcels, self.crew.received = self.crew.received, []
-        if self.metric.score == "frechet":
-            return np.asarray(sum(parcels))
-        like = parcels[0][1]
-        table = np.empty((sum(len(rows) for _, rows in parcels), *like.shape[1:]), like.dtype)
-        while parcels:
-            start, rows = parcels.pop()
+        self.crew.stage(send, receive)
+        return total
+
+    def _table(self, samples: Array, compute: Callable[[Samples], Tensor]) -> Array:
+        table = np.empty(0)
+
+        def send() -> None:
+            for start, rows in self.crew.turns(samples.tolist(), compute):
+                self.crew.send((start, rows.cpu().numpy()))
+
+        def receive(parcel: tuple[int, Array]) -> None:
+            nonlocal table
+            start, rows = parcel
+            if not len(table):
+                table = np.empty((len(samples), *rows.shape[1:]), rows.dtype)
             table[start : start + len(rows)] = rows
+
+        self.crew.stage(send, receive)
         return table
 
 

@@ -298,3 +298,17 @@ def test_evaluating_with_the_extractors_leaves_the_generator_and_torchs_draws_al
         assert tuple(results) == metric.result_keys and max(results.values()) > 0
     torch.testing.assert_close(trial.G.state_dict(), tensors, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random) and torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fd_dinov2_small", "pr50k3", "ppl_zend"])
+def test_a_card_gives_the_cpus_result_and_gets_its_memory_back(reals, tmp_path, name):
+    (metric,), trial = parse_metrics(name, 20), Trial(reals)
+    weights = locate(metric.extractor, weights_folder(tmp_path / "weights"))
+    trial.G.float()
+    expected = trial.run(metric, weights=weights)
+    trial.G.cuda()
+    assert trial.run(metric, weights=weights, dataset_key="card") == pytest.approx(expected, rel=0.02)
+    held = torch.cuda.memory_allocated()  # by now with the libraries' workspaces
+    trial.run(metric, weights=weights, dataset_key="again")
+    assert torch.cuda.memory_allocated() == held
