@@ -1,21 +1,27 @@
 """Files named by a path or a URL."""
 
 import hashlib
+import math
 import os
 import re
-import shutil
 import sys
 import time
 from pathlib import Path
-from typing import BinaryIO
-from urllib.parse import unquote, urlsplit
+from typing import TYPE_CHECKING, BinaryIO
+from urllib.parse import unquote
 
 from dnnlib.errors import InputError
 from dnnlib.files import atomic_write, cache_folder
 from dnnlib.text import printable
+from dnnlib.tracking import tracked
+
+if TYPE_CHECKING:
+    from http.client import HTTPResponse
 
 _ATTEMPTS = 3
 _TIMEOUT_SECONDS = 60
+_TRY_LATER = (408, 429)  # besides the server's own errors, from 500
+_MIB = 1 << 20
 
 
 def open_url(url: str | os.PathLike[str]) -> BinaryIO:
@@ -30,7 +36,7 @@ def is_remote(source: str) -> bool:
 def local_file(source: str) -> Path:
     """The file that a path or URL names, downloaded first if need be."""
     if source.lower().startswith("file://"):
-        return Path(unquote(urlsplit(source).path))
+        return Path(unquote(re.sub(r"(?i)^file://[^/]*", "", source), errors="surrogateescape"))
     if not is_remote(source):
         return Path(os.path.expanduser(source))
     name = re.sub(r"[^\w.-]", "_", source.partition("?")[0].rpartition("/")[2], flags=re.ASCII)[-80:]
@@ -50,14 +56,23 @@ def _download(url: str, path: Path) -> None:
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             with urlopen(url, timeout=_TIMEOUT_SECONDS) as response, atomic_write(path) as file:
-                if response.headers.get_content_type() == "text/html":
-                    raise ValueError("the server sent a web page, not a file")
-                shutil.copyfileobj(response, file)
-                if response.length:
-                    raise ConnectionError(f"the connection closed with {response.length:,} bytes to go")
+                _copy(response, file)
             return
         except (OSError, HTTPException, ValueError) as error:
-            final = isinstance(error, ValueError | InvalidURL) or (isinstance(error, HTTPError) and error.code < 500)
-            if final or attempt == _ATTEMPTS:
+            refused = isinstance(error, HTTPError) and error.code < 500 and error.code not in _TRY_LATER
+            if refused or isinstance(error, ValueError | InvalidURL) or attempt == _ATTEMPTS:
                 raise InputError(f"Cannot download {url}: {error}.") from error
             time.sleep(attempt / 2)
+
+
+def _copy(response: "HTTPResponse", file: BinaryIO) -> None:
+    """Whatever is kept in the cache is used for ever, so a page, part of a file or nothing must not be."""
+    file.write(head := response.read(64))
+    if response.headers.get_content_type() == "text/html" or re.match(rb"(?i)\s*<(!doctype )?html", head):
+        raise ValueError("the server sent a web page, not a file")
+    blocks = iter(lambda: response.read(_MIB), b"")
+    file.writelines(tracked(blocks, math.ceil(response.length / _MIB), "MiB") if response.length else blocks)
+    if response.length:
+        raise ConnectionError(f"the connection closed with {response.length:,} bytes to go")
+    if not head:
+        raise ConnectionError("the server sent nothing")

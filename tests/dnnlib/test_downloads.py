@@ -35,10 +35,20 @@ def test_a_broken_download_is_retried_and_the_whole_one_is_cached(serve):
             assert file.read() == b"whole"
 
 
-@pytest.mark.parametrize(("status", "message"), [(404, "404"), (200, "web page")])
-def test_an_error_page_is_named_and_not_kept(serve, tmp_path, status, message):
+@pytest.mark.parametrize("status", [200, 429, 503])
+def test_an_empty_answer_or_a_busy_server_is_tried_again(serve, monkeypatch, status):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    body = bytes(range(256)) * 10_000
+    with open_url(serve((status, "text/plain", b"", 0), (200, "text/plain", body, len(body)))) as file:
+        assert file.read() == body
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "message"), [(404, "text/html", "404"), (200, "text/html", "web page"), (200, "a/b", "web page")]
+)
+def test_an_error_page_is_named_and_not_kept(serve, tmp_path, status, kind, message):
     with pytest.raises(ValueError, match=message):
-        open_url(serve((status, "text/html", b"<html>", 6)))
+        open_url(serve((status, kind, b"<html>", 6)))
     assert not list((tmp_path / "downloads").iterdir())
 
 
