@@ -1,15 +1,22 @@
-"""Reads snapshots: those of this project, and those of NVIDIA's PyTorch releases."""
+"""Reads snapshots, ours and those of NVIDIA's PyTorch releases, and converts them. See `python legacy.py --help`."""
 
 from typing import Any, BinaryIO
-
-from torch_utils.snapshot_reader import read_snapshot
 
 __all__ = ["load_network_pkl"]
 
 
-def load_network_pkl(f: BinaryIO) -> dict[str, Any]:
+def load_network_pkl(f: BinaryIO, force_fp16: bool = False) -> dict[str, Any]:
     """Return `G`, `D`, `G_ema`, `augment_pipe` and `training_set_kwargs`, with the networks on the CPU.
 
     Nothing in the file is executed. One that is no StyleGAN2 snapshot raises a ValueError that says why.
+    `force_fp16` makes the four largest blocks of each network run in 16 bits on a card.
     """
-    return read_snapshot(f, str(getattr(f, "name", "the snapshot")))
+    from training.tools.snapshots import load_snapshot  # and torch with it, which `--help` does without
+
+    return load_snapshot(f, str(getattr(f, "name", "the snapshot")), force_fp16)
+
+
+if __name__ == "__main__":
+    from training.tools.convert import main
+
+    main()

@@ -1,5 +1,6 @@
 """Writes snapshots in StyleGAN2-ADA's container, and has the function that such files name for plain `pickle.load`."""
 
+import inspect
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,43 +9,59 @@ from typing import Any
 from torch import Tensor, nn
 
 from dnnlib.files import atomic_write
+from torch_utils import portable_networks
+from torch_utils.skeletons import holding, skeleton
 from torch_utils.stored_module import StoredModule
 
-_CONTAINER_VERSION = 6
-# Readers that execute this field get a plain message. Ours never do.
-_MODULE_SOURCE = "raise RuntimeError('Open this snapshot with legacy.load_network_pkl of stylegan2-hetero.')\n"
+_PORTABLE_TEXT = inspect.getsource(portable_networks)  # now, since the checkout may change during a run
 
 
 def write_snapshot(path: Path, contents: Mapping[str, Any]) -> None:
+    portable = {key: _portable(value) if isinstance(value, nn.Module) else value for key, value in contents.items()}
     with atomic_write(path) as file:
-        _SnapshotPickler(file, protocol=4).dump(dict(contents))
+        _SnapshotPickler(file, protocol=4).dump(portable)
+
+
+def own_tensors(network: nn.Module) -> dict[str, Tensor]:
+    """Copies on the CPU. Saving a view of the flat parameters would store all of them."""
+    return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in network.state_dict().items()}
+
+
+def restore(stored: StoredModule) -> nn.Module | StoredModule:
+    """The network that `stored` describes. A mere layer is returned as it is."""
+    from training.networks.restore import BUILDERS
+
+    return BUILDERS[stored.class_name](stored) if stored.class_name in BUILDERS else stored
+
+
+def _reconstruct_persistent_obj(record: dict[str, Any]) -> nn.Module | StoredModule:
+    """Snapshots call this, by this name, for each module, children first."""
+    return restore(StoredModule(record["class_name"], record["state"]))
+
+
+def _portable(network: nn.Module) -> nn.Module:
+    twin = skeleton(getattr(portable_networks, type(network).__name__), _portable_arguments(network))
+    return holding(twin, own_tensors(network))
+
+
+def _portable_arguments(network: nn.Module) -> dict[str, Any]:
+    """Nested as NVIDIA's are, since programs also hand them to their own copy of NVIDIA's classes."""
+    options = dict(vars(network)["init_kwargs"])
+    if "transforms" in options:
+        return {name: switch for name, switch in vars(network).items() if isinstance(switch, float)}
+    nested = {
+        "mapping_kwargs": {"num_layers": options.pop("mapping_layers"), "lr_multiplier": options.pop("mapping_rate")}
+    }
+    if "group_size" in options:
+        nested["epilogue_kwargs"] = {"mbstd_group_size": options.pop("group_size")}
+    else:
+        names = ("channel_base", "channel_max", "num_fp16_res", "conv_clamp")
+        nested["synthesis_kwargs"] = {name: options.pop(name) for name in names}
+    return options | nested
 
 
 class _SnapshotPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, nn.Module):
             return NotImplemented
-        state = {
-            **vars(value),
-            "training": False,
-            "_parameters": {
-                name: nn.Parameter(_own_copy(p), False) for name, p in value.named_parameters(recurse=False)
-            },
-            "_buffers": {name: _own_copy(buffer) for name, buffer in value.named_buffers(recurse=False)},
-            "_init_args": (),
-            "_init_kwargs": getattr(value, "init_kwargs", {}),
-        }
-        record = {"type": "class", "version": _CONTAINER_VERSION, "module_src": _MODULE_SOURCE}
-        return _reconstruct_persistent_obj, ({**record, "class_name": type(value).__name__, "state": state},)
-
-
-def _own_copy(tensor: Tensor) -> Tensor:
-    """Pickling a view of the flat parameters would store all of them."""
-    return tensor.detach().to("cpu", copy=True).contiguous()
-
-
-def _reconstruct_persistent_obj(record: dict[str, Any]) -> nn.Module | StoredModule:
-    """Snapshots call this, by this name, for each module, children first."""
-    from training.networks.restore import restore
-
-    return restore(StoredModule(record))
+        return _reconstruct_persistent_obj, (portable_networks.stored_form(value, _PORTABLE_TEXT),)

@@ -1,38 +1,82 @@
-"""A module as a snapshot stores it: a class name and a state, with no code."""
+"""A module as a snapshot stores it: a class name and a state, with no code. Nothing in the state is trusted."""
 
-from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from dnnlib.errors import InputError
+
+STYLEGAN3 = "it holds a StyleGAN3 generator, and only StyleGAN2 is supported"
+
 _TABLES = ("_modules", "_parameters", "_buffers")
+_MAX_MODULES = 500  # a 1024 px generator has 72
+_MAX_ENTRIES = 200
+_MAX_DEPTH = 8
 
 
 class StoredModule:
-    """Indexing finds a child, a tensor or an attribute by name."""
+    """Indexing finds a child, a tensor or a plain attribute by name."""
 
-    def __init__(self, record: dict[str, Any]) -> None:
-        self.class_name: str = record["class_name"]
-        self._state: dict[str, Any] = record["state"]
+    def __init__(self, class_name: str, state: Any = None) -> None:
+        if not isinstance(class_name, str):
+            raise InputError("it is damaged: a module has no class name")
+        self.class_name = class_name[:100]
+        self.state = state
 
     def __contains__(self, name: str) -> bool:
-        return name in self._state or any(name in self._state[table] for table in _TABLES)
+        return any(name in self._table(table) for table in _TABLES) or name in self.state
 
     def __getitem__(self, name: str) -> Any:
-        value = next((self._state[table] for table in _TABLES if name in self._state[table]), self._state)[name]
-        return value.item() if hasattr(value, "item") and not isinstance(value, Tensor) else value  # NumPy scalars
+        if name not in self:
+            raise InputError(f"its {self.class_name} is not StyleGAN2's: it has no '{name}'")
+        value = next((self.state[table] for table in _TABLES if name in self.state[table]), self.state)[name]
+        value = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, StoredModule | Tensor | str | int | float | None):
+            raise self._damaged(name)
+        return value
 
-    def named_modules(self, name: str = "") -> Iterator[tuple[str, "StoredModule"]]:
-        yield name, self
-        for key, child in self._state["_modules"].items():
-            if child is not None:
-                yield from child.named_modules(f"{name}.{key}" if name else key)
+    def whole(self, name: str, least: int, most: int) -> int:
+        value = self[name]
+        if type(value) is not int or not least <= value <= most:
+            raise InputError(f"the {name} of its {self.class_name} is not a whole number from {least} to {most:,}")
+        return value
+
+    def positive(self, name: str) -> float:
+        value = self[name]
+        if type(value) not in (int, float) or not 1e-30 < value < 1e30:
+            raise InputError(f"the {name} of its {self.class_name} is not a positive number")
+        return value
+
+    def modules(self) -> dict[str, "StoredModule"]:
+        """By path. A file can make a module its own child, so the walk is bounded."""
+        found = [("", self)]
+        for path, module in found:  # it grows meanwhile
+            if len(found) > _MAX_MODULES or path.count(".") > _MAX_DEPTH:
+                raise InputError(f"its {self.class_name} has far more layers than StyleGAN2's")
+            found += module._entries("_modules", StoredModule, path).items()
+        return dict(found)
 
     def tensors(self) -> dict[str, Tensor]:
         """As in a state_dict. Frozen layers keep their weights among the buffers, so the two count alike."""
         return {
-            f"{path}.{name}".lstrip("."): tensor
-            for path, module in self.named_modules()
-            for name, tensor in {**module._state["_parameters"], **module._state["_buffers"]}.items()
-            if tensor is not None
+            name: tensor
+            for path, module in self.modules().items()
+            for table in ("_parameters", "_buffers")
+            for name, tensor in module._entries(table, Tensor, path).items()
         }
+
+    def _entries(self, table: str, kind: type, path: str) -> dict[str, Any]:
+        entries = {f"{path}.{key}".lstrip("."): value for key, value in self._table(table).items() if value is not None}
+        if not all(isinstance(value, kind) for value in entries.values()):
+            raise self._damaged(table)
+        return entries
+
+    def _table(self, name: str) -> dict[Any, Any]:
+        table = self.state.get(name) if isinstance(self.state, dict) else None
+        if not isinstance(table, dict) or len(table) > _MAX_ENTRIES:
+            raise self._damaged(name)
+        return table
+
+    def _damaged(self, name: str) -> InputError:
+        return InputError(f"it is damaged: a {self.class_name} has an impossible {name}")

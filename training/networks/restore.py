@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dnnlib.errors import InputError
 from dnnlib.text import first_few
-from torch_utils.stored_module import StoredModule
+from torch_utils.skeletons import holding, skeleton
+from torch_utils.stored_module import STYLEGAN3, StoredModule
 from training.augment.pipe import AugmentPipe
 from training.augment.transforms import TRANSFORMS
 from training.networks.discriminator import Discriminator
@@ -20,69 +21,72 @@ from training.networks.generator import Generator
 from training.networks.layers import blur_filter
 from training.networks.sizes import block_sides
 
+_MAX_RESOLUTION = 8192
+_MAX_WIDTH = 1 << 20
+_MAX_MAPPING_LAYERS = 100
+_LINEAR_LAYERS = ("affine", "embed", "out", "skip")
 
-def restore(stored: StoredModule) -> nn.Module | StoredModule:
-    """The network that `stored` describes. A mere layer is returned as it is."""
-    builders = {"Generator": _generator, "Discriminator": _discriminator, "AugmentPipe": _augment_pipe}
-    if stored.class_name not in builders:
-        return stored
-    try:
-        return builders[stored.class_name](stored).eval().requires_grad_(False)
-    except KeyError as error:
-        raise InputError(f"its {stored.class_name} is not StyleGAN2's: it has no {error}") from error
+
+def with_fp16(network: nn.Module) -> nn.Module:
+    """The same weights, with the four largest blocks in 16 bits on a card, and the clamp that this needs."""
+    options = vars(network)["init_kwargs"] | {"num_fp16_res": 4, "conv_clamp": 256}
+    return holding(skeleton(type(network), options), network.state_dict())
 
 
 def _generator(stored: StoredModule) -> nn.Module:
-    synthesis, resolution = stored["synthesis"], stored["img_resolution"]
+    synthesis = stored["synthesis"]
     if "input" in synthesis:
-        raise InputError("it holds a StyleGAN3 generator, and only StyleGAN2 is supported")
-    blocks = {side: synthesis[f"b{side}"] for side in block_sides(resolution)}
-    options = {
-        **{name: stored[name] for name in ("z_dim", "c_dim", "w_dim", "img_resolution", "img_channels")},
-        **_width_options({side: len(block["conv1"]["weight"]) for side, block in blocks.items()}),
-        **_mapping_options(stored["mapping"]),
-        **_precision_options(stored),
-    }
-    return _filled(Generator, options, stored)
+        raise InputError(STYLEGAN3)
+    options = _common_options(stored, lambda side: synthesis[f"b{side}"]["conv1"]) | _mapping_options(stored, 1)
+    options["z_dim"] = stored.whole("z_dim", 0 if options["c_dim"] else 1, _MAX_WIDTH)
+    options["w_dim"] = stored.whole("w_dim", 1, _MAX_WIDTH)
+    return _filled(skeleton(Generator, options), stored)
 
 
 def _discriminator(stored: StoredModule) -> nn.Module:
-    resolution = stored["img_resolution"]
-    widths = {
-        side: len(stored[f"b{side}"]["conv0" if side > 4 else "conv"]["weight"]) for side in block_sides(resolution)
-    }
-    options = {
-        **{name: stored[name] for name in ("c_dim", "img_resolution", "img_channels")},
-        **_width_options(widths),
-        **(_mapping_options(stored["mapping"]) if stored["c_dim"] else {}),
-        **_precision_options(stored),
-        "architecture": "resnet" if "skip" in stored[f"b{resolution}"] else "orig",
-        "group_size": stored["b4"]["mbstd"]["group_size"],
-    }
-    return _filled(Discriminator, options, stored)
+    options = _common_options(stored, lambda side: stored[f"b{side}"]["conv0" if side > 4 else "conv"])
+    options |= _mapping_options(stored, 0) if options["c_dim"] else {}
+    options["architecture"] = "resnet" if "skip" in stored[f"b{options['img_resolution']}"] else "orig"
+    groups = stored["b4"]["mbstd"]
+    options["group_size"] = None if groups["group_size"] is None else groups.whole("group_size", 1, _MAX_WIDTH)
+    return _filled(skeleton(Discriminator, options), stored)
 
 
 def _augment_pipe(stored: StoredModule) -> nn.Module:
-    return AugmentPipe([name for name in TRANSFORMS if stored[name]], float(stored["p"]))
+    return AugmentPipe([name for name in TRANSFORMS if stored[name]], float(stored["p"])).eval()
 
 
-def _width_options(widths: dict[int, int]) -> dict[str, Any]:
-    return {"channel_base": max(side * width for side, width in widths.items()), "channel_max": widths[4]}
+BUILDERS = {"Generator": _generator, "Discriminator": _discriminator, "AugmentPipe": _augment_pipe}
 
 
-def _mapping_options(mapping: StoredModule) -> dict[str, Any]:
-    depth = mapping["num_layers"]
-    rates = {mapping[f"fc{layer}"]["bias_gain"] for layer in range(depth)}
-    return {"mapping_layers": depth, "mapping_rate": _only(rates or {0.01}, "learning-rate multipliers")}
-
-
-def _precision_options(stored: StoredModule) -> dict[str, Any]:
-    layers = dict(stored.named_modules())
-    clamps = {layer["conv_clamp"] for name, layer in layers.items() if "conv_clamp" in layer and ".skip" not in name}
+def _common_options(stored: StoredModule, layer_at: Callable[[int], StoredModule]) -> dict[str, Any]:
+    """`layer_at` finds a layer that has a block's width."""
+    resolution = stored.whole("img_resolution", 4, _MAX_RESOLUTION)
+    if resolution.bit_count() != 1:
+        raise InputError(f"its {stored.class_name} has the resolution {resolution}, which is no power of two")
+    widths = {side: len(layer_at(side)["weight"]) for side in block_sides(resolution)}
+    layers = stored.modules()
+    clamps = {
+        None if layer["conv_clamp"] is None else layer.positive("conv_clamp")
+        for name, layer in layers.items()
+        if "conv_clamp" in layer and not name.endswith(".skip")
+    }
     return {
+        "c_dim": stored.whole("c_dim", 0, _MAX_WIDTH),
+        "img_resolution": resolution,
+        "img_channels": stored.whole("img_channels", 1, _MAX_WIDTH),
+        "channel_base": max(side * width for side, width in widths.items()),
+        "channel_max": widths[4],
         "conv_clamp": _only(clamps, "values of conv_clamp"),
         "num_fp16_res": sum(bool(layer["use_fp16"]) for layer in layers.values() if "use_fp16" in layer),
     }
+
+
+def _mapping_options(network: StoredModule, least_depth: int) -> dict[str, Any]:
+    mapping = network["mapping"]
+    depth = mapping.whole("num_layers", least_depth, _MAX_MAPPING_LAYERS)
+    rates = {mapping[f"fc{layer}"].positive("bias_gain") for layer in range(depth)}
+    return {"mapping_layers": depth, "mapping_rate": _only(rates or {0.01}, "learning-rate multipliers")}
 
 
 def _only(values: set[Any], what: str) -> Any:
@@ -91,20 +95,23 @@ def _only(values: set[Any], what: str) -> Any:
     return values.pop()
 
 
-def _filled(network_class: Callable[..., nn.Module], options: dict[str, Any], stored: StoredModule) -> nn.Module:
-    with torch.device("meta"):
-        network = network_class(**options)
+def _filled(network: nn.Module, stored: StoredModule) -> nn.Module:
     tensors, wanted = stored.tensors(), network.state_dict()
     odd = sorted(tensors.keys() ^ wanted.keys()) or [
-        name for name in wanted if tensors[name].shape != wanted[name].shape
-    ]
-    odd = odd or [
-        n for n in wanted if n.endswith("resample_filter") and not tensors[n].float().cpu().allclose(blur_filter())
+        name for name, like in wanted.items() if not _fits(name, tensors[name], like)
     ]
     odd += [
-        name for name, m in stored.named_modules() if "activation" in m and m["activation"] not in ("lrelu", "linear")
+        name
+        for name, layer in stored.modules().items()
+        if "activation" in layer and layer["activation"] != ("linear" if name.endswith(_LINEAR_LAYERS) else "lrelu")
     ]
     if odd:
         raise InputError(f"its {stored.class_name} is not a standard StyleGAN2 one; it differs in {first_few(odd)}")
-    network.load_state_dict({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, assign=True)
-    return network
+    dtype = torch.float64 if all(tensor.dtype == torch.float64 for tensor in tensors.values()) else torch.float32
+    return holding(network, {name: tensor.detach().to(dtype).contiguous() for name, tensor in tensors.items()})
+
+
+def _fits(name: str, tensor: Tensor, like: Tensor) -> bool:
+    if tensor.shape != like.shape:
+        return False
+    return not name.endswith("resample_filter") or tensor.float().cpu().allclose(blur_filter())

@@ -1,0 +1,134 @@
+"""Runs a pickle as plain data, in time and memory that follow the file's length.
+
+`pickle.Unpickler` will not do, even with `find_class` replaced: a few bytes can make it allocate gigabytes, overflow
+the C stack, hash for ever, or set attributes on the globals that it is allowed.
+"""
+
+import io
+import pickletools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, BinaryIO, cast
+
+from dnnlib.errors import InputError
+
+_MAX_STEPS = 500_000  # a 1024 px snapshot takes 67,000
+_MAX_NAME = 256
+_CHUNK = 1 << 24
+
+_LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "SHORT_BINBYTES", "BINBYTES", "BINBYTES8"}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_CONTAINERS: dict[str, type] = {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_SET": set}
+_OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}  # the others take all since the mark
+
+
+class Source:
+    """A file that is never asked for much more than it has."""
+
+    def __init__(self, file: BinaryIO, head: bytes = b"") -> None:
+        """`head` was read from it already."""
+        self._file, self._head = file, io.BytesIO(head)
+        self.length = 0  # so far
+
+    def read(self, size: int) -> bytes:
+        chunks = []
+        while size > 0:
+            chunks.append(self._noted(self._head.read(min(size, _CHUNK)) or self._file.read(min(size, _CHUNK))))
+            size -= len(chunks[-1])
+        return b"".join(chunks)
+
+    def readline(self) -> bytes:
+        line = self._head.readline()
+        return self._noted(line if line.endswith(b"\n") else line + self._file.readline(_MAX_NAME))
+
+    def _noted(self, data: bytes) -> bytes:
+        if not data:
+            raise EOFError
+        self.length += len(data)
+        return data
+
+
+class PickleMachine(ABC):
+    """Subclasses say what globals and states mean. A damaged pickle raises any kind of error."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+
+    @abstractmethod
+    def find(self, module: str, name: str) -> Any: ...
+
+    @abstractmethod
+    def set_state(self, target: Any, state: Any) -> None: ...
+
+    @abstractmethod
+    def see_text(self, text: str) -> None: ...
+
+    def count_steps(self, count: int) -> None:
+        self._steps += count
+        if self._steps > _MAX_STEPS:
+            raise InputError(f"it has over {_MAX_STEPS:,} parts, far more than a snapshot")
+
+    def run(self, source: Source, persistent: Callable[[Any], Any] | None = None) -> Any:
+        stack: list[Any] = []
+        marks: list[int] = []
+        memo: dict[int, Any] = {}
+
+        def take(count: int | None) -> list[Any]:
+            start = marks.pop() if count is None else len(stack) - count
+            return [stack.pop() for _ in range(start, len(stack))][::-1]
+
+        for opcode, argument, _ in pickletools.genops(cast(BinaryIO, source)):
+            self.count_steps(1)
+            match opcode.name:
+                case "PROTO" | "FRAME" | "STOP":
+                    pass
+                case "MARK":
+                    marks.append(len(stack))
+                case "MEMOIZE" | "BINPUT" | "LONG_BINPUT":
+                    memo[len(memo) if argument is None else argument] = stack[-1]
+                case "BINGET" | "LONG_BINGET":
+                    stack.append(memo[cast(int, argument)])
+                case "SHORT_BINUNICODE" | "BINUNICODE" | "BINUNICODE8":
+                    self.see_text(str(argument))
+                    stack.append(argument)
+                case name if name in _LITERALS:
+                    stack.append(argument)
+                case name if name in _CONSTANTS:
+                    stack.append(_CONSTANTS[name])
+                case name if name in _CONTAINERS:
+                    stack.append(_CONTAINERS[name]())
+                case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                    stack.append(tuple(take(_OPERANDS.get(opcode.name))))
+                case "APPEND" | "APPENDS":
+                    items = take(_OPERANDS.get(opcode.name))
+                    list.extend(stack[-1], items)
+                case "SETITEM" | "SETITEMS":
+                    items = take(_OPERANDS.get(opcode.name))
+                    dict.update(stack[-1], zip(checked_keys(items[::2]), items[1::2], strict=True))
+                case "ADDITEMS":
+                    items = take(None)
+                    set.update(stack[-1], checked_keys(items))
+                case "GLOBAL" | "INST":
+                    stack.append(self.find(*str(argument).split(" ", 1)))
+                case "STACK_GLOBAL":
+                    stack.append(self.find(*checked_keys(take(2))))
+                case "REDUCE" | "NEWOBJ":
+                    function, arguments = take(2)  # only what `find` returned can be called
+                    self.count_steps(len(arguments))
+                    stack.append(function(*arguments))
+                case "BUILD":
+                    state = stack.pop()
+                    self.set_state(stack[-1], state)
+                case "BINPERSID" if persistent:
+                    stack.append(persistent(stack.pop()))
+                case name:
+                    raise ValueError(f"{name} has no use in a snapshot")
+        return stack.pop()
+
+
+def checked_keys(keys: Iterable[Any]) -> list[Any]:
+    """Only those that are quick to hash and compare."""
+    keys = list(keys)
+    if not all(len(key) <= _MAX_NAME if type(key) is str else type(key) is int and abs(key) < 1 << 60 for key in keys):
+        raise ValueError("a key is neither a name nor a number")
+    return keys
