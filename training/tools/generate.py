@@ -1,0 +1,129 @@
+"""The command that draws images from seeds, or from projected latents."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from dnnlib.commands import run_command
+from dnnlib.errors import InputError
+from dnnlib.text import counted, printable
+from training.tools import drawing
+from training.tools.latents import Floats, on_loop, read_ws
+from training.tools.pictures import Sheet, save_png, saving, writing_in
+from training.tools.video import check_gif, find_ffmpeg, write_gif, write_mp4
+
+if TYPE_CHECKING:
+    from training.tools.painter import Painter
+
+_Keys = Callable[[Sequence[int]], Floats]  # the ws of the images at those places
+
+
+@click.command()
+@drawing.network_option
+@drawing.outdir_option
+@click.option("--seeds", type=drawing.Numbers(), help="An image for each, such as 1,2,3 or 600-605.")
+@click.option("--projected-w", metavar="FILE", help="Draw the latents that projector.py saved instead.")
+@drawing.truncation_option
+@drawing.class_option
+@drawing.noise_option
+@click.option("--grid", type=bool, is_flag=False, flag_value=True, metavar="[BOOL]", help="Also write grid.png.")
+@click.option(
+    "--video",
+    is_flag=False,
+    flag_value="auto",
+    metavar="[mp4|gif|FILE]",
+    help="Also write a smooth loop through the images. By default video.mp4, or video.gif without ffmpeg.",
+)
+@click.option("--frames", type=click.IntRange(1, 10_000), default=50, metavar="N", help="From seed to seed; 50 is 2 s.")
+@drawing.card_options
+def _generate(
+    network: str,
+    outdir: Path,
+    seeds: list[int] | None,
+    projected_w: str | None,
+    trunc: float,
+    label: int | None,
+    noise_mode: str,
+    grid: bool | None,
+    video: str | None,
+    frames: int,
+    **card_flags: Any,
+) -> int:
+    """Draw images from a snapshot, on the best free card. A seed gives the picture that it gives in NVIDIA's tools.
+
+    \b
+      python generate.py --network ffhq.pkl --seeds 85,265,297 --trunc 0.7 --outdir out
+      python generate.py --network cifar10.pkl --seeds 0-35 --class 1 --grid --outdir out
+      python generate.py --network ffhq.pkl --seeds 1-5 --video mp4 --outdir out
+      python generate.py --network ffhq.pkl --projected-w out/projected_w.npz --outdir out
+    """
+    if projected_w is not None:
+        stored = read_ws(projected_w)
+        names = [f"proj{place:02}.png" for place in range(len(stored))]
+        if seeds or trunc != 1 or label is not None:
+            click.echo("Warning: --seeds, --trunc and --class are ignored with --projected-w.", err=True)
+    elif seeds:
+        names = [f"seed{seed:04}.png" for seed in seeds]
+    else:
+        raise InputError("Give --seeds, such as --seeds 1,2,3, or --projected-w.")
+    count, columns = len(names), math.ceil(math.sqrt(len(names)))
+    film, ffmpeg = (None, None) if video is None else _plan_video(video, outdir, count, frames)
+
+    with drawing.open_painter(network, card_flags) as painter:
+        keys = _from_seeds(painter, seeds or [], label, trunc) if projected_w is None else _from_file(painter, stored)
+        sheet = Sheet(math.ceil(count / columns), columns, painter.side, painter.mode) if grid else None
+        if film and not ffmpeg:
+            check_gif(count * frames, painter.side)
+        with writing_in(outdir), saving() as save:
+            for place, picture in enumerate(painter.paint(count, keys, noise_mode)):
+                save(picture, outdir / names[place])
+                if sheet:
+                    sheet.put(picture, *divmod(place, columns))
+            if sheet:
+                save_png(sheet.image, outdir / "grid.png")
+        click.echo(f"Wrote {counted(count, 'image')}{' and grid.png' if grid else ''} in {printable(str(outdir))}")
+        if film:
+            with writing_in(film.parent):
+                loop = painter.paint(
+                    count * frames, lambda part: on_loop(keys, count, [n / frames for n in part]), noise_mode, "Frames"
+                )
+                write_mp4(film, loop, ffmpeg) if ffmpeg else write_gif(film, loop)
+            click.echo(f"Wrote {printable(str(film))}")
+    return 0
+
+
+def _from_seeds(painter: "Painter", seeds: list[int], label: int | None, truncation: float) -> _Keys:
+    one_hot = painter.one_hot(label)
+    return lambda places: painter.ws([seeds[place] for place in places], one_hot, truncation)
+
+
+def _from_file(painter: "Painter", ws: Floats) -> _Keys:
+    if ws.shape[1:] != (painter.G.num_ws, painter.G.w_dim):
+        wanted = f"[N, {painter.G.num_ws}, {painter.G.w_dim}]"
+        raise InputError(f"--projected-w: w has the shape {list(ws.shape)}, and this network takes {wanted}.")
+    return lambda places: ws[list(places)]
+
+
+def _plan_video(video: str, outdir: Path, count: int, frames: int) -> tuple[Path, str | None]:
+    """The file, and the ffmpeg for it unless it is a GIF."""
+    if count < 2 or count * frames > drawing.MAX_IMAGES:
+        raise InputError(f"--video needs at least 2 seeds, and may have {drawing.MAX_IMAGES:,} frames in all.")
+    if video == "auto":
+        with contextlib.suppress(InputError):
+            return outdir / "video.mp4", find_ffmpeg()
+        click.echo("There is no working ffmpeg, so the video is a GIF. For mp4, install imageio-ffmpeg.", err=True)
+        video = "gif"
+    name = f"video.{video}" if video in ("mp4", "gif") else video
+    path = Path(os.path.expanduser(name)) if "/" in name else outdir / name
+    if path.suffix.lower() not in (".mp4", ".gif"):
+        raise InputError(f"--video {video}: expected mp4, gif, or a file name that ends in .mp4 or .gif.")
+    return path, find_ffmpeg() if path.suffix.lower() == ".mp4" else None
+
+
+def main() -> NoReturn:
+    run_command(_generate, "python generate.py")

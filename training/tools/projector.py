@@ -1,0 +1,138 @@
+"""The command that finds a picture's latent."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+import numpy as np
+from PIL import Image
+
+from dnnlib.commands import run_command
+from dnnlib.errors import InputError, ReportedError
+from dnnlib.text import printable, printable_lines
+from dnnlib.tracking import tracked
+from training.data.images import decode, open_image
+from training.tools import drawing
+from training.tools.latents import Floats, write_ws
+from training.tools.pictures import Sheet, save_png, writing_in
+from training.tools.video import find_ffmpeg, write_mp4
+
+if TYPE_CHECKING:
+    from training.tools.painter import Painter
+
+_MAX_FRAMES = 1000
+
+
+@click.command()
+@drawing.network_option
+@drawing.outdir_option
+@click.option("--target", required=True, metavar="FILE", help="The picture. Its middle square is taken.")
+@click.option("--num-steps", type=click.IntRange(1, 10**6), default=1000, metavar="N", help="1000 by default.")
+@click.option("--seed", type=click.IntRange(0, drawing.MAX_SEED), default=303, metavar="N", help="303 by default.")
+@click.option(
+    "--space",
+    type=click.Choice(["w", "w+"], case_sensitive=False),
+    default="w",
+    help="One w for all layers (the default), or one for each: a closer fit that edits less well.",
+)
+@click.option(
+    "--noise-mode",
+    type=click.Choice(["search", "const"]),
+    default="search",
+    help="Optimise the noise too (the default), or keep the network's, which suits the images of generate.py.",
+)
+@click.option("--save-video", type=bool, metavar="BOOL", help="Write proj.mp4. By default, if there is an ffmpeg.")
+@click.option("--weights", type=Path, metavar="DIR", help="A folder with LPIPS's weights, instead of a download.")
+@drawing.class_option
+@drawing.card_options
+def _project(
+    network: str,
+    outdir: Path,
+    target: str,
+    num_steps: int,
+    seed: int,
+    space: str,
+    noise_mode: str,
+    save_video: bool | None,
+    weights: Path | None,
+    label: int | None,
+    **card_flags: Any,
+) -> int:
+    """Find the latent whose image is nearest to a picture, on the best free card.
+
+    \b
+      python projector.py --network ffhq.pkl --target me.jpg --outdir out
+      python projector.py --network ffhq.pkl --target me.jpg --space w+ --save-video 0 --outdir out
+    """
+    _read_target(target, 1, 1)  # before any wait for a card
+    ffmpeg = _encoder(save_video)
+    with drawing.open_painter(network, card_flags) as painter:
+        import torch
+
+        from metrics.lpips import load_lpips
+        from training.projection import compared, project
+        from training.tools.painter import as_picture
+
+        def as_input(picture: Image.Image) -> torch.Tensor:
+            pixels = torch.from_numpy(np.atleast_3d(np.array(picture))).to(painter.device)
+            return pixels.permute(2, 0, 1)[None] / 127.5 - 1
+
+        one_hot = painter.one_hot(label)
+        wanted = as_picture(_read_target(target, painter.G.img_channels, painter.side))
+        embed = load_lpips(weights).to(painter.device).embed
+        with writing_in(outdir):
+            ways = {"per_layer": space == "w+", "own_noise": noise_mode == "const"}
+            search = project(painter.G, as_input(wanted), embed, label=one_hot, steps=num_steps, seed=seed, **ways)
+            stride = -(-num_steps // _MAX_FRAMES)
+            steps = enumerate(tracked(search, num_steps, "Steps"), 1)
+            path = np.stack([ws.cpu().numpy() for step, ws in steps if (num_steps - step) % stride == 0])
+            if not np.isfinite(path[-1]).all():
+                raise ReportedError("The search ended at values that are not finite. The network may have diverged.")
+            write_ws(outdir / "projected_w.npz", path[-1:])
+            (found,) = painter.paint(1, lambda _: path[-1:])
+            save_png(found, outdir / "proj.png")
+            save_png(wanted, outdir / "target.png")
+            distance = (embed(compared(as_input(found))) - embed(compared(as_input(wanted)))).square().sum()
+            click.echo(f"Wrote projected_w.npz, proj.png and target.png in {printable(str(outdir))}")
+            click.echo(f"LPIPS to the target: {float(distance):.4f}")
+            if ffmpeg:
+                _write_video(painter, wanted, path, outdir / "proj.mp4", ffmpeg)
+    return 0
+
+
+def _read_target(name: str, channels: int, side: int) -> Any:
+    """[side, side, channels]"""
+    try:
+        with open(os.path.expanduser(name), "rb") as file:
+            return decode(open_image(file), channels, side).transpose(1, 2, 0)
+    except Exception as error:  # each of Pillow's decoders has errors of its own
+        reason = getattr(error, "strerror", None) or "it is not a picture, or is damaged or too large"
+        raise InputError(f"--target {name}: {reason}.") from None
+
+
+def _encoder(save_video: bool | None) -> str | None:
+    try:
+        return None if save_video is False else find_ffmpeg()
+    except InputError as error:
+        if save_video:
+            raise InputError(f"--save-video: {error}") from None
+        click.echo(f"No proj.mp4 will be written. {printable_lines(str(error))}", err=True)
+        return None
+
+
+def _write_video(painter: "Painter", target: Image.Image, path: Floats, file: Path, ffmpeg: str) -> None:
+    """The target, and beside it the search."""
+
+    def beside_target(picture: Image.Image) -> Image.Image:
+        sheet = Sheet(1, 2, painter.side, painter.mode)
+        sheet.put(target, 0, 0)
+        sheet.put(picture, 0, 1)
+        return sheet.image
+
+    write_mp4(file, map(beside_target, painter.paint(len(path), lambda part: path[part], title="Frames")), ffmpeg)
+    click.echo(f"Wrote {printable(str(file))}")
+
+
+def main() -> NoReturn:
+    run_command(_project, "python projector.py")
