@@ -14,8 +14,9 @@ import click
 from benchmarks.workloads import sec_per_kimg
 from dnnlib.tables import text_table
 
-# One cycle. In a smaller model a turn's fixed cost, which the slow card pays three times, leaves it little to give.
-_MODEL = "--resolution 64 --cbase 2048 --cmax 64 --batch 32 --aug fixed --p 0.3 --kimg 0.5"
+# A turn's fixed cost, which the slow card pays three times, is a large part of a small batch on the CPU.
+_MODEL = "--resolution 32 --cbase 1024 --cmax 64 --batch 128"
+_ONE_CYCLE = "--aug fixed --p 0.3 --kimg 0.001"
 
 
 def _write_rig(path: Path, speeds: list[float]) -> str:
@@ -34,9 +35,10 @@ def _answer_seconds(*arguments: str) -> str:
 
 @click.command(help=__doc__)
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Take the median of so many, against drift.")
-def balance(rounds: int) -> None:
+@click.option("--model", default=_MODEL, show_default=True, help="Flags for train.py.")
+def balance(rounds: int, model: str) -> None:
     with tempfile.TemporaryDirectory(prefix="sg2-balance-") as folder:
-        flags = [*_MODEL.split(), "--rig", _write_rig(Path(folder, "pair.json"), [1, 0.33])]
+        flags = [*model.split(), *_ONE_CYCLE.split(), "--rig", _write_rig(Path(folder, "pair.json"), [1, 0.33])]
         ways = "--gpus all --balance even", "--gpus 0,", "--balance speed"
         runs = [[sec_per_kimg([*flags, *way.split()]) for way in ways] for _ in range(rounds)]
         rows = []
@@ -44,7 +46,7 @@ def balance(rounds: int) -> None:
             gains = [seconds / run[-1] for seconds, run in zip(times, runs, strict=True)]  # within each round
             spread = f"{statistics.median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})"
             rows.append({"Flags": way, "s/kimg": f"{statistics.median(times):.1f}", "Times as long as speed": spread})
-        click.echo(text_table("64 px on the simulated pair", rows, words={"Flags"}))
+        click.echo(text_table(f"On the simulated pair: {model}", rows, words={"Flags"}))
 
         many = _write_rig(Path(folder, "many.json"), [random.Random(seed).uniform(0.2, 4) for seed in range(1024)])
         commands = {

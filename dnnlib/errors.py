@@ -23,5 +23,12 @@ class NoCardError(ReportedError):
 
 def ran_out_of_memory(error: BaseException) -> bool:
     """Torch's allocator has an error of its own. CUDA, cuBLAS, cuDNN and the CPU's say so only in words."""
-    signs = "OutOfMemory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory"
+    signs: tuple[str, ...] = (
+        "OutOfMemory",
+        "out of memory",
+        "ALLOC_FAILED",
+        "ALLOCATION_FAILED",
+        "can't allocate memory",
+    )
+    signs += ("unable to find an engine",)  # torch's words when no plan of cuDNN's gets its workspace
     return isinstance(error, MemoryError) or any(sign in f"{type(error).__name__} {error}" for sign in signs)

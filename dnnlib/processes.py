@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dnnlib.errors import ReportedError
+
+_ROOM_BYTES, _MEMORY = 1 << 26, "/dev/shm"
 _PR_SET_PDEATHSIG = 1
 # It waits in the background for its input to close. The second try is for files that dying processes still made.
 _JANITOR = 'exec 3<&0; { read -r _ <&3; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }; } >/dev/null 2>&1 &'
@@ -24,7 +27,13 @@ def die_with_parent() -> None:
 
 @contextmanager
 def private_folder(prefix: str) -> Iterator[Path]:
-    folder, (reading, writing) = tempfile.mkdtemp(prefix=prefix), os.pipe()
+    """In memory if the disk is nearly full."""
+    try:
+        full = shutil.disk_usage(tempfile.gettempdir()).free < _ROOM_BYTES and os.access(_MEMORY, os.W_OK)
+        folder = tempfile.mkdtemp(prefix=prefix, dir=_MEMORY if full else None)
+    except OSError as error:
+        raise ReportedError(f"Cannot make a temporary folder: {error.strerror}. TMPDIR says where.") from None
+    reading, writing = os.pipe()
     try:
         subprocess.run(["/bin/sh", "-c", _JANITOR, folder], stdin=reading, start_new_session=True, check=False)
         yield Path(folder)

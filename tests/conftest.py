@@ -23,6 +23,7 @@ def private_cache(tmp_path_factory):
     """One cache for all the test processes, and not the user's."""
     base = tmp_path_factory.getbasetemp()
     os.environ["SG2_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    os.environ["SG2_WEIGHTS_DIR"] = str(base / "no weights")  # so that nothing is downloaded
     os.environ["OMP_NUM_THREADS"] = "1"
 
 

@@ -38,11 +38,10 @@ def find_run(resume: str | None, outdir: Path, nodes: Nodes, folder: RunFolder |
         path, notes, problem = *_folder_named(resume, outdir), None
     except InputError as error:
         path, notes, problem = None, [], str(error)
-    # Where machines share a disk, the one that had the folder keeps it.
-    offers, problems = zip(
-        *nodes.gather((path and last_holder(path).get("node") == nodes.number, problem)), strict=True
-    )
-    candidates = [node for node, offer in enumerate(offers) if offer is not None]
+    # The machine that last had a folder keeps it, as others may see it on a shared disk. Of several, the latest wins.
+    offer = path and (last_holder(path).get("node") == nodes.number, path.stat().st_mtime)
+    offers, problems = zip(*nodes.gather((offer, problem)), strict=True)
+    candidates = [node for node in range(nodes.count) if offers[node]]
     if not candidates:
         if problem := next(filter(None, problems), None):
             raise InputError(problem)

@@ -54,7 +54,10 @@ def _classify(error: Exception) -> tuple[Cause, str]:
     if "Connection" in text and "peer" in text:  # Gloo's words
         return Cause.LOST_PEER, "it lost contact with another rank."
     if ran_out_of_memory(error):
-        return Cause.OUT_OF_MEMORY, "it ran out of memory."
+        return (
+            Cause.OUT_OF_MEMORY,
+            f"it ran out of memory ({text.partition('. ')[0].strip()[:200] or type(error).__name__}).",
+        )
     if isinstance(error, OSError) and error.strerror:
         return Cause.FAULT, f"{error.strerror}{f': {error.filename}' if error.filename else ''}."
     # Torch and the driver raise RuntimeError. Anything else is a mistake in this program.

@@ -71,7 +71,7 @@ _FLAGS = (
     _flag("--state-minutes", _POSITIVE, "The longest time between states to continue from; 10 by default.", 10),
     _flag("--restarts", click.IntRange(0), "How often in a day failed ranks are started again; 10 by default.", 10),
     _flag("--hang-seconds", _POSITIVE, "So long without progress is a hang. By default 300, or more on a slow rig."),
-    click.option("--deterministic", is_flag=True, help="Be bit-exact on the same hardware, software and plan."),
+    click.option("--deterministic/--no-deterministic", help="Be bit-exact on the same hardware, software and plan."),
     _flag("--reproduce", str, "Make that run again, up to --kimg, and compare the weights.", metavar="RUN_FOLDER"),
     # Computing
     _flag(
@@ -87,7 +87,7 @@ _FLAGS = (
     # Output
     _flag("--tick", _KIMG, "The kimg between log lines; 4 by default."),
     _flag("--snap", _COUNT, "The ticks between snapshots; 50 by default, and 1 for demo."),
-    _flag("--keep", _COUNT, "Keep only the last N snapshots, and the best by each metric."),
+    _flag("--keep", click.IntRange(0), "Keep only the last N snapshots, and the best by each metric. 0 keeps all."),
     _flag("--desc", str, "Text to end the run folder's name with.", metavar="TEXT"),
     _flag("--metrics", str, "A comma list, or none. With --data and a card, fid50k_full by default.", metavar="LIST"),
     scoring_options,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dnnlib.errors import InputError
+from gpu_planner.cards import Card
 from training.failure import Cause, Failure, root_of
 from training.nodes import Nodes
 from training.rank_processes import RankProcesses, running
@@ -14,19 +15,20 @@ _MAX_RANKS = 64
 
 
 class Launcher:
-    """Links that have failed once are not tried again."""
+    """Links that have failed between some cards are not tried again for those."""
 
     def __init__(self, nodes: Nodes, warn: Callable[[str], None]) -> None:
         self._nodes, self._warn = nodes, warn
-        self._bad_links: set[Transport] = set()
+        self._bad_links: set[tuple[Transport, frozenset[Card]]] = set()
         self.result: Any = None  # what the ranks of the last launch have posted
 
     def launch(self, task: Task, descriptors: Sequence[int] = ()) -> int | Failure:
         """Returns the same failure on every machine, or else the exit status: 0, or 128 plus a signal."""
         if (ranks := len(task.local_ranks)) > _MAX_RANKS:
             raise InputError(f"One machine can run {_MAX_RANKS} ranks at most, not {ranks}. Try --dry-run.")
+        cards = frozenset(task.plan.cards)
         while True:
-            transport, *fallbacks = (one for one in _transports(task) if one not in self._bad_links)
+            transport, *fallbacks = (one for one in _transports(task) if (one, cards) not in self._bad_links)
             task = dataclasses.replace(task, transport=transport, address=self._nodes.fresh_address())
             with running([task], descriptors) as (processes,), self._nodes.together():
                 failure = root_of(self._nodes.gather(processes.until_linked(self._nodes), processes.exit_if_stopped))
@@ -37,7 +39,7 @@ class Launcher:
             if not fallbacks:
                 lead = f"The ranks cannot reach each other with {transport.value}."
                 return dataclasses.replace(failure, text=f"{lead} {failure.text}")
-            self._bad_links.add(transport)
+            self._bad_links.add((transport, cards))
             self._warn(f"{transport.value} failed its check, so trying {fallbacks[0].value}. {failure.text}")
 
     def _finish(self, task: Task, processes: RankProcesses) -> int | Failure:

@@ -1,6 +1,5 @@
 """A run's lines of text: on the screen, under a progress bar if that is a terminal, and in log.txt."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from dnnlib.files import append
-from dnnlib.text import duration, printable_lines
+from dnnlib.text import duration, printable_lines, tell
 from training.job import Job
 from training.run_folder import LOG_NAME
 
@@ -43,10 +42,10 @@ class Log:
     def say(self, text: str) -> None:
         text = printable_lines(text)
         self._record(text)
-        with suppress(OSError):
-            if self._bar.disable:  # past Python's buffer, which would fail again at exit
-                os.write(sys.stdout.fileno(), f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
-            else:
+        if self._bar.disable:
+            tell(sys.stdout, text)
+        else:
+            with suppress(OSError):
                 self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     @contextmanager

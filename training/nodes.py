@@ -21,6 +21,7 @@ from dnnlib.text import first_few
 
 _T = TypeVar("_T")
 _MEETING_SECONDS = 600
+_PIECE_BYTES = 1 << 22  # the store takes values of 8 MiB at most
 _FAREWELL_SECONDS = _PATIENCE_SECONDS = 5
 _BEAT_SECONDS, _SILENCE_SECONDS = 1, 90
 
@@ -104,7 +105,10 @@ class Nodes:
         self._calls += 1
         keys, speak_at = [f"{self._calls}/{node}" for node in range(self.count)], time.monotonic() + _PATIENCE_SECONDS
         with _in_contact():
-            self._store.set(f"{self._calls}/{self.number}", pickle.dumps(value))
+            data = pickle.dumps(value)
+            for start in range(0, len(data), _PIECE_BYTES):
+                self._store.set(f"{keys[self.number or 0]}/{start}", data[start : start + _PIECE_BYTES])
+            self._store.set(keys[self.number or 0], str(len(data)))
             while not self._store.check(keys):
                 self.check()
                 meanwhile()
@@ -113,7 +117,7 @@ class Nodes:
                     print(f"Waiting for node {first_few(absent)}.", file=sys.stderr, flush=True)
                     speak_at = float("inf")
                 time.sleep(0.05)
-            return [pickle.loads(self._store.get(key)) for key in keys]
+            return list(map(self._fetch, keys))
 
     def decide(self, decision: Callable[[], _T]) -> _T:
         """The first machine decides for all."""
@@ -160,6 +164,10 @@ class Nodes:
         except Exception as error:
             self._give_up(str(error), getattr(error, "exit_status", 1))
             raise
+
+    def _fetch(self, key: str) -> Any:
+        starts = range(0, int(self._store.get(key)), _PIECE_BYTES)
+        return pickle.loads(b"".join(self._store.get(f"{key}/{start}") for start in starts))
 
     def _meet(self, store: Any) -> str:
         """A name for this set of launchers. The store outlasts restarts, which the agents may count unequally."""

@@ -80,7 +80,8 @@ class RankProcesses:
                 failure = failure or Failure(Cause.FINAL, f"It had not started after {_LINK_SECONDS} s.")
             if failure:
                 nodes.signal("failure")
-                return dataclasses.replace(failure, linking=None not in stages)
+                killed = any(process.returncode == -signal.SIGKILL for process in self._processes.values())  # by others
+                return dataclasses.replace(failure, linking=None not in stages and not killed)
             time.sleep(_POLL_SECONDS)
 
     def until_finished(self, nodes: Nodes | None = None) -> Failure | None:

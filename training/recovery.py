@@ -5,7 +5,7 @@ import sys
 import time
 
 from dnnlib.errors import ReportedError
-from dnnlib.text import counted, printable_lines
+from dnnlib.text import counted, tell
 from gpu_planner.tables import plan_table
 from training.failure import Cause, Failure
 from training.job import Job
@@ -62,7 +62,7 @@ class Supervisor:
         restart = f"Restart {len(self._restarts)} of {self._allowed}, from {start}."
         self._say("\n".join([*warnings, " ".join([*changes, restart])]))
         if changes:
-            print(f"\n{plan_table(placed.plan)}\n", flush=True)
+            tell(sys.stdout, f"\n{plan_table(placed.plan)}\n")
         # The notes on the settings have been logged, unless the ranks never got that far.
         reason, notes = " ".join([failure.text, *changes]), () if saved else job.notes
         return dataclasses.replace(
@@ -73,5 +73,5 @@ class Supervisor:
         self._say(f"Warning: {text}")
 
     def _say(self, text: str) -> None:
-        print(printable_lines(text), file=sys.stderr, flush=True)
+        tell(sys.stderr, text)
         self._folder.log(text)

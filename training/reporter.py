@@ -38,7 +38,7 @@ class Reporter:
         self._grid, self._slowdowns = Grid(job.dataset, job.recipe.seed), SlowdownWatch()
         # Before anything is written, so that a dataset that cannot be read leaves no folder.
         self._reals = None if state.step else next(loader.read([self._grid.indices]))
-        self._board = Board(job.folder, self._images // 1000 + 1 if state.step else 0)
+        self._board = Board(job.folder, progress.tick_start * job.recipe.batch // 1000 + 1 if state.step else 0)
         self._report = Report(job.folder)
         self._since, self._maintenance = time.monotonic(), 0.0
         self._first_step, self._saturated_ticks = state.step, 0

@@ -94,9 +94,15 @@ def reproduce(flags: dict[str, Any], given: Collection[str], request: Request, n
 
 
 def _snapshot_steps(manifest: dict[str, Any], recipe: Recipe, original: Path) -> list[int]:
-    if steps := sorted(entry["step"] for entry in manifest["snapshots"] if entry["step"] <= recipe.steps):
-        return steps
-    raise InputError(f"{original} has no snapshot up to {recipe.kimg:g} kimg, so there is nothing to compare.")
+    """Ticks end a little past their round number, so --kimg 200 takes in network-snapshot-000200.pkl."""
+    steps = sorted(entry["step"] for entry in manifest["snapshots"])
+    whole = recipe.kimg == int(recipe.kimg)
+    last = ((int(recipe.kimg) + 1) * 1000 - 1) // recipe.batch if whole else recipe.steps + 1
+    if not steps or steps[0] > last:
+        raise InputError(f"{original} has no snapshot up to {recipe.kimg:g} kimg, so there is nothing to compare.")
+    if later := [step for step in steps if step > last]:
+        print(f"The first snapshot that --kimg leaves out is at {later[0] * recipe.batch / 1000:g} kimg.")
+    return [step for step in steps if step <= last]
 
 
 def _legs(plans: list[dict[str, Any]], last_step: int, original: Path) -> list[_Leg]:

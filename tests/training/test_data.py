@@ -1,6 +1,7 @@
 import json
 import shutil
 import zipfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -126,6 +127,13 @@ def test_the_next_image_of_its_class_replaces_an_unreadable_one(folder, damage, 
     pixels, unreadable = open_dataset(folder, cond=cond, mirror=True).read_or_replace([0, 2, 4])
     expected = np.stack([PIXELS[stand_in], PIXELS[2], PIXELS[stand_in, :, ::-1]])
     assert np.array_equal(pixels, expected.transpose(0, 3, 1, 2)) and list(unreadable) == ["a/0.png"]
+
+
+def test_a_lack_of_memory_is_not_blamed_on_an_image(folder, monkeypatch):
+    dataset = open_dataset(folder)
+    monkeypatch.setattr("training.data.dataset.decode", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        dataset.read_or_replace([0])
 
 
 def test_linked_folders_are_followed_but_not_in_circles(folder, tmp_path):

@@ -166,7 +166,11 @@ def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeyp
     monkeypatch.setattr(trial, "_TIMING_SECONDS", 0)
     found = trial.try_card(job, Trial(100))
     assert found[:5] == (100, 2, None, "auto", True) and found.sample_seconds > 0 and found.turn_seconds >= 0
-    for error in (torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")):
+    for error in (
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
+        RuntimeError("FIND was unable to find an engine to execute this computation"),
+    ):
         monkeypatch.setattr("training.cut.CutDiscriminator.backward_r1", mock.Mock(side_effect=error))
         assert trial.try_card(job, Trial(100))[1:3] == (0, 2)
 

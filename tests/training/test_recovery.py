@@ -86,6 +86,23 @@ def test_a_lost_master_is_replaced_and_so_is_a_card_that_cannot_hold_one_sample(
     assert_alike(folder, calm())
 
 
+def test_a_dead_worker_is_noticed_at_once_among_workers_that_ignore_sigterm():
+    script = """
+import multiprocessing, numpy, time
+from training.data.dataset import SAMPLE, open_dataset
+from training.data.loader import Loader
+loader = Loader(open_dataset(SAMPLE, subset=4), 2)
+time.sleep(0.3)
+multiprocessing.active_children()[0].kill()
+time.sleep(0.3)
+try:
+    next(loader.read([numpy.arange(4)]))
+except Exception as error:
+    print(error, error.passing)
+"""
+    assert re.match("A loader worker died.* True", python("-c", script, timeout=60).stdout)
+
+
 def test_restarts_are_bounded(tmp_path):
     result, _ = struck(tmp_path, ["0 1 die", "0 2 die"], "--restarts", "1")
     assert result.returncode == 1 and "Giving up after 1 restart" in result.stderr

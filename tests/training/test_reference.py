@@ -114,3 +114,13 @@ def test_the_filters_are_the_recorded_ones():
     arrays = np.load(REFERENCE / "augment.npz")
     assert relative_error(np.array(LOWPASS), arrays["lowpass"]) < 1e-7
     assert relative_error(filter_bank(), arrays["bands"]) < 1e-7
+
+
+def test_the_networks_take_the_keywords_of_programs_written_for_nvidias():
+    with (REFERENCE / "rgb.pkl").open("rb") as file:
+        snapshot = legacy.load_network_pkl(file)
+    G, z = snapshot["G"], torch.ones(1, snapshot["G"].z_dim)
+    ws = G.mapping(z, None, skip_w_avg_update=True, update_emas=False)
+    image = G.synthesis(ws, noise_mode="const", fused_modconv=False, update_emas=False)
+    assert torch.equal(image, G(z, None, noise_mode="const"))
+    assert torch.equal(snapshot["D"](image, None, update_emas=False), snapshot["D"](image, None))

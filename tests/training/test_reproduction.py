@@ -14,6 +14,7 @@ from tests.support.ranks import Bench, small_recipe
 from torch_utils.ops.reflect import reflect
 from training import trial
 from training.environment import rank_environment
+from training.reproduction import _snapshot_steps
 
 
 def test_a_run_reproduces_on_its_own_plan_and_says_what_differs_on_another(tmp_path):
@@ -39,6 +40,14 @@ def test_a_run_reproduces_on_its_own_plan_and_says_what_differs_on_another(tmp_p
     del plan["computing"]
     (folder / "manifest.json").write_text(json.dumps(record))
     assert_refused(again(), "is damaged", "computing")
+
+
+@pytest.mark.parametrize(
+    ("kimg", "steps"), [(200, [1, 6251]), (199, [1]), (200.03, [1, 6251]), (9999, [1, 6251, 6300])]
+)
+def test_kimg_takes_in_the_snapshot_of_that_name(kimg, steps):
+    snapshots = [{"step": step} for step in (1, 6251, 6300)]
+    assert _snapshot_steps({"snapshots": snapshots}, small_recipe(32, kimg=kimg), None) == steps
 
 
 def test_on_cards_nothing_depends_on_timing_or_on_other_users(monkeypatch):

@@ -55,6 +55,8 @@ class Dataset:
                 try:
                     return self._pixels(candidate)
                 except InputError as error:
+                    if isinstance(error.__context__, MemoryError):  # which says nothing of the image
+                        raise error.__context__ from None
                     unreadable[self.names[candidate % len(self.names)]] = str(error)
                     self.tolerate(unreadable)
             raise AssertionError("tolerate() refuses long before all have failed")

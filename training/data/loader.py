@@ -33,6 +33,8 @@ class Loader:
         # Forked workers share the list of names, and leave no named semaphores behind if the rank is killed.
         self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (dataset,))
         self._pool.submit(int).result()  # the first task forks them all
+        for worker in multiprocessing.active_children():
+            worker.terminate = worker.kill  # type: ignore[method-assign]  # a broken pool waits for them to obey it
 
     def read(self, batches: Iterable[NDArray[np.int64]]) -> Iterator[NDArray[np.uint8]]:
         """The pixels of each batch of indices, in order, decoded ahead of need."""

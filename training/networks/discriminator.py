@@ -113,7 +113,9 @@ class Discriminator(nn.Module):
             self.mapping = Mapping(0, c_dim, widths[4], None, mapping_layers, mapping_rate)
         self.b4 = Head(widths[4], c_dim > 0, group_size, conv_clamp)
 
-    def forward(self, img: Tensor, c: Tensor | None = None, force_fp32: bool = False) -> Tensor:
+    def forward(
+        self, img: Tensor, c: Tensor | None = None, force_fp32: bool = False, *, update_emas: bool = False
+    ) -> Tensor:
         """Logits [N, 1]."""
         shape = (self.img_channels, self.img_resolution, self.img_resolution)
         if img.shape[1:] != shape:

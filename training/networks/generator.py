@@ -48,8 +48,19 @@ class Synthesis(nn.Module):
             use_fp16 = may_use_fp16(side, self.img_resolution, num_fp16_res)
             self.add_module(f"b{side}", SynthesisBlock(side, widths, w_dim, img_channels, conv_clamp, use_fp16))
 
-    def forward(self, ws: Tensor, noise_mode: str = "random", force_fp32: bool = False) -> Tensor:
-        """Images in about -1..1 from ws [N, num_ws, w_dim]. `noise_mode` is 'random', 'const' or 'none'."""
+    def forward(
+        self,
+        ws: Tensor,
+        noise_mode: str = "random",
+        force_fp32: bool = False,
+        *,
+        fused_modconv: object = None,
+        update_emas: bool = False,
+    ) -> Tensor:
+        """Images in about -1..1 from ws [N, num_ws, w_dim]. `noise_mode` is 'random', 'const' or 'none'.
+
+        Programs that were written for NVIDIA's networks pass the last two, which change nothing here.
+        """
         if ws.shape[1:] != (self.num_ws, self.w_dim):
             raise ValueError(f"ws must have the shape [N, {self.num_ws}, {self.w_dim}], not {list(ws.shape)}.")
         ws = ws.to(self.b4.const.dtype)

@@ -34,9 +34,16 @@ class Mapping(nn.Module):
         return x
 
     def forward(
-        self, z: Tensor | None, c: Tensor | None = None, truncation_psi: float = 1, truncation_cutoff: int | None = None
+        self,
+        z: Tensor | None,
+        c: Tensor | None = None,
+        truncation_psi: float = 1,
+        truncation_cutoff: int | None = None,
+        *,
+        skip_w_avg_update: bool = False,
+        update_emas: bool = False,
     ) -> Tensor:
-        """[N, num_ws, w_dim], the first `truncation_cutoff` copies drawn towards `w_avg`."""
+        """[N, num_ws, w_dim], the first `truncation_cutoff` copies drawn towards `w_avg`. That never moves here."""
         ws = self.to_w(z, c)[:, None].repeat(1, self.num_ws or 1, 1)
         if truncation_psi != 1:
             truncated = self.w_avg + truncation_psi * (ws[:, :truncation_cutoff] - self.w_avg)

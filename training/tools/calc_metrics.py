@@ -1,6 +1,7 @@
 """The command that computes a snapshot's metrics, on every card that it is given."""
 
 import dataclasses
+import functools
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ import click
 from dnnlib.commands import run_command
 from dnnlib.downloads import local_file
 from dnnlib.errors import InputError
-from dnnlib.text import printable_lines
+from dnnlib.text import tell
 from gpu_planner.booking import book
 from gpu_planner.cards import Card
 from gpu_planner.claims import Claim
@@ -107,8 +108,8 @@ def _calc_metrics(network: str, data: str | None, mirror: bool | None, verbose: 
             verbose=verbose,
         )
         if verbose:
-            _say(task.summary)
-        launcher = Launcher(nodes, _say)
+            tell(sys.stderr, task.summary)
+        launcher = Launcher(nodes, functools.partial(tell, sys.stderr))
         if isinstance(outcome := launcher.launch(task), Failure):
             raise outcome.error()
         return outcome or int(bool(launcher.result))
@@ -129,10 +130,6 @@ def _open_reals(data: str | None, trained_on: object, resolution: int, label_wid
             f"--data {data}: its labels have width {reals.labels.width}, and the snapshot's {label_width}."
         )
     return reals
-
-
-def _say(text: str) -> None:
-    print(printable_lines(text), file=sys.stderr, flush=True)
 
 
 def main() -> NoReturn:

@@ -12,7 +12,8 @@ from dnnlib.commands import run_command
 from dnnlib.errors import InputError, ReportedError
 from dnnlib.text import printable, printable_lines
 from dnnlib.tracking import tracked
-from training.data.images import decode, open_image
+from training.data.archive import naming
+from training.data.images import decode, opened
 from training.tools import drawing
 from training.tools.latents import Floats, write_ws
 from training.tools.pictures import Sheet, save_png, writing_in
@@ -103,12 +104,8 @@ def _project(
 
 def _read_target(name: str, channels: int, side: int) -> Any:
     """[side, side, channels]"""
-    try:
-        with open(os.path.expanduser(name), "rb") as file:
-            return decode(open_image(file), channels, side).transpose(1, 2, 0)
-    except Exception as error:  # each of Pillow's decoders has errors of its own
-        reason = getattr(error, "strerror", None) or "it is not a picture, or is damaged or too large"
-        raise InputError(f"--target {name}: {reason}.") from None
+    with naming("--target"), opened(name, lambda path: open(os.path.expanduser(path), "rb")) as image:
+        return decode(image, channels, side).transpose(1, 2, 0)
 
 
 def _encoder(save_video: bool | None) -> str | None:

@@ -54,6 +54,16 @@ def limit_files(trainer, size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), resource.RLIM_INFINITY))
 
 
+def break_metrics(trainer):
+    sys.modules["training.sampling"].FakeImages.pixels = lambda *_: 1 / 0
+
+
+def stop_in_metrics(trainer):
+    module = sys.modules["training.judging"]
+    evaluate = module.evaluate
+    module.evaluate = lambda *arguments, **options: stop(trainer) or evaluate(*arguments, **options)
+
+
 def drift(trainer):
     trainer.settle()
     trainer.state.g_optimiser.weights[5] += 1

@@ -1,0 +1,1 @@
+"""A regular package, or the `tests` that torch-fidelity installs would hide it."""

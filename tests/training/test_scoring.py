@@ -1,0 +1,78 @@
+"""Metrics in train.py and calc_metrics.py, on tiny random extractors."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+
+from tests.support import REFERENCE
+from tests.support.commands import TINY, assert_refused, job_for, last_digest, python, train, with_faults
+from tests.support.weights import add_vgg16
+from training.data.dataset import SAMPLE
+from training.nodes import Nodes
+from training.preparation import with_default_metric, with_metrics
+
+# Snapshots after steps 1, 3 and 5.
+FLAGS = (*TINY, *"--batch 4 --kimg 0.02 --tick 0.008 --snap 1 --cond 1 --seed 2".split())
+METRICS = ("--metrics", "pr50k3_full,ppl2_wend", "--num-images", "24")
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return add_vgg16(tmp_path_factory.mktemp("weights"))
+
+
+def scores(folder, name):
+    return [json.loads(line) for line in (folder / f"metric-{name}_quick24.jsonl").read_text().splitlines()]
+
+
+def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_same(tmp_path, weights):
+    flags = ("--outdir", tmp_path / "runs", *FLAGS, *METRICS, "--weights", weights)
+    assert python("train.py", *flags, env=with_faults(tmp_path, "0 2 stop_in_metrics")).returncode == 143
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert not list(folder.glob("metric-*"))
+    train(folder.parent, "--resume", folder, env=with_faults(folder.parent.parent, "9 9 die", "0 4 break_metrics"))
+    assert [line["kimg"] for line in scores(folder, "pr")] == [0.012]
+    assert [line["kimg"] for line in scores(folder, "ppl2_wend")] == [0.012, 0.02]
+    assert "Warning: pr_quick24 failed: ZeroDivisionError" in (folder / "log.txt").read_text()
+    assert "ppl2_wend_quick24" in (folder / "report.html").read_text()
+    assert last_digest(folder) == last_digest(train(tmp_path / "plain", *FLAGS))
+
+    network = ("--network", folder / "network-snapshot-000000.pkl", "--weights", weights)
+    result = python("calc_metrics.py", *network, *METRICS, "--rig", "p40,p100", "--batch-gpu", "5")
+    assert result.returncode == 0 and "Tesla P100" in result.stderr, result.stderr
+    precision, length = map(json.loads, result.stdout.splitlines())
+    assert precision["results"].keys() == {"pr_quick24_precision", "pr_quick24_recall"} and precision["num_gpus"] == 2
+    in_training, afterwards = scores(folder, "ppl2_wend")[1:]
+    # A difference of two float32 images, 1e-4 apart, keeps about three digits.
+    assert afterwards == length and length["results"] == pytest.approx(in_training["results"], rel=1e-2)
+
+
+def test_missing_weights_are_an_error_if_asked_for_and_a_notice_if_not(tmp_path):
+    result = python("train.py", "--outdir", tmp_path / "runs", *FLAGS, *METRICS, "--weights", tmp_path)
+    assert_refused(result, "pr_quick24: there is no", "model.safetensors")
+    assert not list(tmp_path.iterdir())
+    job = job_for(f"--data {SAMPLE} --cmax 4 --rig p100")
+    assert "without a card" in with_default_metric(job, Nodes()).notes[-1]
+    job = with_default_metric(dataclasses.replace(job, plan=dataclasses.replace(job.plan, simulated=False)), Nodes())
+    assert job.notes[-1].startswith("No metrics: fid50k_full: ") and not job.scoring.weights
+    assert "This dataset has labels. --cond 1 would train on them." in job.notes
+
+
+def test_the_reals_ignore_the_subset_and_the_mirror(weights):
+    scoring = with_metrics(job_for(f"--mirror 1 --metrics pr50k3 --weights {weights}")).scoring
+    assert (len(scoring.reals), scoring.mirror) == (2000, True)
+
+
+@pytest.mark.parametrize(
+    ("case", "flags", "words"),
+    [
+        ("rgb", "--metrics none", "at least one"),
+        ("rgb", "--metrics pr50k3", "--data"),
+        ("conditional", f"--metrics ppl2_wend --data {SAMPLE}", "labels have width 10, and the snapshot's 5"),
+    ],
+)
+def test_calc_metrics_names_what_it_lacks(tmp_path, weights, case, flags, words):
+    network = shutil.copy(REFERENCE / f"{case}.pkl", tmp_path)
+    assert_refused(python("calc_metrics.py", "--network", network, "--weights", weights, *flags.split()), words)
