@@ -6,7 +6,7 @@ ENV PIP_BREAK_SYSTEM_PACKAGES=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 COPY . /opt/stylegan2-hetero
-RUN python3 -m pip install --no-cache-dir "/opt/stylegan2-hetero[tensorboard]"
+RUN python3 -m pip install --no-cache-dir "/opt/stylegan2-hetero[lmdb,metrics,tensorboard,video]"
 
 WORKDIR /workspace
 ENTRYPOINT ["python3", "/opt/stylegan2-hetero/train.py"]

@@ -17,7 +17,7 @@ from gpu_planner.plan import Plan, Rank, plan_for_cpus, share_out
 from gpu_planner.request import Request
 from gpu_planner.selection import Shortlist, in_rank_order, shortlist
 from gpu_planner.torch_check import check_torch
-from gpu_planner.workload import Workload
+from gpu_planner.workload import Workload, largest_micro_batch
 from training.fingerprint import cost_key, shared_settings
 from training.job import Job
 from training.launcher import run_trials
@@ -177,10 +177,16 @@ class Planner:
         return any(trial.refused == 1 for trial in everyones.values())
 
     def _time_stand_ins(self, own: dict[Card, Rank], chosen: Shortlist) -> dict[Card, Trial]:
-        """They differ only by their stated speed, so one is enough."""
+        """One of each speed. They share the CPU and slow each other, so they run together, much as they will train."""
         print("Timing the stand-ins.", file=sys.stderr, flush=True)
-        (timed,) = run_trials([self._trial_job(*next(iter(own.items())), chosen)])
-        return {card: _slowed(timed, _pace(card, chosen)) for card in own}
+        paces, batch = {card: _pace(card, chosen) for card in own}, self._job.recipe.batch
+        jobs = {}
+        for pace, card in {pace: card for card, pace in paces.items()}.items():
+            share = max(1, min(round(batch * pace / sum(paces.values())), batch - 1))
+            size = largest_micro_batch(self._workload, card, share, self._request.max_micro_batch, master=True)
+            jobs[pace] = self._trial_job(card, Rank(card, share, max(size, 1), node=card.node), chosen)
+        timed = dict(zip(jobs, run_trials(list(jobs.values())), strict=True))
+        return {card: timed[pace] for card, pace in paces.items()}
 
     def _try_cards(self, own: dict[Card, Rank], chosen: Shortlist) -> dict[Card, Trial]:
         why = f"Trying the step on {counted(len(own), 'card')}, once for each card and recipe."
@@ -248,7 +254,3 @@ def _all_cards(chosen: Shortlist) -> list[Card]:
 def _pace(card: Card, chosen: Shortlist) -> float:
     """A stand-in's speed, with the rig's fastest as 1. One of unknown speed counts as a P100."""
     return (card.speed or 1) / max(other.speed or 1 for other in _all_cards(chosen))
-
-
-def _slowed(trial: Trial, pace: float) -> Trial:
-    return trial._replace(turn_seconds=trial.turn_seconds / pace, sample_seconds=trial.sample_seconds / pace)

@@ -25,6 +25,7 @@ from training.step import Trainer
 from training.timing import Stopwatch
 from training.trial_result import Trial
 from training.tuning import TENSOR_CORES, usual_numerics, weight_dtype
+from training.workclock import WorkClock
 from training.workload import NCCL_MIB
 
 _WORTHWHILE = 1.25  # how much slower 16-bit convolutions must be, to give up their saving of memory
@@ -87,11 +88,13 @@ def _stepper(job: Job, state: State, numerics: Numerics, batch: int, micro_batch
 
     def run() -> float:
         pixels = torch.randint(256, (job.plan.ranks[0].share, *shape), dtype=torch.uint8, device=state.pl_mean.device)
+        clock = WorkClock(pixels.device, job.paces[0])
         for phase in trainer.phases:
             trainer.run_phase(phase, Reals(pixels, np.zeros(batch, np.int64)))
+            clock.hold_back()
         trainer.settle()
         milliseconds = trainer.stopwatch.take_milliseconds()
-        return sum(milliseconds[phase.name] / phase.interval for phase in trainer.phases) / 1000
+        return sum(milliseconds[phase.name] / phase.interval for phase in trainer.phases) / 1000 / job.paces[0]
 
     return run
 
