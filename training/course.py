@@ -48,6 +48,7 @@ class Course:
     reporter: Reporter | None = None  # rank 0 has these two
     archivist: Archivist | None = None
     _save_at: float = float("inf")
+    _ended: bool = False  # by a signal
 
     def advance(self) -> Wish:
         self.trainer.step(self.feed.take())
@@ -56,16 +57,17 @@ class Course:
         return Wish(self.team.largest(wish))
 
     def train(self) -> None:
-        job, state, progress, wish = self.job, self.trainer.state, self.progress, Wish.GO_ON
+        job, state, progress = self.job, self.trainer.state, self.progress
         self._begin()
-        while state.step < job.recipe.steps and wish != Wish.STOP:
+        while state.step < job.recipe.steps and not self._ended:
             wish = self.advance()
+            self._ended = wish == Wish.STOP
             if self.reporter:
                 self.reporter.advance()
             last = state.step == job.recipe.steps
             images = (state.step - progress.tick_start) * job.recipe.batch
             tick = last or progress.tick == 0 or images >= whole_images(job.tick_kimg)
-            ending = last or wish == Wish.STOP
+            ending = last or self._ended
             planned = last or job.snapshot_due(state.step, progress.tick if tick else None)
             if tick or planned or wish != Wish.GO_ON:
                 # The first snapshot is of networks that have learned nothing yet.
@@ -133,7 +135,8 @@ class Course:
             if progress.sound:
                 archivist.prune()
             reporter.resume()
-        self.team.gather(None)
+        # A stop during metrics needs no further step, and so they are still due when the run continues.
+        self._ended |= any(self.team.gather(self.stop.is_set())) and bool(metrics) and progress.sound
 
     def _advance_metric(self, metric: Metric, done: int, total: int) -> bool:
         if self.reporter:

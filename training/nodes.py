@@ -59,7 +59,8 @@ class Nodes:
                 self._server = self.address.open(
                     self.number == 0 and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
                 )
-                self.address = self.address._replace(prefix=f"{self.address.prefix}/{self._meet(self._server)}")
+                self._tokens = self._meet(self._server)
+                self.address = self.address._replace(prefix=f"{self.address.prefix}/{b''.join(self._tokens).decode()}")
                 self._store = self.address.open()
             self._beats: dict[int, tuple[int, float]] = {}  # each node's last count, and when it was first seen
             self._left = threading.Event()
@@ -144,6 +145,8 @@ class Nodes:
                 error.exit_status = status
                 raise error
             for node in (node for node in range(self.count) if not self._store.check([f"left/{node}"])):
+                if self._server.get(f"token/{node}") != self._tokens[node]:
+                    raise ReportedError(f"Node {node} has been restarted.")
                 beats = self._store.add(f"alive/{node}", 0)
                 if self._beats.get(node, (-1, 0))[0] != beats:
                     self._beats[node] = beats, time.monotonic()
@@ -169,15 +172,15 @@ class Nodes:
         starts = range(0, int(self._store.get(key)), _PIECE_BYTES)
         return pickle.loads(b"".join(self._store.get(f"{key}/{start}") for start in starts))
 
-    def _meet(self, store: Any) -> str:
-        """A name for this set of launchers. The store outlasts restarts, which the agents may count unequally."""
+    def _meet(self, store: Any) -> list[bytes]:
+        """A token of each launcher's. The store outlasts restarts, which torchrun's agents may count unequally."""
         store.set(f"token/{self.number}", secrets.token_hex(4))
         deadline = time.monotonic() + _MEETING_SECONDS
         while time.monotonic() < deadline:
-            name = b"".join(store.get(f"token/{node}") for node in range(self.count))
-            store.set(f"seen/{self.number}", name)
+            tokens = [store.get(f"token/{node}") for node in range(self.count)]
+            store.set(f"seen/{self.number}", name := b"".join(tokens))
             if all(store.get(f"seen/{node}") == name for node in range(self.count)):
-                return name.decode()
+                return tokens
             time.sleep(0.05)
         raise ReportedError(f"The other nodes have not all started after {_MEETING_SECONDS} s.")
 

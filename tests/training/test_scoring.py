@@ -32,7 +32,7 @@ def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_
     assert python("train.py", *flags, env=with_faults(tmp_path, "0 2 stop_in_metrics")).returncode == 143
     (folder,) = (tmp_path / "runs").iterdir()
     assert not list(folder.glob("metric-*"))
-    train(folder.parent, "--resume", folder, env=with_faults(folder.parent.parent, "9 9 die", "0 4 break_metrics"))
+    train(folder.parent, "--resume", folder, env=with_faults(folder, "0 4 break_metrics"))
     assert [line["kimg"] for line in scores(folder, "pr")] == [0.012]
     assert [line["kimg"] for line in scores(folder, "ppl2_wend")] == [0.012, 0.02]
     assert "Warning: pr_quick24 failed: ZeroDivisionError" in (folder / "log.txt").read_text()
