@@ -1,10 +1,8 @@
 """The training command."""
 
 import dataclasses
-import os
 import signal
 import sys
-from pathlib import Path
 from typing import Any, NoReturn
 
 import click
@@ -18,14 +16,16 @@ from gpu_planner.flags import take_request
 from gpu_planner.request import Request
 from gpu_planner.torch_check import check_torch
 from training.contents import read_contents
-from training.continuation import continued_job, find_run, has_finished
+from training.continuation import Found, continued_job, find_run, has_finished
 from training.flags import training_options
+from training.job import Job
 from training.nodes import Nodes, torchrun_setting
 from training.planning import Planner
-from training.preparation import asks_for_metrics, prepare_job, with_default_metric, with_metrics
+from training.preparation import prepare_job
 from training.recovery import Supervisor
 from training.reproduction import reproduce
 from training.run_folder import RunFolder, check_outdir
+from training.run_metrics import asks_for_metrics, with_default_metric, with_metrics
 
 
 @click.command()
@@ -54,22 +54,16 @@ def _train(dry_run: bool, benchmark: bool, as_json: bool, **flags: Any) -> int:
                     raise InputError("--reproduce runs on one machine, without --resume, --dry-run or --benchmark.")
                 return reproduce(flags, given, request, nodes, claim)
 
-            outdir, trains = Path(os.path.expanduser(flags["outdir"])), not (dry_run or benchmark)
-            found = find_run(flags["resume"], outdir, nodes, folder if trains else None)
-            if found.saved and benchmark:
-                raise InputError("--benchmark cannot continue a run. Give --resume one of its snapshots.")
-            if found.saved:
-                draft = continued_job(found.saved, flags, given, found.notes)
-                if nodes.gather(has_finished(draft))[found.keeper or 0]:
-                    click.echo(printable(f"{found.saved.path.parent} has finished. A higher --kimg would continue it."))
-                    return 0
-            else:
-                if not benchmark:
-                    check_outdir(outdir)
-                # On several machines --gpus counts each one's cards, so it must not shape the recipe.
-                cards = request.stated_count if nodes.count == 1 else None
-                draft = prepare_job(flags, cards, ("json" if as_json else "table") if benchmark else None)
-                draft = dataclasses.replace(draft, contents=read_contents(draft.dataset) if trains else None)
+            trains = not (dry_run or benchmark)
+            found = find_run(flags["resume"], flags["outdir"], nodes, folder if trains else None)
+            # On several machines --gpus counts each one's cards, so it must not shape the recipe.
+            cards = request.stated_count if nodes.count == 1 else None
+            draft = _draft(flags, given, found, cards, ("json" if as_json else "table") if benchmark else None)
+            if draft.saved and nodes.gather(has_finished(draft))[found.keeper or 0]:
+                click.echo(printable(f"{draft.saved.path.parent} has finished. A higher --kimg would continue it."))
+                return 0
+            if trains and not draft.contents:
+                draft = dataclasses.replace(draft, contents=read_contents(draft.dataset))
             if trains and asks_for_metrics(draft):
                 draft = with_metrics(draft)
             on_card = flags["rig_device"] == "cuda"
@@ -85,6 +79,16 @@ def _train(dry_run: bool, benchmark: bool, as_json: bool, **flags: Any) -> int:
     except InputError as error:
         click.echo(f"Warning: {printable_lines(str(error))}", err=True)
     return 0
+
+
+def _draft(flags: dict[str, Any], given: set[str], found: Found, cards: int | None, benchmark: str | None) -> Job:
+    if found.saved:
+        if benchmark:
+            raise InputError("--benchmark cannot continue a run. Give --resume one of its snapshots.")
+        return continued_job(found.saved, flags, given, found.notes)
+    if not benchmark:
+        check_outdir(flags["outdir"])
+    return prepare_job(flags, cards, benchmark)
 
 
 def _take_request(flags: dict[str, Any], given: set[str]) -> Request:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from dnnlib.downloads import is_remote
 from dnnlib.errors import InputError
 from dnnlib.text import counted, first_few
 from training.contents import read_contents
@@ -126,7 +125,7 @@ def _folder_named(resume: str | None, outdir: Path) -> tuple[Path | None, list[s
                 later = first_few([other.name for other in runs[:place]])
                 return run, [f"Passing over {later}, for lack of a state file."] * bool(later)
         raise InputError(f"--resume latest: no run in {outdir} has a state file. Is --outdir right?")
-    if not resume or is_remote(resume):
+    if not resume or "://" in resume:
         return None, []
     path = Path(os.path.expanduser(resume))
     if STATE_NAME.fullmatch(path.name):
@@ -174,8 +173,4 @@ def _check_dataset(saved: SavedState, job: Job) -> None:
 
 
 def _spell(name: str, value: object) -> str:
-    return (
-        f"--{name.replace('_', '-')} {value:g}"
-        if isinstance(value, float | bool)
-        else f"--{name.replace('_', '-')} {value}"
-    )
+    return f"--{name.replace('_', '-')} {format(value, 'g' if isinstance(value, float | bool) else '')}"

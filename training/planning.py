@@ -83,11 +83,8 @@ class Planner:
             causes = first_few([f"{card} is {why}" for card, why in gone.items()])
             raise NoCardError(f"No card is left{'' if self._keeper is None else f' on node {self._keeper}'}: {causes}.")
         own = tuple(str(card.uuid) for card in left if card.node == job.node)
-        master = (
-            own[0]
-            if own and self._request.master is not None and ranks[0].card == left[0] and job.node == self._keeper
-            else None
-        )
+        stays = self._request.master is not None and ranks[0].card == left[0] and job.node == self._keeper
+        master = left[0].uuid if stays else None
         self._request = dataclasses.replace(
             self._request, gpus=own, master=master, split=None, min_free_mib=None, wait=0
         )

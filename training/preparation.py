@@ -12,11 +12,9 @@ from dnnlib.text import counted
 from metrics.catalogue import DEFAULT, parse_metrics
 from training.data.dataset import SAMPLE, Dataset, open_dataset
 from training.job import CYCLE_STEPS, WARM_UP_STEPS, Job
-from training.nodes import Nodes
 from training.pretrained import find_snapshot
 from training.recipe import Recipe, RecipeFlags, make_recipe, upstream_difference
 from training.run_folder import describe_run
-from training.scoring import prepare_scoring
 from training.task import Computing
 
 DATASET_FLAGS = ("cond", "mirror", "subset", "resolution")
@@ -35,10 +33,10 @@ def prepare_job(
     """It has no plan yet. With `recipe`, the flags are those that an earlier run has remembered."""
     if flags["rig_device"] and flags["rig"] is None:
         raise InputError("--rig-device needs --rig.")
-    outdir, computing = Path(os.path.expanduser(flags["outdir"])), _pick(Computing, flags)
+    computing = _pick(Computing, flags)
     notes: list[str] = []
-    parse_metrics(flags["metrics"] or DEFAULT, flags["num_images"])
-    dataset = _dataset(flags | ({"seed": recipe.seed} if recipe else {}))
+    parse_metrics(flags["metrics"] or DEFAULT, flags["num_images"])  # so that a dry run checks the names too
+    dataset = open_data(flags | ({"seed": recipe.seed} if recipe else {}))
     if flags["data"] is None:
         notes.append("No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT).")
     elif dataset.has_unused_labels:
@@ -63,7 +61,7 @@ def prepare_job(
         dataset=dataset,
         computing=computing,
         options={"data": data, **{name: flags[name] for name in _REMEMBERED}, "weights": weights, "transfer": transfer},
-        outdir=outdir,
+        outdir=flags["outdir"],
         description=describe_run(dataset, recipe, flags["rig"] is not None, flags["desc"]),
         tick_kimg=flags["tick"] or 4,
         snapshot_ticks=flags["snap"] or (1 if recipe.cfg == "demo" else 50),
@@ -74,37 +72,6 @@ def prepare_job(
         notes=(_describe_data(dataset), _describe_recipe(recipe), *notes),
         benchmark=benchmark,
     )
-
-
-def with_metrics(job: Job) -> Job:
-    """Those that the flags ask for, or else the default. Their weights are found now, and downloaded if need be."""
-    options, seed = job.options, job.recipe.seed
-    metrics = parse_metrics(options["metrics"] or DEFAULT, options["num_images"])
-    whole = options | {"mirror": False, "subset": None, "seed": seed}
-    scoring = prepare_scoring(metrics, options["weights"], lambda: _dataset(whole), job.dataset.mirror, seed)
-    names = [f"Metrics: {', '.join(metric.name for metric in metrics)}"] * bool(metrics)
-    return dataclasses.replace(job, scoring=scoring, notes=(*job.notes, *names))
-
-
-def asks_for_metrics(job: Job) -> bool:
-    return job.options["metrics"] is not None or job.options["num_images"] is not None
-
-
-def with_default_metric(job: Job, nodes: Nodes) -> Job:
-    """For a planned job that asks for none. Nothing that is missing is an error then."""
-    if job.options["data"] is None:
-        return job
-    scored, problem = job, None
-    if job.plan.simulated or not job.plan.cards:
-        problem = f"{DEFAULT} takes hours without a card. --num-images N gives a quick figure."
-    else:
-        try:
-            scored = with_metrics(job)
-        except InputError as error:
-            problem = f"{error} --metrics none silences this."
-    if problem := next(filter(None, nodes.gather(problem)), None):
-        return dataclasses.replace(job, notes=(*job.notes, f"No metrics: {problem}"))
-    return scored
 
 
 def file_digest(path: Path) -> str:
@@ -135,7 +102,7 @@ def _pick(kind: Any, flags: dict[str, Any]) -> Any:
     return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
 
 
-def _dataset(flags: dict[str, Any]) -> Dataset:
+def open_data(flags: dict[str, Any]) -> Dataset:
     options = {name: flags[name] for name in (*DATASET_FLAGS, "seed")}
     if flags["data"] is None:
         return open_dataset(SAMPLE, rgb=flags["resolution"] is not None, **options)

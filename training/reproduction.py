@@ -45,7 +45,7 @@ class _Leg:
 
 def reproduce(flags: dict[str, Any], given: Collection[str], request: Request, nodes: Nodes, claim: Claim) -> int:
     """Returns 0 if the weights are the same, and 1 if not."""
-    original = Path(os.path.expanduser(flags["reproduce"]))
+    original = flags["reproduce"]
     manifest = read_manifest(original)
     try:
         recipe = recipe_from(manifest["recipe"])

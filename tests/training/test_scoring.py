@@ -11,7 +11,7 @@ from tests.support.commands import TINY, assert_refused, job_for, last_digest, p
 from tests.support.weights import add_vgg16
 from training.data.dataset import SAMPLE
 from training.nodes import Nodes
-from training.preparation import with_default_metric, with_metrics
+from training.run_metrics import with_default_metric, with_metrics
 
 # Snapshots after steps 1, 3 and 5.
 FLAGS = (*TINY, *"--batch 4 --kimg 0.02 --tick 0.008 --snap 1 --cond 1 --seed 2".split())
