@@ -25,7 +25,7 @@ from training.preparation import prepare_job
 from training.recovery import Supervisor
 from training.reproduction import reproduce
 from training.run_folder import RunFolder, check_outdir
-from training.run_metrics import asks_for_metrics, with_default_metric, with_metrics
+from training.run_metrics import with_default_metric, with_metrics
 
 
 @click.command()
@@ -64,12 +64,13 @@ def _train(dry_run: bool, benchmark: bool, as_json: bool, **flags: Any) -> int:
                 return 0
             if trains and not draft.contents:
                 draft = dataclasses.replace(draft, contents=read_contents(draft.dataset))
-            if trains and asks_for_metrics(draft):
-                draft = with_metrics(draft)
+            if (metrics := draft.asked_metrics) and not benchmark:
+                unchecked = dataclasses.replace(draft, notes=(*draft.notes, "A dry run looks for no metric's weights."))
+                draft = unchecked if dry_run else with_metrics(draft, metrics)
             on_card = flags["rig_device"] == "cuda"
             planner = Planner(draft, request, flags["rig"], on_card, nodes, None if dry_run else claim, found.keeper)
             job = planner.planned_job()
-            if trains and not asks_for_metrics(job):
+            if trains and metrics is None:
                 job = with_default_metric(job, nodes)
         click.echo(plan_json(job.plan) if as_json and dry_run else job.summary, err=as_json and not dry_run)
         if not dry_run:

@@ -10,9 +10,11 @@ import numpy as np
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted, first_few
+from metrics.catalogue import DEFAULT, METRICS
 from training.contents import read_contents
 from training.job import Job
 from training.manifest import history
+from training.metric_files import scored_kimgs
 from training.nodes import Nodes
 from training.preparation import DATASET_FLAGS, prepare_job
 from training.recipe import FIELDS, Recipe, flags_of
@@ -74,9 +76,15 @@ def continued_job(saved: SavedState, flags: dict[str, Any], given: Collection[st
 
 
 def has_finished(job: Job) -> bool:
-    if not job.saved or job.saved.step < job.recipe.steps:
+    """With the last snapshot, and its metrics."""
+    if not (saved := job.saved) or saved.step < job.recipe.steps:
         return False
-    return any(entry["step"] == job.saved.step for entry in history(job.saved.path.parent, job.saved.step)["snapshots"])
+    folder, metrics = saved.path.parent, job.asked_metrics
+    if metrics is None:  # the default, if the run has been computing it
+        metrics = (METRICS[DEFAULT],) if scored_kimgs(folder, METRICS[DEFAULT]) else ()
+    if saved.document["progress"]["metrics_due"] and any(saved.kimg not in scored_kimgs(folder, m) for m in metrics):
+        return False
+    return any(entry["step"] == saved.step for entry in history(folder, saved.step)["snapshots"])
 
 
 def refuse_changes(

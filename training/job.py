@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from metrics.catalogue import DEFAULT, Metric, parse_metrics
 from training.contents import Contents
 from training.data.dataset import Dataset
 from training.recipe import Recipe
@@ -47,6 +48,12 @@ class Job(Task):
     def name_rank(self, rank: int) -> str:
         name = super().name_rank(rank)
         return name.replace(f"Rank {rank}", "The trial", 1) if self.trial else name
+
+    @property
+    def asked_metrics(self) -> tuple[Metric, ...] | None:
+        """None if the flags leave it to the default."""
+        names, count = self.options["metrics"], self.options["num_images"]
+        return None if names is None and count is None else parse_metrics(names or DEFAULT, count)
 
     def snapshot_due(self, step: int, ending_tick: int | None) -> bool:
         if self.snapshot_steps is not None:

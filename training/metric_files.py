@@ -14,9 +14,10 @@ def record_metric(folder: Path, metric: Metric, line: str) -> None:
     append(_path(folder, metric), f"{line}\n".encode())
 
 
-def is_recorded(folder: Path, metric: Metric, kimg: float) -> bool:
+def scored_kimgs(folder: Path, metric: Metric) -> list[float]:
+    """At which the run itself has computed it."""
     path = _path(folder, metric)
-    return path.exists() and any(record.get("kimg") == kimg for _, record in records(path.read_bytes()))
+    return [record["kimg"] for _, record in records(path.read_bytes()) if "kimg" in record] if path.exists() else []
 
 
 def best_snapshots(folder: Path) -> dict[str, str]:
@@ -25,9 +26,11 @@ def best_snapshots(folder: Path) -> dict[str, str]:
     for path in folder.glob("metric-*.jsonl"):
         with suppress(InputError, ValueError):  # some other program's metric, or no score yet
             (metric,) = parse_metrics(path.stem.removeprefix("metric-"))
+            lines = [record for _, record in records(path.read_bytes())]
             scores = {
                 Path(str(record.get("snapshot_pkl"))).name: score
-                for _, record in records(path.read_bytes())
+                # The run's own lines have `kimg`. Those of calc_metrics.py may be for other data.
+                for record in [record for record in lines if "kimg" in record] or lines
                 if isinstance(score := record.get("results", {}).get(metric.ranking_key), int | float)
                 and math.isfinite(score)
             }

@@ -9,7 +9,6 @@ from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted
-from metrics.catalogue import DEFAULT, parse_metrics
 from training.data.dataset import SAMPLE, Dataset, open_dataset
 from training.job import CYCLE_STEPS, WARM_UP_STEPS, Job
 from training.pretrained import find_snapshot
@@ -35,7 +34,6 @@ def prepare_job(
         raise InputError("--rig-device needs --rig.")
     computing = _pick(Computing, flags)
     notes: list[str] = []
-    parse_metrics(flags["metrics"] or DEFAULT, flags["num_images"])  # so that a dry run checks the names too
     dataset = open_data(flags | ({"seed": recipe.seed} if recipe else {}))
     if flags["data"] is None:
         notes.append("No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT).")

@@ -33,7 +33,8 @@ def project(
 
     `per_layer` gives each layer a w of its own. Without `own_noise`, fresh noise planes are optimised too, and dropped.
     """
-    source, numerics = torch.Generator().manual_seed(seed), Numerics.for_inference(target.device, False)
+    # In float32: the gradient of a mean over all pixels would vanish in 16 bits.
+    source, numerics = torch.Generator().manual_seed(seed), Numerics()
 
     def normal(*shape: int) -> Tensor:  # on the host, so that the seed means the same on every device
         return torch.randn(shape, generator=source).to(target.device)

@@ -15,7 +15,7 @@ from training.grids import Grid
 from training.job import Job
 from training.judging import Outcome
 from training.log import Log
-from training.metric_files import best_snapshots, is_recorded, record_metric
+from training.metric_files import best_snapshots, record_metric, scored_kimgs
 from training.networks.numerics import Numerics
 from training.progress import Progress
 from training.report import Report
@@ -95,9 +95,8 @@ class Reporter:
         self._record(combine([losses, *ranks, {name: Moments.of(value) for name, value in figures.items()}]))
 
     def unscored(self) -> list[Metric]:
-        return [
-            metric for metric in self._job.scoring.weights if not is_recorded(self._folder, metric, self._images / 1000)
-        ]
+        kimg = self._images / 1000
+        return [metric for metric in self._job.scoring.weights if kimg not in scored_kimgs(self._folder, metric)]
 
     def advance_metric(self, metric: Metric, done: int, total: int) -> None:
         self._log.show(f"{metric.name}: {done:,} of {total:,} images")

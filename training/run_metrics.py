@@ -1,27 +1,23 @@
 """Gives a job its metrics: those that the flags ask for, or the default where that can be had."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from dnnlib.errors import InputError
-from metrics.catalogue import DEFAULT, parse_metrics
+from metrics.catalogue import DEFAULT, METRICS, Metric
 from training.job import Job
 from training.nodes import Nodes
 from training.preparation import open_data
 from training.scoring import prepare_scoring
 
 
-def with_metrics(job: Job) -> Job:
+def with_metrics(job: Job, metrics: Sequence[Metric]) -> Job:
     """Their weights are found now, and downloaded if need be."""
     options, seed = job.options, job.recipe.seed
-    metrics = parse_metrics(options["metrics"] or DEFAULT, options["num_images"])
     whole = options | {"mirror": False, "subset": None, "seed": seed}
     scoring = prepare_scoring(metrics, options["weights"], lambda: open_data(whole), job.dataset.mirror, seed)
     names = [f"Metrics: {', '.join(metric.name for metric in metrics)}"] * bool(metrics)
     return dataclasses.replace(job, scoring=scoring, notes=(*job.notes, *names))
-
-
-def asks_for_metrics(job: Job) -> bool:
-    return job.options["metrics"] is not None or job.options["num_images"] is not None
 
 
 def with_default_metric(job: Job, nodes: Nodes) -> Job:
@@ -33,7 +29,7 @@ def with_default_metric(job: Job, nodes: Nodes) -> Job:
         problem = f"{DEFAULT} takes hours without a card. --num-images N gives a quick figure."
     else:
         try:
-            scored = with_metrics(job)
+            scored = with_metrics(job, [METRICS[DEFAULT]])
         except InputError as error:
             problem = f"{error} --metrics none silences this."
     if problem := next(filter(None, nodes.gather(problem)), None):

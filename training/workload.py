@@ -65,7 +65,7 @@ class TrainingWorkload(Workload):
         key = model, share, micro_batch, master
         if key not in self._needs:
             tensors = model.tensor_bytes(share, micro_batch, master) / 2**20
-            for metric in self._job.scoring.weights:  # which can go down to one image at a time
+            for metric in self._job.asked_metrics or ():  # which can go down to one image at a time
                 tensors = max(tensors, (model.drawing_bytes(1) + metric.card_bytes()) / 2**20)
             beside = CONTEXT_MIB + _WORKSPACE_MIB + (NCCL_MIB if share < self._job.recipe.batch else 0)
             self._needs[key] = round(tensors * (1 + _WORKSPACE_AND_GAPS)) + beside

@@ -158,7 +158,11 @@ def test_keep_spares_the_best_by_each_metric_and_later_ones(tmp_path):
     for name in [*names, "network-snapshot-mine.pkl"]:
         (tmp_path / name).touch()
     for metric, scores in {"fid50k_full": [9, 3, None, 4], "is50k_mean": [1, 2, 5, 3]}.items():
-        lines = [json.dumps({"results": {metric: s}, "snapshot_pkl": n}) for s, n in zip(scores, names, strict=False)]
+        lines = [
+            json.dumps({"results": {metric: s}, "snapshot_pkl": n, "kimg": 0})
+            for s, n in zip(scores, names, strict=False)
+        ]
+        lines.append(json.dumps({"results": {metric: 99}, "snapshot_pkl": names[1]}))  # calc_metrics.py, on other data
         (tmp_path / f"metric-{metric.removesuffix('_mean')}.jsonl").write_text("\n".join([*lines, '{"cut']))
     prune_snapshots(tmp_path, names[6], keep=2)
     assert sorted(path.stem[-4:] for path in tmp_path.glob("*.pkl")) == ["0001", "0002", "0005", "0006", "0007", "mine"]

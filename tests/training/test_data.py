@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -9,6 +11,7 @@ from PIL import Image
 
 from dnnlib.errors import InputError
 from tests.support import public_file
+from training.data.archive import _SharedFile
 from training.data.dataset import SAMPLE, open_dataset
 from training.data.order import batch_indices
 from training.grids import Grid
@@ -134,6 +137,13 @@ def test_a_lack_of_memory_is_not_blamed_on_an_image(folder, monkeypatch):
     monkeypatch.setattr("training.data.dataset.decode", mock.Mock(side_effect=MemoryError))
     with pytest.raises(MemoryError):
         dataset.read_or_replace([0])
+
+
+def test_a_thread_does_not_move_anothers_place_in_a_zip(tmp_path):
+    (tmp_path / "file").write_bytes(b"0123456789")
+    with _SharedFile(tmp_path / "file") as file, ThreadPoolExecutor(1) as other:
+        assert file.read(2) == b"01" and other.submit(file.read, 7).result() == b"0123456"
+        assert (file.seek(3, os.SEEK_CUR), file.read(99)) == (5, b"56789")
 
 
 def test_linked_folders_are_followed_but_not_in_circles(folder, tmp_path):

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from metrics.catalogue import METRICS
 from tests.support import REFERENCE
 from tests.support.commands import TINY, assert_refused, job_for, last_digest, python, train, with_faults
 from tests.support.weights import add_vgg16
@@ -15,7 +16,7 @@ from training.run_metrics import with_default_metric, with_metrics
 
 # Snapshots after steps 1, 3 and 5.
 FLAGS = (*TINY, *"--batch 4 --kimg 0.02 --tick 0.008 --snap 1 --cond 1 --seed 2".split())
-METRICS = ("--metrics", "pr50k3_full,ppl2_wend", "--num-images", "24")
+QUICK = ("--metrics", "pr50k3_full,ppl2_wend", "--num-images", "24")
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def scores(folder, name):
 
 
 def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_same(tmp_path, weights):
-    flags = ("--outdir", tmp_path / "runs", *FLAGS, *METRICS, "--weights", weights)
+    flags = ("--outdir", tmp_path / "runs", *FLAGS, *QUICK, "--weights", weights)
     assert python("train.py", *flags, env=with_faults(tmp_path, "0 2 stop_in_metrics")).returncode == 143
     (folder,) = (tmp_path / "runs").iterdir()
     assert not list(folder.glob("metric-*"))
@@ -39,8 +40,11 @@ def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_
     assert "ppl2_wend_quick24" in (folder / "report.html").read_text()
     assert last_digest(folder) == last_digest(train(tmp_path / "plain", *FLAGS))
 
+    train(folder.parent, "--resume", folder)  # it has finished, but for the metric that failed
+    assert [line["kimg"] for line in scores(folder, "pr")] == [0.012, 0.02]
+
     network = ("--network", folder / "network-snapshot-000000.pkl", "--weights", weights)
-    result = python("calc_metrics.py", *network, *METRICS, "--rig", "p40,p100", "--batch-gpu", "5")
+    result = python("calc_metrics.py", *network, *QUICK, "--rig", "p40,p100", "--batch-gpu", "5")
     assert result.returncode == 0 and "Tesla P100" in result.stderr, result.stderr
     precision, length = map(json.loads, result.stdout.splitlines())
     assert precision["results"].keys() == {"pr_quick24_precision", "pr_quick24_recall"} and precision["num_gpus"] == 2
@@ -50,7 +54,7 @@ def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_
 
 
 def test_missing_weights_are_an_error_if_asked_for_and_a_notice_if_not(tmp_path):
-    result = python("train.py", "--outdir", tmp_path / "runs", *FLAGS, *METRICS, "--weights", tmp_path)
+    result = python("train.py", "--outdir", tmp_path / "runs", *FLAGS, *QUICK, "--weights", tmp_path)
     assert_refused(result, "pr_quick24: there is no", "model.safetensors")
     assert not list(tmp_path.iterdir())
     job = job_for(f"--data {SAMPLE} --cmax 4 --rig p100")
@@ -60,8 +64,15 @@ def test_missing_weights_are_an_error_if_asked_for_and_a_notice_if_not(tmp_path)
     assert "This dataset has labels. --cond 1 would train on them." in job.notes
 
 
+def test_the_plan_has_room_for_the_extractor():
+    without, with_it = (
+        job_for(f"--cmax 6 --rig p100 --metrics {name}").plan.ranks[0] for name in ("none", "fd_dinov2")
+    )
+    assert with_it.predicted_mib > without.predicted_mib + 1161  # 304 million weights
+
+
 def test_the_reals_ignore_the_subset_and_the_mirror(weights):
-    scoring = with_metrics(job_for(f"--mirror 1 --metrics pr50k3 --weights {weights}")).scoring
+    scoring = with_metrics(job_for(f"--mirror 1 --weights {weights}"), [METRICS["pr50k3"]]).scoring
     assert (len(scoring.reals), scoring.mirror) == (2000, True)
 
 

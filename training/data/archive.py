@@ -1,7 +1,9 @@
 """The files of a folder or a zip, under the same names."""
 
 import functools
+import io
 import os
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -36,9 +38,6 @@ class Archive:
 
     def open(self, name: str) -> IO[bytes]:
         return (self.path / name).open("rb") if self.is_folder else self._opened().open(self._member(name))
-
-    def size(self, name: str) -> int:
-        return (self.path / name).stat().st_size if self.is_folder else self._member(name).file_size
 
     def checksum(self, name: str) -> int:
         """The file's CRC-32. A zip lists it; in a folder the file is read."""
@@ -76,7 +75,34 @@ def reading(name: str) -> Iterator[None]:
         raise InputError(f"{name} cannot be read ({cause})") from None
 
 
+class _SharedFile(io.FileIO):
+    """Each thread has its own position. The zipfile of Python 3.12.3, for one, seeks from where another has left it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._own = threading.local()
+
+    def tell(self) -> int:
+        return getattr(self._own, "position", 0)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._own.position = offset + (self.tell() if whence == os.SEEK_CUR else 0)  # members never seek from the end
+        return self.tell()
+
+    def read(self, size: int | None = -1) -> bytes:
+        assert size is not None and size >= 0
+        data = os.pread(self.fileno(), size, self.tell())
+        self.seek(len(data), os.SEEK_CUR)
+        return data
+
+
 class _Zip(zipfile.ZipFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        assert self.fp is not None
+        self.fp.close()
+        self.fp = _SharedFile(path)
+
     @functools.cached_property
     def members(self) -> dict[str, zipfile.ZipInfo]:
         """The files, by the names that they had before they were zipped."""
