@@ -49,13 +49,13 @@ class Log:
                 self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     @contextmanager
-    def writing(self, what: str, comfort: str = "") -> Iterator[None]:
+    def writing(self, what: str, comfort: str = "", errors: type[Exception] = OSError) -> Iterator[None]:
         """A failure is told once, until that has been written again."""
         try:
             yield
-        except OSError as error:
+        except errors as error:
             if what not in self._failing:
-                self.say(f"Warning: cannot write {what}: {error.strerror or error}.{comfort}")
+                self.say(f"Warning: cannot write {what}: {getattr(error, 'strerror', None) or error}.{comfort}")
             self._failing.add(what)
         else:
             self._failing.discard(what)

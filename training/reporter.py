@@ -65,7 +65,7 @@ class Reporter:
             self._progress.unreadable.append(name)
 
     def resume(self) -> None:
-        with self._log.writing("the report"):
+        with self._log.writing("the report", errors=Exception):  # it reads files that people edit
             self._report.update(best_snapshots(self._folder))
         self._maintenance += self._lap()
 
