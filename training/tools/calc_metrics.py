@@ -99,7 +99,7 @@ def _calc_metrics(network: str, data: str | None, mirror: bool | None, verbose: 
         claim.keep({card: rank for rank, card in enumerate(plan.cards)})
         task = ScoringTask(
             computing=Computing(nobench=True),
-            plan=plan,
+            plan=dataclasses.replace(plan, notes=chosen.notes),  # the others speak of train.py's flags
             cards=tuple(plan.cards) if cards else (),
             threads=threads_for(read_host(), len(plan.ranks), bool(cards)),
             scoring=scoring,
