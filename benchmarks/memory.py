@@ -1,5 +1,6 @@
 """The memory model against the peak of real steps on the CPU."""
 
+import gc
 import itertools
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ def measured_peak(case: Case) -> int:
     """From the allocator's own record of two steps. What a convolution frees before it returns is its workspace."""
     recipe, dataset, computing = case.settings()
     backend = None if case.kernels == "off" else kernels_for(_CPU, torch.float32)
+    gc.collect()  # or an earlier case's tensors could be freed within this record, and be taken off its peak
     with using(backend, _CPU), torch.profiler.profile(profile_memory=True) as profile:
         state = State(new_networks(recipe, case.resolution, 3, 0), recipe, _CPU, torch.float32)
         pacing, numerics = choose_pacing(recipe, case.resolution, case.micro_batch), usual_numerics(computing, None)
