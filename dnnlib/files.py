@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import hashlib
 import os
 import secrets
 import shutil
@@ -42,6 +43,18 @@ def append(path: Path, data: bytes) -> None:
         except OSError:
             file.truncate(size)
             raise
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def user_path(text: str | Path) -> Path:
+    return Path(os.path.expanduser(text))  # shells leave the ~ in --outdir=~/runs
 
 
 def remove_unfinished(folder: Path) -> None:

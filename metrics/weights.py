@@ -1,6 +1,5 @@
 """Finds an extractor's library and weights, before any long work depends on them. Needs no torch."""
 
-import hashlib
 import importlib.metadata
 import importlib.util
 import os
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from dnnlib.downloads import local_file
 from dnnlib.errors import InputError, ran_out_of_memory
+from dnnlib.files import file_digest
 from dnnlib.memo import Memo
 from metrics.catalogue import Extractor, Metric
 
@@ -147,11 +147,7 @@ def _digest(path: Path) -> str:
         status = path.stat()
         memo, stamp = Memo("metrics", str(path)), (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if memo.get(stamp) is None:
-            digest = hashlib.sha256()
-            with path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
-            memo.put(stamp, digest.hexdigest()[:20])
+            memo.put(stamp, file_digest(path)[:20])
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
     return memo.get(stamp)

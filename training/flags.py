@@ -1,13 +1,12 @@
 """The flags of train.py."""
 
 import math
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 
+from dnnlib.files import user_path
 from gpu_planner.flags import BATCH_RANGE, planner_options
 from training.augment.transforms import PIPES
 from training.recipe import RECIPE_NAMES
@@ -24,10 +23,6 @@ class _Real(click.FloatRange):
         return number
 
 
-def _home(text: str | Path) -> Path:
-    return Path(os.path.expanduser(text))  # shells leave the ~ in --outdir=~/runs
-
-
 def _flag(name: str, kind: Any, text: str, default: Any = None, metavar: str | None = None) -> Callable[[Any], Any]:
     """Booleans take a value, as in NVIDIA's trainer: --mirror=1, --cond true."""
     metavar = metavar or {click.IntRange: "N", _Real: "X"}.get(type(kind), "BOOL" if kind is bool else None)
@@ -40,7 +35,7 @@ _POSITIVE, _NOT_NEGATIVE, _SHARE, _COUNT = _Real(0, min_open=True), _Real(0), _R
 
 _FLAGS = (
     _flag("--data", str, "A folder or zip of images. Without it, the built-in sample.", metavar="PATH"),
-    _flag("--outdir", _home, "Where the run folder is made; training-runs by default.", "training-runs", "DIR"),
+    _flag("--outdir", user_path, "Where the run folder is made; training-runs by default.", "training-runs", "DIR"),
     _flag("--batch", BATCH_RANGE, "The batch over all cards. By default, the recipe's."),
     planner_options,
     _flag("--rig-device", ("cpu", "cuda"), "Run the stand-ins of --rig on the CPU (the default), or on one real card."),
@@ -78,7 +73,7 @@ _FLAGS = (
     _flag("--restarts", click.IntRange(0), "How often in a day failed ranks are started again; 10 by default.", 10),
     _flag("--hang-seconds", _POSITIVE, "So long without progress is a hang. By default 300, or more on a slow rig."),
     click.option("--deterministic/--no-deterministic", help="Be bit-exact on the same hardware, software and plan."),
-    _flag("--reproduce", _home, "Make that run again, up to --kimg, and compare the weights.", metavar="RUN_FOLDER"),
+    _flag("--reproduce", user_path, "Make that run again, up to --kimg, and compare weights.", metavar="RUN_FOLDER"),
     # Computing
     _flag(
         "--precision", ("auto", "fp16", "bf16", "fp32", "fp64"), "auto suits each card, and is fp32 on the CPU.", "auto"

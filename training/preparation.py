@@ -1,13 +1,13 @@
 """Turns flags into a job, still without cards. Whatever can be wrong with them is found here."""
 
 import dataclasses
-import hashlib
 import os
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dnnlib.errors import InputError
+from dnnlib.files import file_digest
 from dnnlib.text import counted
 from training.data.dataset import SAMPLE, Dataset, open_dataset
 from training.job import CYCLE_STEPS, WARM_UP_STEPS, Job
@@ -70,10 +70,6 @@ def prepare_job(
         notes=(_describe_data(dataset), _describe_recipe(recipe), *notes),
         benchmark=benchmark,
     )
-
-
-def file_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _new_recipe(

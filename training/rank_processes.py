@@ -124,10 +124,8 @@ class RankProcesses:
 
     def _blame(self) -> Failure | None:
         time.sleep(_GRACE_SECONDS)
-        statuses, reported = (
-            {rank: process.poll() for rank, process in self._processes.items()},
-            self.mailbox.failures(),
-        )
+        statuses = {rank: process.poll() for rank, process in self._processes.items()}
+        reported = self.mailbox.failures()
         silent = [
             Failure(Cause.DIED, f"{self._task.name_rank(rank)} {_fate(status)}", rank)
             for rank, status in statuses.items()
@@ -156,9 +154,8 @@ def running(tasks: Sequence[Task], descriptors: Sequence[int] = ()) -> Iterator[
 
 
 def _become_rank() -> None:
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # Ctrl-C reaches every process on the terminal; the launcher acts on it
+    # Ctrl-C reaches every process on the terminal, and is left to the launcher.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     die_with_parent()
 
 

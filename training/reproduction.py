@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnlib.errors import InputError
+from dnnlib.files import file_digest
 from dnnlib.processes import private_folder
 from dnnlib.text import printable_lines
 from gpu_planner.cards import Card
@@ -22,7 +23,7 @@ from training.job import Job
 from training.manifest import read_manifest
 from training.nodes import Nodes
 from training.planning import Planner
-from training.preparation import file_digest, prepare_job
+from training.preparation import prepare_job
 from training.recipe import Recipe, recipe_from
 from training.recovery import Supervisor
 from training.run_folder import RunFolder, check_outdir

@@ -16,8 +16,8 @@ def with_metrics(job: Job, metrics: Sequence[Metric]) -> Job:
     options, seed = job.options, job.recipe.seed
     whole = options | {"mirror": False, "subset": None, "seed": seed}
     scoring = prepare_scoring(metrics, options["weights"], lambda: open_data(whole), job.dataset.mirror, seed)
-    names = [f"Metrics: {', '.join(metric.name for metric in metrics)}"] * bool(metrics)
-    return dataclasses.replace(job, scoring=scoring, notes=(*job.notes, *names))
+    note = f"Metrics: {', '.join(metric.name for metric in metrics)}"
+    return dataclasses.replace(job, scoring=scoring, notes=(*job.notes, note))
 
 
 def with_default_metric(job: Job, nodes: Nodes) -> Job:

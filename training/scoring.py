@@ -1,7 +1,6 @@
 """Which metrics are computed, and all that they need, settled before any rank starts. Needs no torch."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,9 +48,7 @@ def scoring_options(command: _Command) -> _Command:
 def prepare_scoring(
     metrics: Sequence[Metric], folder: str | None, open_reals: Callable[[], Dataset | None], mirror: bool, seed: int
 ) -> Scoring:
-    if not metrics:
-        return Scoring()
-    weights = {metric: find_weights(metric, Path(os.path.expanduser(folder)) if folder else None) for metric in metrics}
+    weights = {metric: find_weights(metric, Path(folder) if folder else None) for metric in metrics}
     reals = open_reals()
     for metric in metrics:
         if metric.min_reals > len(reals or ()) * (2 if mirror and metric.mirrors else 1):

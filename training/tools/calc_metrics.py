@@ -73,7 +73,7 @@ def _calc_metrics(network: str, data: str | None, mirror: bool | None, verbose: 
     contents = load_file(path)
     if (G := contents.get("G_ema")) is None:
         raise InputError(f"--network {network}: the snapshot has no G_ema.")
-    trained_on = contents["training_set_kwargs"] if isinstance(contents["training_set_kwargs"], dict) else {}
+    trained_on = contents["training_set_kwargs"] or {}
 
     def open_reals() -> Dataset | None:
         if not (G.c_dim or any(metric.min_reals for metric in metrics)):

@@ -18,6 +18,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from dnnlib.commands import run_command
 from dnnlib.errors import InputError
+from dnnlib.files import user_path
 from dnnlib.text import counted, first_few, printable
 from training.conversion.convert import Conversion, Result, Verdict
 from training.conversion.output import check_vacant, new_dataset
@@ -34,7 +35,7 @@ _COUNT = click.IntRange(1)
 def _path(text: str) -> Path:
     if not text:
         raise click.BadParameter("it is empty.")
-    return Path(os.path.expanduser(text))  # shells leave the ~ in --source=~/photos
+    return user_path(text)
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -11,6 +11,7 @@ import click
 
 from dnnlib.downloads import local_file
 from dnnlib.errors import InputError
+from dnnlib.files import user_path
 from gpu_planner.flags import BATCH_RANGE, choosing_options
 from training.tools.one_card import one_card
 
@@ -45,12 +46,8 @@ def _check_truncation(_: click.Context, __: click.Parameter, value: float) -> fl
     return value
 
 
-def _folder(_: click.Context, __: click.Parameter, value: str) -> Path:
-    return Path(os.path.expanduser(value))
-
-
 network_option = click.option("--network", required=True, metavar="PATH|URL", help="The snapshot.")
-outdir_option = click.option("--outdir", required=True, metavar="DIR", callback=_folder, help="Where to write.")
+outdir_option = click.option("--outdir", required=True, metavar="DIR", type=user_path, help="Where to write.")
 class_option = click.option("--class", "label", type=int, metavar="N", help="The class, for a conditional network.")
 truncation_option = click.option(
     "--trunc", default=1.0, metavar="X", callback=_check_truncation, help="0 gives the mean image; 1 by default."
