@@ -6,10 +6,10 @@ import torch
 from dnnlib.tables import text_table
 from torch_utils.counting import Counts
 from training.data.labels import LabelTable
-from training.footprint import counted_trainer
-from training.job import CYCLE_STEPS
+from training.jobs.job import CYCLE_STEPS
+from training.learning.pacing import choose_pacing
 from training.networks.numerics import Numerics
-from training.pacing import choose_pacing
+from training.planning.footprint import counted_trainer
 from training.recipe import Recipe, RecipeFlags, make_recipe
 
 GIB = 2**30

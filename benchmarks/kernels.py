@@ -22,15 +22,15 @@ from torch_utils.ops import conv, keyed_random
 from torch_utils.ops.calls import Backend, Call
 from torch_utils.ops.dispatch import kernels_for, using
 from training.data.labels import LabelTable
-from training.environment import ALLOCATOR_SETTINGS
-from training.job import CYCLE_STEPS
-from training.losses import Reals
-from training.pacing import choose_pacing
-from training.state import State, new_networks
-from training.step import Trainer
-from training.task import Computing
-from training.timing import Stopwatch
-from training.tuning import usual_numerics
+from training.jobs.job import CYCLE_STEPS
+from training.jobs.task import Computing
+from training.launch.environment import ALLOCATOR_SETTINGS
+from training.learning.losses import Reals
+from training.learning.pacing import choose_pacing
+from training.learning.state import State, new_networks
+from training.learning.step import Trainer
+from training.learning.timing import Stopwatch
+from training.rank.tuning import usual_numerics
 
 _CONVOLUTIONS = "dense convolutions"
 

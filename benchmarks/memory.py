@@ -12,14 +12,14 @@ from dnnlib.tables import text_table
 from torch_utils.collectives import Team
 from torch_utils.ops.dispatch import kernels_for, using
 from training.data.dataset import SAMPLE, Dataset, open_dataset
-from training.losses import Reals
-from training.memory_model import MemoryModel
-from training.pacing import choose_pacing
+from training.jobs.task import Computing
+from training.learning.losses import Reals
+from training.learning.pacing import choose_pacing
+from training.learning.state import State, new_networks
+from training.learning.step import Trainer
+from training.planning.memory_model import MemoryModel
+from training.rank.tuning import usual_numerics
 from training.recipe import Recipe, RecipeFlags, make_recipe
-from training.state import State, new_networks
-from training.step import Trainer
-from training.task import Computing
-from training.tuning import usual_numerics
 
 _CPU = torch.device("cpu")
 

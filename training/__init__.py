@@ -1,5 +1,9 @@
-"""StyleGAN2-ADA training. Its interface is `train.py`; the modules are internal to the project."""
+"""StyleGAN2-ADA training. Its interface is the commands; the modules are internal to the project."""
+
+from pathlib import Path
 
 __all__: list[str] = []
 
 __version__ = "0.1.0"
+
+SOURCE_ROOT = Path(__file__).parents[1]  # has all the project's packages: a checkout, or site-packages

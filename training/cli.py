@@ -15,17 +15,17 @@ from gpu_planner.documents import plan_json
 from gpu_planner.flags import take_request
 from gpu_planner.request import Request
 from gpu_planner.torch_check import check_torch
-from training.contents import read_contents
-from training.continuation import Found, continued_job, find_run, has_finished
+from training.data.contents import read_contents
 from training.flags import training_options
-from training.job import Job
-from training.nodes import Nodes, torchrun_setting
-from training.planning import Planner
-from training.preparation import prepare_job
-from training.recovery import Supervisor
-from training.reproduction import reproduce
-from training.run_folder import RunFolder, check_outdir
-from training.run_metrics import with_default_metric, with_metrics
+from training.jobs.continuation import Found, continued_job, find_run, has_finished
+from training.jobs.job import Job
+from training.jobs.preparation import prepare_job
+from training.jobs.reproduction import reproduce
+from training.jobs.run_metrics import with_default_metric, with_metrics
+from training.launch.nodes import Nodes, torchrun_setting
+from training.launch.recovery import Supervisor
+from training.planning.planner import Planner
+from training.records.run_folder import RunFolder, check_outdir
 
 
 @click.command()

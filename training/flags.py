@@ -10,7 +10,7 @@ from dnnlib.files import user_path
 from gpu_planner.flags import BATCH_RANGE, planner_options
 from training.augment.transforms import PIPES
 from training.recipe import RECIPE_NAMES
-from training.scoring import scoring_options
+from training.scoring.settings import scoring_options
 
 
 class _Real(click.FloatRange):

@@ -10,9 +10,9 @@ import legacy
 from gpu_planner.flags import take_request
 from tests.support import ROOT
 from training import cli
-from training.nodes import Nodes
-from training.planning import Planner
-from training.preparation import prepare_job
+from training.jobs.preparation import prepare_job
+from training.launch.nodes import Nodes
+from training.planning.planner import Planner
 
 # A few seconds of training, with path length and style mixing.
 TINY = ("--cfg", "auto", "--cbase", "128", "--cmax", "8", "--subset", "48", "--workers", "1")

@@ -9,13 +9,13 @@ import torch
 
 from torch_utils.collectives import Team
 from training.data.labels import LabelTable
-from training.losses import Reals
+from training.learning.losses import Reals
+from training.learning.pacing import choose_pacing
+from training.learning.schedule import consecutive
+from training.learning.state import State, new_networks
+from training.learning.step import Trainer
 from training.networks.numerics import Numerics
-from training.pacing import choose_pacing
 from training.recipe import RecipeFlags, make_recipe
-from training.schedule import consecutive
-from training.state import State, new_networks
-from training.step import Trainer
 
 CPU = torch.device("cpu")
 

@@ -10,7 +10,7 @@ from training.augment.geometry import move, position_matrices
 from training.augment.parameters import draw_parameters
 from training.augment.pipe import AugmentPipe, augment
 from training.augment.transforms import TRANSFORMS
-from training.draws import Draws
+from training.learning.draws import Draws
 
 ONE = ("scale", "aniso", "contrast", "saturation", "imgfilter")  # whose neutral value is 1
 

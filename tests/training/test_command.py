@@ -16,7 +16,7 @@ import legacy
 from tests.support import REFERENCE, ROOT
 from tests.support.commands import TINY, assert_refused, last_snapshot, python, train
 from training.data.dataset import SAMPLE, open_dataset
-from training.grids import Grid
+from training.records.grids import Grid
 
 ONE_STEP = (*TINY, "--batch", "4", "--kimg", "0.001")
 

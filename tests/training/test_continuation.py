@@ -23,9 +23,9 @@ from tests.support.commands import (
     train,
     with_faults,
 )
-from training.board import Board
-from training.metric_files import prune_snapshots
-from training.run_folder import RunFolder
+from training.records.board import Board
+from training.records.metric_files import prune_snapshots
+from training.records.run_folder import RunFolder
 
 # 20 steps, with ADA moving p, and ticks of four. Step 7 is within a tick, and within ADA's interval.
 FLAGS = (*TINY, *"--batch 6 --kimg 0.12 --tick 0.024 --cond 1 --mirror 1 --freezed 1 --target 0 --seed 3".split())

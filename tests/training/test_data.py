@@ -14,7 +14,7 @@ from tests.support import public_file
 from training.data.archive import _SharedFile
 from training.data.dataset import SAMPLE, open_dataset
 from training.data.order import batch_indices
-from training.grids import Grid
+from training.records.grids import Grid
 
 NAMES = ["a/0.png", "a/1.PNG", "b/é.bmp", "c.png"]
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)

@@ -16,11 +16,11 @@ from tests.support.ranks import CPU, on_ranks, small_recipe
 from tests.support.weights import weights_folder
 from torch_utils.collectives import Team
 from torch_utils.ops.dispatch import using
-from training import crew, evaluation
 from training.data.dataset import open_dataset
+from training.learning.state import new_networks
 from training.networks.numerics import Numerics
-from training.sampling import FakeImages
-from training.state import new_networks
+from training.scoring import crew, evaluation
+from training.scoring.sampling import FakeImages
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (30, 3, 16, 16), np.uint8) // np.uint8([[[1]], [[2]], [[3]]])
 STAND_IN = Weights("inception", (), "digest")
@@ -275,7 +275,7 @@ def test_a_path_length_is_the_squared_speed_of_the_image_in_full_precision(trial
     trial.G.float()
     assert trial.run("ppl2_wend", numerics=Numerics(torch.bfloat16)) == pytest.approx({"ppl2_wend": exact}, rel=0.01)
     trial.G.double()
-    monkeypatch.setattr("training.sampling.STEP", 1e-5)
+    monkeypatch.setattr("training.scoring.sampling.STEP", 1e-5)
     assert trial.run("ppl2_wend") == pytest.approx({"ppl2_wend": exact / 100}, rel=0.01)
 
 

@@ -9,10 +9,10 @@ from benchmarks.counts import GIB, count_phases, count_steps, yardstick
 from tests.support.ranks import small_recipe
 from torch_utils.counting import META, Counter
 from training.data.labels import LabelTable
-from training.footprint import counted_trainer
+from training.learning.pacing import Pacing
+from training.learning.state import new_networks
 from training.networks.numerics import Numerics
-from training.pacing import Pacing
-from training.state import new_networks
+from training.planning.footprint import counted_trainer
 
 NUMERICS = [Numerics(torch.float16, layout) for layout in (torch.contiguous_format, torch.channels_last)]
 

@@ -13,7 +13,7 @@ import gpu_planner
 from tests.support import ROOT, standins
 from tests.support.commands import TINY, assert_refused, eventually, last_snapshot, python, train
 from tests.support.standins import FakeCard, fake_uuid
-from training.state_file import newest_state
+from training.records.state_file import newest_state
 
 P100, P40 = FakeCard(fastest_first=1), FakeCard("Tesla P40", 24576, (6, 1), fastest_first=0)
 

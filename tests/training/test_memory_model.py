@@ -3,7 +3,7 @@ import torch
 
 from benchmarks.memory import Case, measured_peak, predicted_peak
 from tests.support.commands import job_for
-from training.memory_model import MemoryModel
+from training.planning.memory_model import MemoryModel
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,11 @@ from gpu_planner.claims import Claim, claims_folder, with_holders
 from gpu_planner.cuda_view import CudaView
 from gpu_planner.host import Host
 from tests.support.commands import TINY, job_for, planner_for, python
-from training import planning, trial
-from training.resources import fit_to_host
-from training.slowdown import SlowdownWatch
-from training.trial_result import Trial
-from training.workclock import WorkClock
+from training.planning import planner, trial
+from training.planning.resources import fit_to_host
+from training.planning.trial_result import Trial
+from training.rank.workclock import WorkClock
+from training.records.slowdown import SlowdownWatch
 
 BIG, CPU = "--resolution 1024 --batch 32", torch.device("cpu")
 
@@ -78,10 +78,10 @@ class Trials:
 
     def __init__(self, monkeypatch, rig, *cards):
         self.cards, self.tried = cards, []
-        self.inventory = dataclasses.replace(planning.discover(str(rig), {}), simulated=False)
-        monkeypatch.setattr(planning, "discover", lambda *_: self.inventory)
-        monkeypatch.setattr(planning, "check_torch", lambda cards: None)
-        monkeypatch.setattr(planning, "run_trials", lambda jobs: [self.outcome(job) for job in jobs])
+        self.inventory = dataclasses.replace(planner.discover(str(rig), {}), simulated=False)
+        monkeypatch.setattr(planner, "discover", lambda *_: self.inventory)
+        monkeypatch.setattr(planner, "check_torch", lambda cards: None)
+        monkeypatch.setattr(planner, "run_trials", lambda jobs: [self.outcome(job) for job in jobs])
 
     def outcome(self, job):
         (rank,) = job.plan.ranks
@@ -138,14 +138,14 @@ def test_a_real_card_is_gone_when_nvml_or_cuda_says_so_and_the_run_keeps_its_oth
     cards = trials.inventory.cards
     with Claim() as claim:
         planner = planner_for("--cmax 9 --gpus 4", claim)
-        job = planner.planned_job()
-        monkeypatch.setattr(planning, "ask_cuda", lambda _, uuid: CudaView())
-        assert planner.replanned_job(job, None) == (job, [])
-        job, _ = planner.replanned_job(job, 3)
+        job = running.planned_job()
+        monkeypatch.setattr(planner, "ask_cuda", lambda _, uuid: CudaView())
+        assert running.replanned_job(job, None) == (job, [])
+        job, _ = running.replanned_job(job, 3)
 
         trials.inventory = dataclasses.replace(trials.inventory, cards=cards[1:])
-        monkeypatch.setattr(planning, "ask_cuda", lambda _, uuid: CudaView(error="lost" * (uuid == cards[1].uuid)))
-        job, changes = planner.replanned_job(job, None)
+        monkeypatch.setattr(planner, "ask_cuda", lambda _, uuid: CudaView(error="lost" * (uuid == cards[1].uuid)))
+        job, changes = running.replanned_job(job, None)
         assert sizes(job) == [(2, 16, 16), (3, 16, 3)] and len(changes) == 2
         assert [card.index for card in with_holders(trials.inventory).cards if card.holders] == [2, 3]
         trials.inventory = dataclasses.replace(trials.inventory, cards=())
@@ -171,7 +171,7 @@ def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeyp
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
         RuntimeError("FIND was unable to find an engine to execute this computation"),
     ):
-        monkeypatch.setattr("training.cut.CutDiscriminator.backward_r1", mock.Mock(side_effect=error))
+        monkeypatch.setattr("training.learning.cut.CutDiscriminator.backward_r1", mock.Mock(side_effect=error))
         assert trial.try_card(job, Trial(100))[1:3] == (0, 2)
 
 

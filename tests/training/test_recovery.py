@@ -22,9 +22,9 @@ from tests.support.commands import (
     train,
     with_faults,
 )
-from training import pulse
-from training.pulse import HangWatch, Reading
-from training.state_file import newest_state, state_files
+from training.launch import pulse
+from training.launch.pulse import HangWatch, Reading
+from training.records.state_file import newest_state, state_files
 
 # Eight steps. Each is a tick, and is saved.
 FLAGS = (*TINY, *"--batch 8 --kimg 0.064 --tick 0.001 --state-minutes 1e-6 --precision fp64".split())
@@ -168,7 +168,7 @@ def test_the_limit_for_a_hang_suits_the_run(monkeypatch, earlier_wait, readings,
 
 
 def test_deterministic_plans_do_not_depend_on_timing(monkeypatch):
-    monkeypatch.setattr("training.planning.run_trials", None)
+    monkeypatch.setattr("training.planning.planner.run_trials", None)
     with Claim() as claim:
         job = job_for("--rig p40,p100 --balance speed --deterministic", claim)
     assert "estimated speed" in job.summary

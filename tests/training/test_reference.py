@@ -16,13 +16,13 @@ from training.augment.corruptions import filter_bank
 from training.augment.geometry import LOWPASS
 from training.augment.pipe import augment
 from training.data.labels import LabelTable
-from training.draws import Draws
-from training.losses import Reals
+from training.learning.draws import Draws
+from training.learning.losses import Reals
+from training.learning.pacing import choose_pacing
+from training.learning.schedule import consecutive
+from training.learning.state import Networks, State
+from training.learning.step import Trainer
 from training.networks.numerics import Numerics
-from training.pacing import choose_pacing
-from training.schedule import consecutive
-from training.state import Networks, State
-from training.step import Trainer
 
 WITH_GRADIENTS = ["rgb", "conditional", "clamped"]
 

@@ -12,9 +12,9 @@ from tests.support.backends import running
 from tests.support.commands import TINY, assert_refused, job_for, last_snapshot, manifest, python, train
 from tests.support.ranks import Bench, small_recipe
 from torch_utils.ops.reflect import reflect
-from training import trial
-from training.environment import rank_environment
-from training.reproduction import _snapshot_steps
+from training.jobs.reproduction import _snapshot_steps
+from training.launch.environment import rank_environment
+from training.planning import trial
 
 
 def test_a_run_reproduces_on_its_own_plan_and_says_what_differs_on_another(tmp_path):

@@ -11,8 +11,8 @@ from tests.support import REFERENCE
 from tests.support.commands import TINY, assert_refused, job_for, last_digest, python, train, with_faults
 from tests.support.weights import add_vgg16
 from training.data.dataset import SAMPLE
-from training.nodes import Nodes
-from training.run_metrics import with_default_metric, with_metrics
+from training.jobs.run_metrics import with_default_metric, with_metrics
+from training.launch.nodes import Nodes
 
 # Snapshots after steps 1, 3 and 5.
 FLAGS = (*TINY, *"--batch 4 --kimg 0.02 --tick 0.008 --snap 1 --cond 1 --seed 2".split())

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from tests.support.backends import relative_error
 from tests.support.commands import TINY, last_snapshot, train
 from tests.support.ranks import Bench, on_ranks, small_recipe
+from training.learning.pacing import Pacing
+from training.learning.schedule import make_schedule
+from training.learning.statistics import combine
 from training.networks.sizes import group_sizes
-from training.pacing import Pacing
-from training.schedule import make_schedule
-from training.statistics import combine
 
 RANKS = st.lists(st.tuples(st.integers(1, 6), st.integers(1, 7)), min_size=1, max_size=5)  # (share, micro-batch)
 

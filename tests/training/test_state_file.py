@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from dnnlib.errors import InputError
 from tests.support.ranks import CPU, small_recipe
-from training.state import State, new_networks
-from training.state_file import CHECKSUMS, newest_state, write_state
+from training.learning.state import State, new_networks
+from training.records.state_file import CHECKSUMS, newest_state, write_state
 
 ARRAYS = {"weights": np.arange(9.0), CHECKSUMS: np.array([7], np.uint32)}
 DECOY = f'"sha256":"{"1" * 64}"'

@@ -8,13 +8,13 @@ from torch import nn
 
 from tests.support.backends import KERNELS, ON_A_CARD, relative_error, running
 from tests.support.ranks import Bench, on_ranks, small_recipe
-from training.course import repair_drift
-from training.draws import Draws
+from training.learning.draws import Draws
+from training.learning.optimiser import FlatAdam
+from training.learning.pacing import Pacing, choose_pacing
+from training.learning.state import new_networks
 from training.networks.numerics import Format, Numerics
 from training.networks.styles import find_styles
-from training.optimiser import FlatAdam
-from training.pacing import Pacing, choose_pacing
-from training.state import new_networks
+from training.rank.loop import repair_drift
 
 
 def test_the_update_is_adam_with_the_lazy_correction():

@@ -8,7 +8,7 @@ import torch
 import legacy
 from tests.support import REFERENCE
 from tests.support.commands import job_for
-from training.transfer import starting_networks
+from training.learning.transfer import starting_networks
 
 
 def transferred(case, flags):

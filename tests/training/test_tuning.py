@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from tests.support.commands import job_for
-from training import device, trial, tuning
-from training.environment import rank_environment
+from training.jobs.task import Computing
+from training.launch.environment import rank_environment
 from training.networks.numerics import Numerics
-from training.task import Computing
+from training.planning import trial
+from training.rank import device, tuning
 
 NCHW, NHWC, CPU, GIB = torch.contiguous_format, torch.channels_last, torch.device("cpu"), 2**30
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from torch_utils.ops.reflect import reflect
 from torch_utils.upload import upload
-from training.draws import Array
+from training.learning.draws import Array
 
 _BAND_POWER = np.array([10, 1, 1, 1]) / 13  # of natural images, roughly
 

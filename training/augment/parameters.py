@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from training.augment.transforms import TRANSFORMS
-from training.draws import Array, Draws
+from training.learning.draws import Array, Draws
 
 Parameters = dict[str, Array]  # by transform, [samples, values]; neutral where the transform does not apply
 

@@ -11,9 +11,9 @@ from torch_utils.collectives import Team
 from training.data.dataset import Dataset
 from training.data.loader import Loader
 from training.data.order import batch_indices
-from training.losses import Reals
+from training.learning.losses import Reals
+from training.learning.schedule import consecutive
 from training.recipe import Recipe
-from training.schedule import consecutive
 
 
 class Feed:

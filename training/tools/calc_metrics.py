@@ -25,13 +25,13 @@ from gpu_planner.torch_check import check_torch
 from gpu_planner.workload import Workload
 from metrics.catalogue import DEFAULT, METRICS, parse_metrics
 from training.data.dataset import SAMPLE, Dataset, open_dataset
-from training.failure import Failure
-from training.launcher import Launcher
-from training.nodes import Nodes
-from training.resources import threads_for
-from training.scoring import Scoring, ScoringTask, prepare_scoring, scoring_options
-from training.task import Computing
-from training.workload import CONTEXT_MIB
+from training.jobs.task import Computing
+from training.launch.failure import Failure
+from training.launch.launcher import Launcher
+from training.launch.nodes import Nodes
+from training.planning.resources import threads_for
+from training.planning.workload import CONTEXT_MIB
+from training.scoring.settings import Scoring, ScoringTask, prepare_scoring, scoring_options
 
 _BATCH_FOR_A_CARD = 32
 _BYTES_FOR_A_PIXEL = 640  # a generous guess at the generator's activations; a batch that does not fit is halved

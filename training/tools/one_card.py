@@ -33,7 +33,7 @@ def one_card(flags: dict[str, Any]) -> Iterator["torch.device"]:
         if on_card:
             check_torch(booking.cards)
             os.environ.update(booking.environment)
-            os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as in training/environment.py
+            os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as in training/launch/environment.py
         try:
             yield _prepared_device(on_card)
         except (RuntimeError, MemoryError) as error:

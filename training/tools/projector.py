@@ -72,8 +72,8 @@ def _project(
         import torch
 
         from metrics.lpips import load_lpips
-        from training.projection import compared, project
         from training.tools.painter import as_picture
+        from training.tools.projection import compared, project
 
         def as_input(picture: Image.Image) -> torch.Tensor:
             pixels = torch.from_numpy(np.atleast_3d(np.array(picture))).to(painter.device)

@@ -19,7 +19,7 @@ def _set_device(ordinal):
         "visible": os.environ["CUDA_VISIBLE_DEVICES"],
         "earlier": _calls,
     }
-    from training.mailbox import Mailbox
+    from training.launch.mailbox import Mailbox
 
     mailbox, name = Mailbox(Path(sys.argv[-2])), f"{sys.argv[-1]}.json"
     if trial := mailbox.task().trial:

@@ -39,7 +39,7 @@ def out_of_memory(trainer):
 
 
 def out_of_memory_in_the_grid(trainer):
-    sys.modules["training.grids"].generate = lambda *_: out_of_memory(trainer)
+    sys.modules["training.records.grids"].generate = lambda *_: out_of_memory(trainer)
 
 
 def lose_card(trainer, rig, index):
@@ -55,11 +55,11 @@ def limit_files(trainer, size):
 
 
 def break_metrics(trainer):
-    sys.modules["training.sampling"].FakeImages.pixels = lambda *_: 1 / 0
+    sys.modules["training.scoring.sampling"].FakeImages.pixels = lambda *_: 1 / 0
 
 
 def stop_in_metrics(trainer):
-    module = sys.modules["training.judging"]
+    module = sys.modules["training.scoring.judging"]
     evaluate = module.evaluate
     module.evaluate = lambda *arguments, **options: stop(trainer) or evaluate(*arguments, **options)
 
@@ -97,8 +97,8 @@ def _patch(trainer_class):
 
 def _on_event(event, arguments):
     """Patches once the rank has imported torch by itself: before that it must fork its workers."""
-    if event == "import" and arguments[0] == "training.transfer" and "training.loop" in sys.modules:
-        _patch(sys.modules["training.step"].Trainer)
+    if event == "import" and arguments[0] == "training.learning.transfer" and "training.rank.setup" in sys.modules:
+        _patch(sys.modules["training.learning.step"].Trainer)
 
 
 if sys.orig_argv[1:2] == ["-c"]:

@@ -1,0 +1,125 @@
+"""Turns flags into a job, still without cards. Whatever can be wrong with them is found here."""
+
+import dataclasses
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dnnlib.errors import InputError
+from dnnlib.files import file_digest
+from dnnlib.text import counted
+from training.data.dataset import SAMPLE, Dataset, open_dataset
+from training.jobs.job import CYCLE_STEPS, WARM_UP_STEPS, Job
+from training.jobs.pretrained import find_snapshot
+from training.jobs.task import Computing
+from training.recipe import Recipe, RecipeFlags, make_recipe, upstream_difference
+from training.records.run_folder import describe_run
+
+DATASET_FLAGS = ("cond", "mirror", "subset", "resolution")
+
+_REMEMBERED = (
+    *DATASET_FLAGS,
+    *("precision", "kernels", "nhwc", "nobench", "allow_tf32", "deterministic"),
+    *("tick", "snap", "keep", "state_minutes", "metrics", "num_images"),
+)
+_BENCHMARK_CYCLES = 3
+
+
+def prepare_job(
+    flags: dict[str, Any], stated_cards: int | None = None, benchmark: str | None = None, recipe: Recipe | None = None
+) -> Job:
+    """It has no plan yet. With `recipe`, the flags are those that an earlier run has remembered."""
+    if flags["rig_device"] and flags["rig"] is None:
+        raise InputError("--rig-device needs --rig.")
+    computing = _pick(Computing, flags)
+    notes: list[str] = []
+    dataset = open_data(flags | ({"seed": recipe.seed} if recipe else {}))
+    if flags["data"] is None:
+        notes.append("No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT).")
+    elif dataset.has_unused_labels:
+        notes.append("This dataset has labels. --cond 1 would train on them.")
+
+    transfer = flags.get("transfer")
+    if recipe is None:
+        snapshot = find_snapshot(flags["resume"]) if flags["resume"] not in (None, "noresume") else None
+        recipe, more = _new_recipe(flags, dataset, stated_cards, snapshot)
+        transfer, notes = snapshot and {"path": str(snapshot), "sha256": file_digest(snapshot)}, [*notes, *more]
+    if benchmark:
+        cycles = -(-recipe.steps // CYCLE_STEPS) if flags["kimg"] else _BENCHMARK_CYCLES
+        recipe = dataclasses.replace(recipe, kimg=(WARM_UP_STEPS + cycles * CYCLE_STEPS) * recipe.batch / 1000)
+        notes.append(f"Benchmark: {WARM_UP_STEPS} steps to warm up, then {counted(cycles, 'cycle')} of {CYCLE_STEPS}.")
+    if computing.precision in ("fp16", "bf16") and not recipe.num_fp16_res:
+        raise InputError(f"--fp32 rules out --precision {computing.precision}. Drop one of them.")
+
+    data = None if flags["data"] is None else str(dataset.archive.path)
+    weights = flags["weights"] and os.path.abspath(os.path.expanduser(flags["weights"]))
+    return Job(
+        recipe=recipe,
+        dataset=dataset,
+        computing=computing,
+        options={"data": data, **{name: flags[name] for name in _REMEMBERED}, "weights": weights, "transfer": transfer},
+        outdir=flags["outdir"],
+        description=describe_run(dataset, recipe, flags["rig"] is not None, flags["desc"]),
+        tick_kimg=flags["tick"] or 4,
+        snapshot_ticks=flags["snap"] or (1 if recipe.cfg == "demo" else 50),
+        state_minutes=flags["state_minutes"],
+        keep=flags["keep"],
+        transfer=Path(transfer["path"]) if transfer else None,
+        hang_seconds=flags["hang_seconds"],
+        notes=(_describe_data(dataset), _describe_recipe(recipe), *notes),
+        benchmark=benchmark,
+    )
+
+
+def _new_recipe(
+    flags: dict[str, Any], dataset: Dataset, stated_cards: int | None, snapshot: Path | None
+) -> tuple[Recipe, list[str]]:
+    cfg = flags["cfg"] or ("demo" if flags["data"] is None and flags["resolution"] is None else "auto")
+    recipe_flags, notes = _pick(RecipeFlags, flags | {"cfg": cfg}), []
+    if snapshot:
+        from training.learning.transfer import starting_networks, stored_architecture  # and torch, on the CPU only
+
+        recipe = make_recipe(
+            recipe_flags, dataset.resolution, stated_cards, True, partial(stored_architecture, snapshot)
+        )
+        sizes = f"--cbase {recipe.channel_base} --cmax {recipe.channel_max} --map-depth {recipe.mapping_layers}"
+        notes = [f"Starting from the weights of {snapshot}, with {sizes}."]
+        notes += starting_networks(recipe, dataset, snapshot)[1]
+    else:
+        recipe = make_recipe(recipe_flags, dataset.resolution, stated_cards, False)
+    difference = upstream_difference(recipe, recipe_flags, dataset.resolution, stated_cards)
+    return recipe, [difference, *notes] if difference else notes
+
+
+def _pick(kind: Any, flags: dict[str, Any]) -> Any:
+    return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
+
+
+def open_data(flags: dict[str, Any]) -> Dataset:
+    options = {name: flags[name] for name in (*DATASET_FLAGS, "seed")}
+    if flags["data"] is None:
+        return open_dataset(SAMPLE, rgb=flags["resolution"] is not None, **options)
+    if not flags["data"]:  # an unset shell variable, which would otherwise mean the current folder
+        raise InputError("--data is empty. Give a folder or a zip, or drop the flag to use the sample.")
+    return open_dataset(Path(os.path.expanduser(flags["data"])), **options)
+
+
+def _describe_data(dataset: Dataset) -> str:
+    facts = [
+        counted(len(dataset.names), "image") + (", mirrored" if dataset.mirror else ""),
+        f"{dataset.resolution}x{dataset.resolution} {'grey' if dataset.channels == 1 else 'RGB'}",
+        f"labels of width {dataset.labels.width}" if dataset.labels.width else "no labels",
+    ]
+    return f"Data:   {dataset.archive.path.name}: {', '.join(facts)}"
+
+
+def _describe_recipe(recipe: Recipe) -> str:
+    if not recipe.transforms:
+        augmentation = "no augmentation"
+    elif recipe.ada_target is None:
+        augmentation = f"augmentation at p = {recipe.augment_p:g}"
+    else:
+        augmentation = f"ADA with target {recipe.ada_target:g}"
+    facts = f"batch {recipe.batch}, {recipe.kimg:g} kimg, gamma {recipe.gamma:g}, {augmentation}, seed {recipe.seed}"
+    return f"Recipe: {recipe.cfg}: {facts}"

@@ -1,0 +1,42 @@
+"""The environment variables of the rank processes."""
+
+import sys
+from collections.abc import Mapping
+
+from gpu_planner.cards import visible_devices
+from training.jobs.task import Task, Transport
+
+_LEAST_WORKSPACE_MIB = 256
+
+# For the CPU. glibc would hand each large tensor back to the system, and the next would start with page faults.
+ALLOCATOR_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+
+
+def rank_environment(task: Task, rank: int, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Every rank sees the run's real cards on its machine, and no others. Other settings of the user's stand."""
+    defaults = {
+        "OMP_NUM_THREADS": str(task.threads),
+        "OPENBLAS_NUM_THREADS": "1",  # NumPy only multiplies 3x3 matrices here
+        # This path crashes between cards without peer access, on drivers before CUDA 13. /dev/shm serves instead.
+        "NCCL_CUMEM_HOST_ENABLE": "0",
+        # From 2.13 torch hands some ops to Triton, which needs capability 7.0, a C compiler and Python's headers.
+        "TORCH_DISABLE_NATIVE_JIT": "1",
+    }
+    if task.address is None or task.address.loopback:
+        defaults["GLOO_SOCKET_IFNAME"] = (
+            "lo" if sys.platform == "linux" else "lo0"
+        )  # else, wherever the host name points
+    if task.small_shm:
+        defaults["NCCL_SHM_DISABLE"] = "1"
+    if task.transport is Transport.NCCL_WITHOUT_PEERS:
+        defaults["NCCL_P2P_DISABLE"] = "1"
+    if task.computing.deterministic:
+        defaults |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring"}
+    if task.cards and (own := task.plan.ranks[rank].card):
+        # In MiB. Left alone, cuDNN's autotuner tries workspaces several times as large as the step's own peak.
+        # The cap bears on which algorithm is chosen, so in a deterministic run it ignores other users.
+        memory_mib = own.memory_mib if task.computing.deterministic else own.free_mib
+        defaults["CUDNN_CONV_WSCAP_DBG"] = str(max(memory_mib // 8, _LEAST_WORKSPACE_MIB))
+    else:
+        defaults |= ALLOCATOR_SETTINGS
+    return {**defaults, **inherited, "CUDA_VISIBLE_DEVICES": visible_devices(task.cards)}

@@ -1,0 +1,182 @@
+"""The four phases. Each adds `scale` times the gradient of its loss, summed over this rank's samples, to `.grad`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torch_utils.collectives import Team
+from torch_utils.ops.conv import input_gradients_only
+from torch_utils.upload import upload
+from training.data.labels import LabelTable
+from training.learning.cut import CutDiscriminator, Side
+from training.learning.draws import Array, Draws, index_tensor
+from training.learning.optimiser import FlatAdam
+from training.learning.pacing import Pacing
+from training.learning.schedule import Samples, make_schedule
+from training.learning.state import State
+from training.learning.statistics import Statistics
+from training.networks.numerics import Numerics
+from training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Reals:
+    pixels: Tensor  # uint8, on the card: this rank's range of the batch
+    indices: Array  # in the dataset, for the whole batch
+
+
+class Sums:
+    """What a phase sums over its samples besides the gradient, as views of one vector."""
+
+    def __init__(self, passengers: Tensor) -> None:
+        self.w, self.length, self.real_sign = passengers[:-2], passengers[-2], passengers[-1]
+
+    @staticmethod
+    def zeros(state: State) -> Tensor:
+        return state.pl_mean.new_zeros(state.G.w_dim + 2)
+
+
+class Losses:
+    """`settle` is called with a network's optimiser before that network is used, and as late as can be."""
+
+    def __init__(
+        self,
+        state: State,
+        recipe: Recipe,
+        labels: LabelTable,
+        shares: Sequence[int],
+        pacing: Pacing,
+        team: Team,
+        numerics: Numerics,
+        settle: Callable[[FlatAdam], None],
+    ) -> None:
+        self._state, self._recipe, self._labels, self._numerics = state, recipe, labels, numerics
+        self._joint, self._settle, self.statistics = pacing.joint, settle, Statistics()
+        self._schedule = make_schedule(shares, team.rank, pacing.micro_batch, recipe.group)
+        regularisers = make_schedule(shares, team.rank, pacing.regulariser_micro_batch, recipe.group)
+        self.path_length_batch, self._path_length_turns = regularisers.path_length_batch, regularisers.path_length_turns
+        self._cut, self._r1_cut = (
+            CutDiscriminator(state.D, schedule, team, numerics, lambda: settle(state.d_optimiser))
+            for schedule in (self._schedule, regularisers)
+        )
+
+    def g_main(self, reals: Reals, sums: Sums, scale: float) -> None:
+        side = Side(self._fakes("Gmain", sums), self._fake_labels("Gmain"), _disbelief)
+        (logits,) = self._cut.backward([side], scale)
+        self._report_scores("fake", logits)
+        self.statistics.add("Loss/G/loss", _disbelief(logits))
+
+    def g_reg(self, reals: Reals, sums: Sums, scale: float) -> None:
+        for samples in self._path_length_turns:
+            length = self._path_length(self._draws("Greg", samples), sums)
+            penalty = (length - self._state.pl_mean).square()
+            (penalty.sum() * (self._recipe.pl_weight * scale)).backward()
+            sums.length += length.detach().sum()
+            self.statistics.add("Loss/pl_penalty", penalty)
+            self.statistics.add("Loss/G/reg", penalty.detach() * self._recipe.pl_weight)
+
+    def d_main(self, reals: Reals, sums: Sums, scale: float) -> None:
+        # Remembered for one bundle, so that running the trunk again does not run the generator again.
+        remember = functools.lru_cache(max(len(bundle.turns) for bundle in self._schedule.bundles))
+        fakes = remember(torch.no_grad()(self._fakes("Dmain", sums)))
+
+        def images(samples: Samples) -> Tensor:
+            return self._augment("Dmain/real", self._pixels(reals, samples), samples)
+
+        # The reals come first: they do not need the generator, whose gradient may still be on its way.
+        sides = Side(images, self._real_labels(reals), _disbelief), Side(fakes, self._fake_labels("Dmain"), F.softplus)
+        passes = [sides] if self._joint else [sides[:1], sides[1:]]
+        real_logits, fake_logits = (logits for together in passes for logits in self._cut.backward(together, scale))
+        fakes.cache_clear()
+        sums.real_sign += real_logits.sign().sum()
+        self._report_scores("fake", fake_logits)
+        self._report_scores("real", real_logits)
+        self.statistics.add("Loss/D/loss", F.softplus(fake_logits) + _disbelief(real_logits))
+
+    def d_reg(self, reals: Reals, sums: Sums, scale: float) -> None:
+        weight = self._recipe.gamma / 2
+        pixels, augment = functools.partial(self._pixels, reals), functools.partial(self._augment, "Dreg")
+        logits, penalty = self._r1_cut.backward_r1(pixels, augment, self._real_labels(reals), weight * scale)
+        sums.real_sign += logits.sign().sum()
+        self._report_scores("real", logits)
+        self.statistics.add("Loss/r1_penalty", penalty)
+        self.statistics.add("Loss/D/reg", penalty * weight)
+
+    def _path_length(self, draws: Draws, sums: Sums) -> Tensor:
+        ws = self._styles(draws, sums.w)
+        images = self._synthesise(ws, draws)
+        direction = draws.normal("direction", *images.shape[1:]) / images.shape[-1]
+        with input_gradients_only():
+            (by_ws,) = torch.autograd.grad(images, ws, direction, create_graph=True)
+        return by_ws.square().sum(2).mean(1).sqrt()
+
+    def _fakes(self, phase: str, sums: Sums) -> Callable[[Samples], Tensor]:
+        counted: set[Samples] = set()
+
+        def images(samples: Samples) -> Tensor:
+            draws = self._draws(phase, samples)
+            ws = self._styles(draws, None if samples in counted else sums.w)
+            counted.add(samples)
+            return self._augment(f"{phase}/fake", self._synthesise(ws, draws), samples)
+
+        return images
+
+    def _styles(self, draws: Draws, w_sum: Tensor | None) -> Tensor:
+        """ws with style mixing. The first latents' w is added to `w_sum`."""
+        G, mixing = self._state.G, self._recipe.mixing
+        self._settle(self._state.g_optimiser)
+        latents, labels = 2 if mixing else 1, self._fake_labels(draws.phase)(draws.samples)
+        z = draws.normal("z", latents * G.z_dim).view(-1, G.z_dim)
+        w = G.mapping.to_w(z, None if labels is None else labels.repeat_interleave(latents, 0))
+        first, *second = w.view(-1, latents, G.w_dim).split(1, dim=1)
+        if w_sum is not None:
+            w_sum += first.detach().sum((0, 1))
+        if not second:
+            return first.expand(-1, G.num_ws, -1)
+        gate, place = draws.host_uniform("mixing", 2).T
+        cut = np.where(gate < mixing, 1 + np.floor(place * (G.num_ws - 1)), G.num_ws)
+        return torch.where(upload(np.arange(G.num_ws) >= cut[:, None], w, torch.bool)[:, :, None], second[0], first)
+
+    def _synthesise(self, ws: Tensor, draws: Draws) -> Tensor:
+        synthesis = self._state.G.synthesis
+        sizes = [side * side for side in synthesis.noise_sides]
+        planes = draws.normal("noise", sum(sizes)).split(sizes, dim=1)
+        return synthesis.draw(
+            ws, lambda layer, place: planes[place].view(-1, 1, layer.resolution, layer.resolution), self._numerics
+        )
+
+    def _augment(self, phase: str, images: Tensor, samples: Samples) -> Tensor:
+        pipe = self._state.augment_pipe
+        return pipe(images, self._draws(phase, samples)) if pipe else images
+
+    def _pixels(self, reals: Reals, samples: Samples) -> Tensor:
+        rows = index_tensor(tuple(sample - self._schedule.own.start for sample in samples), reals.pixels.device)
+        return reals.pixels.index_select(0, rows).to(self._state.pl_mean.dtype).div_(127.5).sub_(1)
+
+    def _fake_labels(self, phase: str) -> Callable[[Samples], Tensor | None]:
+        return self._labels_at(lambda samples: self._draws(phase, samples).host_integers("label", len(self._labels)))
+
+    def _real_labels(self, reals: Reals) -> Callable[[Samples], Tensor | None]:
+        return self._labels_at(lambda samples: reals.indices[list(samples)])
+
+    def _labels_at(self, indices: Callable[[Samples], Array]) -> Callable[[Samples], Tensor | None]:
+        table = self._labels
+        return lambda samples: upload(table.rows(indices(samples)), self._state.pl_mean) if table.width else None
+
+    def _draws(self, phase: str, samples: Samples) -> Draws:
+        like = self._state.pl_mean
+        return Draws(self._recipe.seed, self._state.step, phase, samples, like.device, like.dtype)
+
+    def _report_scores(self, kind: str, logits: Tensor) -> None:
+        self.statistics.add(f"Loss/scores/{kind}", logits)
+        self.statistics.add(f"Loss/signs/{kind}", logits.sign())
+
+
+def _disbelief(logits: Tensor) -> Tensor:
+    """The loss of images that should pass for real."""
+    return F.softplus(-logits)

@@ -1,0 +1,125 @@
+"""What a rank's step would take on a card, counted on meta tensors through the real step."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_planner.cards import Capability
+from torch_utils.collectives import Team
+from torch_utils.counting import META, Counter
+from torch_utils.ops.dispatch import using
+from training.augment.parameters import draw_parameters
+from training.augment.pipe import AugmentPipe, augment
+from training.data.dataset import Dataset
+from training.data.labels import LabelTable
+from training.jobs.task import Computing
+from training.learning.draws import Draws
+from training.learning.losses import Reals
+from training.learning.pacing import Pacing
+from training.learning.state import State, new_networks
+from training.learning.step import Trainer
+from training.networks.numerics import Numerics
+from training.rank.tuning import usual_numerics, weight_dtype
+from training.recipe import Recipe
+from training.records.grids import generate
+
+_SIZES = 4, 8
+_BEFORE = {"Gmain": "Dmain", "Greg": "Gmain", "Dmain": "Gmain", "Dreg": "Dmain"}  # whose update is still waiting
+
+
+@contextmanager
+def counted_trainer(
+    recipe: Recipe,
+    image: tuple[int, int],
+    labels: LabelTable,
+    pacing: Pacing,
+    numerics: Numerics,
+    dtype: torch.dtype = torch.float32,
+) -> Iterator[tuple[Counter, Trainer, Reals]]:
+    """One rank with the whole batch, on images of (channels, side). Weights, EMA and Adam count towards every peak."""
+    channels, side = image
+    with Counter().counting() as counter:
+        with META:
+            networks = new_networks(recipe, side, channels, labels.width)
+        trainer = Trainer(
+            State(networks, recipe, META, dtype), recipe, labels, [recipe.batch], pacing, Team(), numerics
+        )
+        pixels = torch.empty(recipe.batch, channels, side, side, dtype=torch.uint8, device=META)
+        counter.take()
+        yield counter, trainer, Reals(pixels, np.zeros(recipe.batch, np.int64))
+
+
+def count_lines(
+    name: str, several: bool, recipe: Recipe, dataset: Dataset, computing: Computing, capability: Capability | None
+) -> list[tuple[float, float]]:
+    """Pairs of (fixed bytes, bytes a sample). A phase's peak, without the real images, is the largest of those sums.
+
+    The phase runs in one turn or in several. `name` may also be "joint" (Dmain with shared passes), "grid" (the
+    master's sample sheet), "head" (R1's, by members), or "gradients" (their size).
+    """
+    # Any size of turn makes the same allocations in the same order, so two sizes give each moment's line.
+    small, large = (_timeline(name, size, several, recipe, dataset, computing, capability) for size in _SIZES)
+    slopes = [(more - less) / (_SIZES[1] - _SIZES[0]) for less, more in zip(small, large, strict=True)]
+    lines: list[tuple[float, float]] = []
+    for slope, less in sorted(zip(slopes, small, strict=True), reverse=True):
+        fixed = less - slope * _SIZES[0]
+        if not lines or fixed + slope > sum(lines[-1]):  # or else a steeper line is above it from one sample on
+            lines.append((fixed, slope))
+    return lines
+
+
+def _timeline(
+    name: str,
+    size: int,
+    several: bool,
+    recipe: Recipe,
+    dataset: Dataset,
+    computing: Computing,
+    capability: Capability | None,
+) -> list[int]:
+    batch = size * (2 if several else 1) * (2 if name == "Greg" else 1)
+    recipe, numerics = dataclasses.replace(recipe, batch=batch, group=batch), usual_numerics(computing, capability)
+    pacing, image = Pacing(size, size, joint=name == "joint"), (dataset.channels, dataset.resolution)
+    with (
+        counted_trainer(recipe, image, dataset.labels, pacing, numerics, weight_dtype(computing)) as counted,
+        using(None if computing.kernels == "off" else counted[0], META),
+    ):
+        counter, trainer, reals = counted
+        state = trainer.state
+        state.augment_pipe = state.augment_pipe and _FurthestShift(recipe.transforms)
+        if name == "gradients":
+            return [state.g_optimiser.weights.nbytes + state.d_optimiser.weights.nbytes]
+        if name == "head":
+            _differentiate_head_twice(state, size)
+        elif name == "grid":
+            z, labels = (state.pl_mean.new_empty(size, width) for width in (state.G.z_dim, state.G.c_dim))
+            generate(state.G_ema, z, labels, numerics)
+        else:
+            phases, name = {phase.name: phase for phase in trainer.phases}, "Dmain" if name == "joint" else name
+            trainer.run_phase(dataclasses.replace(phases[_BEFORE[name]], backward=lambda *_: None), reals)
+            for parameter in phases[name].optimiser.parameters if several else ():  # as earlier groups leave them
+                parameter.grad = torch.empty_like(parameter)
+            trainer.run_phase(phases[name], reals)
+            trainer.settle()
+        return [live - reals.pixels.nbytes for live in counter.timeline]
+
+
+class _FurthestShift(AugmentPipe):
+    """The plain warp takes more memory the further it reaches."""
+
+    def forward(self, images: Tensor, draws: Draws | None = None) -> Tensor:
+        assert draws is not None
+        side = images.shape[-1]
+        drawn = draw_parameters(self.transforms, 0, side, draws)
+        return augment(images, {n: v + side if n in ("xint", "xfrac") else v for n, v in drawn.items()}, draws)
+
+
+def _differentiate_head_twice(state: State, members: int) -> None:
+    head = state.D.b4
+    features = state.pl_mean.new_empty(members, len(head.conv.weight), 4, 4).requires_grad_()
+    logits = head(features, state.D.embed(features.new_empty(members, state.D.c_dim)), [members])
+    torch.autograd.grad(logits.sum(), features, create_graph=True)[0].square().sum().backward(inputs=[features])

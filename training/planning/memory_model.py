@@ -1,0 +1,98 @@
+"""The tensors that a rank holds at its peak, for any share and micro-batch.
+
+Each phase of the real step is counted on meta tensors. At each moment of it the live tensors are a fixed amount plus an
+amount for each sample, and the peak is the largest such sum. Counts are cached.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from dnnlib.memo import Memo
+from gpu_planner.cards import Capability
+from training.data.dataset import Dataset
+from training.jobs.fingerprint import cost_key
+from training.jobs.task import Computing
+from training.learning.pacing import choose_pacing
+from training.learning.schedule import make_schedule
+from training.recipe import Recipe
+
+_MARGIN = 1.02  # for the statistics, and for what the two turns that are counted leave out
+
+
+class _Turns(NamedTuple):
+    size: int  # of the largest
+    several: bool
+    own: int  # the most samples of this rank that go through the discriminator's head together
+    members: int  # with those of other ranks
+
+    @property
+    def counted(self) -> int:
+        return self.size * (2 if self.several else 1)
+
+
+class MemoryModel:
+    def __init__(self, recipe: Recipe, dataset: Dataset, computing: Computing, capability: Capability | None) -> None:
+        self._recipe, self._dataset = recipe, dataset
+        self._how = dataclasses.replace(computing, workers=None, nobench=False, deterministic=False), capability
+        self._memo = Memo("footprints", (cost_key(recipe, dataset), self._how))
+
+    def tensor_bytes(self, share: int, micro_batch: int, master: bool) -> int:
+        return max(self.phase_bytes(share, micro_batch, master).values())
+
+    def phase_bytes(self, share: int, micro_batch: int, master: bool) -> dict[str, int]:
+        """Each phase's peak, with the weights, their average and Adam's state."""
+        recipe, dataset = self._recipe, self._dataset
+        pacing = choose_pacing(recipe, dataset.resolution, micro_batch)
+        main, r1 = (_turns(recipe, share, size) for size in (micro_batch, pacing.regulariser_micro_batch))
+        path = max(1, share // 2) if share == recipe.batch else -(-share // 2)
+        path_size = min(path, pacing.regulariser_micro_batch)
+        pixels = dataset.channels * dataset.resolution**2
+
+        def with_head(name: str, turns: _Turns) -> float:
+            others = max(turns.members - turns.counted, 0)
+            return self._peak(name, turns.size, turns.several) + (others and others * self._lines("head", False)[0][1])
+
+        fakes = max(main.own - main.counted, 0) * pixels * (8 if self._how[0].precision == "fp64" else 4)
+        peaks = {
+            "Gmain": with_head("Gmain", main),
+            "Dmain": with_head("joint" if pacing.joint else "Dmain", main) + fakes,
+        }
+        if recipe.pl_weight:
+            peaks["Greg"] = self._peak("Greg", path_size, path > path_size)
+        if recipe.gamma:
+            peaks["Dreg"] = with_head("Dreg", r1)
+        if master:
+            peaks["grid"] = self.drawing_bytes(micro_batch)
+        return {name: round(_MARGIN * peak) + share * pixels for name, peak in peaks.items()}
+
+    def drawing_bytes(self, images: int) -> float:
+        """While G_ema draws so many, with all the state."""
+        return self._peak("grid", images, False)
+
+    def gradient_bytes(self) -> float:
+        """Of both networks."""
+        return self._peak("gradients", 1, False)
+
+    def _peak(self, name: str, size: int, several: bool) -> float:
+        return max(fixed + size * each for fixed, each in self._lines(name, several))
+
+    def _lines(self, name: str, several: bool) -> list[tuple[float, float]]:
+        """The steepest first."""
+        if not self._memo.get((name, several)):
+            from training.planning.footprint import count_lines  # and torch, which a plan from the cache does without
+
+            self._memo.put((name, several), count_lines(name, several, self._recipe, self._dataset, *self._how))
+        return self._memo.get((name, several))
+
+
+@functools.lru_cache(maxsize=4096)
+def _turns(recipe: Recipe, share: int, micro_batch: int) -> _Turns:
+    if share == recipe.batch:
+        bundles = make_schedule([share], 0, micro_batch, recipe.group).bundles
+        own = max(len(bundle.members) for bundle in bundles)
+        return _Turns(max(len(turn) for b in bundles for turn in b.turns), share > micro_batch, own, own)
+    # Where the share will lie is unknown, so allow for a group that straddles each end.
+    borrowed = 2 * (recipe.group - 1)
+    own = min(share, max(micro_batch, recipe.group, borrowed))
+    return _Turns(min(share, micro_batch), share > micro_batch, own, min(own + borrowed, recipe.batch))

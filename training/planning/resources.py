@@ -1,0 +1,43 @@
+"""Sizes a machine's threads and loader workers to the CPUs and memory that the job really has."""
+
+import dataclasses
+
+from gpu_planner.host import NCCL_SHM_MIB_PER_RANK, Host, read_host
+from training.jobs.job import Job
+
+# Past these, more threads only wait for each other.
+_MAX_THREADS_ON_CPU = 16
+_MAX_THREADS_BESIDE_A_CARD = 2
+_USUAL_WORKERS = 3  # or one for each rank
+_RANK_MIB, _WORKER_MIB, _IMAGES_IN_A_WORKER = 1536, 64, 16  # rough needs of the host's memory
+
+
+def threads_for(host: Host, ranks: int, on_cards: bool) -> int:
+    return max(1, min(host.cpus // ranks, _MAX_THREADS_BESIDE_A_CARD if on_cards else _MAX_THREADS_ON_CPU))
+
+
+def fit_to_host(job: Job, stand_ins: int, host: Host | None = None) -> Job:
+    """Each of a rig's `stand_ins` has its own part of the CPU, whether the others are in use or not."""
+    host, ranks, notes = host or read_host(), max(len(job.local_ranks), 1), []
+
+    worker_mib = _WORKER_MIB + _IMAGES_IN_A_WORKER * job.dataset.channels * job.dataset.resolution**2 // 2**20
+    affordable = max(
+        1, min(host.cpus - (ranks if job.cards else 0), (host.memory_mib - ranks * _RANK_MIB) // worker_mib)
+    )
+    workers = job.computing.workers or min(max(_USUAL_WORKERS, ranks), affordable)
+    if workers > max(affordable, _USUAL_WORKERS):
+        notes.append(f"Warning: --workers {workers}: this job has CPUs and memory for about {affordable}.")
+
+    small_shm = len(job.cards) > 1 and (host.shm_mib or 0) < len(job.cards) * NCCL_SHM_MIB_PER_RANK
+    if small_shm:
+        notes.append(
+            f"Warning: /dev/shm has only {host.shm_mib or 0} MiB free, so NCCL will use sockets between cards without "
+            "peer access, which is slower. In Docker, add --shm-size=1g."
+        )
+    return dataclasses.replace(
+        job,
+        computing=dataclasses.replace(job.computing, workers=workers),
+        threads=threads_for(host, max(ranks, stand_ins), bool(job.cards)),
+        small_shm=small_shm,
+        notes=(*job.notes, *notes),
+    )

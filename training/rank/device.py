@@ -1,0 +1,87 @@
+"""Sets up a rank's device, its memory budget and its kernels."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import torch.utils.deterministic
+
+from dnnlib.errors import ReportedError
+from torch_utils.collectives import Team
+from torch_utils.ops.calls import KernelError
+from torch_utils.ops.dispatch import disable_kernels, enable_kernels
+from training.jobs.task import Task
+from training.networks.numerics import Numerics
+from training.rank.tuning import usual_numerics, weight_dtype
+
+_CPU = torch.device("cpu")
+_HEADROOM_BYTES = 384 * 2**20  # for the code that CUDA loads on first use, and NCCL's buffers
+
+
+class Prepared(NamedTuple):
+    numerics: Numerics
+    kernel_note: str  # for the log
+    budget: int  # the bytes that torch may take on a card
+
+
+def open_device(task: Task, rank: int) -> torch.device:
+    """Call before anything else touches CUDA: the default device would get a context, on another rank's card."""
+    if task.computing.deterministic:
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    ordinal = task.cuda_ordinal(rank)
+    if ordinal is None:
+        return _CPU
+    torch.cuda.set_device(ordinal)
+    given = f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
+    if given != task.cards[ordinal].uuid:
+        raise ReportedError(f"CUDA gave it {given}, not {task.cards[ordinal].uuid}.")
+    torch.backends.cudnn.benchmark = not (task.computing.nobench or task.computing.deterministic)
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = task.computing.allow_tf32
+    disable_kernels(_CPU)  # the host draws only a few values, which is no reason to need a C++ compiler
+    return torch.device("cuda", ordinal)
+
+
+def prepare_device(task: Task, device: torch.device, team: Team, held_back: int = 0) -> Prepared:
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    budget = limit_memory(task, team.rank, device, held_back) if capability else 0
+    numerics = usual_numerics(task.computing, capability)
+    dtypes = [weight_dtype(task.computing), *([numerics.half] if numerics.half else [])]
+    return Prepared(numerics, _agree_on_kernels(task, device, dtypes, team), budget)
+
+
+def limit_memory(task: Task, rank: int, device: torch.device, held_back: int = 0) -> int:
+    """Returns the bytes that torch may take on the card. Past them cuDNN settles for a smaller workspace."""
+    free, total = torch.cuda.mem_get_info(device)
+    budget = max(free - _HEADROOM_BYTES - held_back, free // 2) + torch.cuda.memory_reserved(device)
+    if task.plan.simulated and (stand_in := task.plan.ranks[rank].card):
+        budget = min(budget, stand_in.memory_mib * 2**20)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), device)
+    return budget
+
+
+def _agree_on_kernels(task: Task, device: torch.device, dtypes: Iterable[torch.dtype], team: Team) -> str:
+    """All ranks use the kernels, or none does. Returns a line for the log."""
+    mode, problem = task.computing.kernels, None
+    disable_kernels(device)
+    if mode == "off":
+        return "Kernels: off."
+    try:
+        enable_kernels(device, dtypes)
+    except KernelError as error:
+        if mode == "on":
+            raise ReportedError(f"--kernels on: {error}") from error
+        problem = f"{task.name_rank(team.rank)}: {error}"
+    if problem := next(filter(None, team.gather(problem)), None):
+        disable_kernels(device)
+        return f"Warning: using plain PyTorch, which is slower, as the kernels failed. {problem}"
+    return f"Kernels: {'CUDA' if device.type == 'cuda' else 'C++'}, checked against the plain versions."
+
+
+def take_peak_memory(device: torch.device) -> int:
+    """The most bytes that tensors held on the card since the last call."""
+    if device.type != "cuda":
+        return 0
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak

@@ -1,0 +1,58 @@
+"""The life of one rank's process."""
+
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from training.data.loader import Loader
+from training.jobs.job import Job
+from training.launch.failure import failure_from
+from training.launch.mailbox import Mailbox
+from training.scoring.settings import ScoringTask
+
+
+def main(mailbox_folder: str, number: str) -> None:
+    mailbox, rank = Mailbox(Path(mailbox_folder)), int(number)
+    task = mailbox.task()
+    try:
+        loader = None
+        if isinstance(task, Job) and rank == task.local_ranks[0] and not task.trial:
+            loader = Loader(task.dataset, task.computing.workers or 1)  # forks, so before torch and any thread
+        threading.Thread(target=_exit_with_launcher, daemon=True).start()
+        if isinstance(task, ScoringTask):
+            from training.scoring.judging import score_snapshot
+
+            score_snapshot(task, rank, mailbox)
+        elif isinstance(task, Job) and task.trial:
+            from training.planning.trial import try_card
+
+            mailbox.post_result(try_card(task, task.trial))
+        elif isinstance(task, Job):
+            _train(task, rank, loader, mailbox)
+    except Exception as error:
+        with suppress(OSError):
+            # Posted while the connections are still open, so that it is older than the reports of the peers.
+            mailbox.post_failure(failure_from(error, rank, task.name_rank(rank)))
+            sys.stdout.flush()
+        os._exit(1)  # an orderly exit could wait for ever on a collective
+
+
+def _train(job: Job, rank: int, loader: Loader | None, mailbox: Mailbox) -> None:
+    from training.rank.setup import run_rank
+
+    # Until here SIGTERM simply ends the process: there is nothing to save.
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda number, frame: stop.set())
+    run_rank(job, rank, loader, mailbox, stop)
+    if stop.is_set():
+        mailbox.post_stop()
+    if loader:
+        loader.close()
+
+
+def _exit_with_launcher() -> None:
+    os.read(0, 1)
+    os._exit(1)

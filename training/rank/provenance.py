@@ -1,0 +1,51 @@
+"""The software and the processor that a rank runs on."""
+
+import platform
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import PIL
+import torch
+
+from gpu_planner.nvml import driver_version
+from training import SOURCE_ROOT, __version__
+from training.jobs.fingerprint import source_digest
+
+
+def versions(on_cards: bool) -> dict[str, object]:
+    found: dict[str, object] = {
+        "stylegan2-hetero": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "pillow": PIL.__version__,
+    }
+    if on_cards:
+        nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else None
+        found |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), "nccl": nccl}
+        found["driver"] = driver_version()
+    return found
+
+
+def source() -> dict[str, str | None]:
+    """The digest also tells edited and installed copies apart, which have no revision of their own."""
+    return {"revision": _revision() if (SOURCE_ROOT / ".git").exists() else None, "digest": source_digest()}
+
+
+def cpu_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
+    except OSError:
+        lines = []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def _revision() -> str | None:
+    try:
+        answer = subprocess.run(
+            ["git", "-C", SOURCE_ROOT, "rev-parse", "HEAD"], capture_output=True, text=True, timeout=10
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return None if answer.returncode else answer.stdout.strip()

@@ -1,0 +1,207 @@
+"""Evaluates a metric. All ranks extract features; rank 0 keeps them and the cache, and computes the score."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from metrics import scores
+from metrics.cache import Cached
+from metrics.catalogue import Metric, MetricError
+from metrics.extractors import load_extractor
+from metrics.scores import Array
+from metrics.weights import Weights
+from torch_utils.collectives import Team
+from training.data.dataset import Dataset
+from training.learning.schedule import Samples
+from training.networks.generator import Generator
+from training.networks.numerics import Numerics
+from training.scoring.crew import Crew, Progress
+from training.scoring.sampling import STEP, FakeImages, RealImages
+
+_SUBSETS, _SUBSET_SIZE = 100, 1000
+_CPU_BATCH = 8  # more is no quicker there, and would keep the others waiting
+
+
+@torch.no_grad()
+def evaluate(
+    metric: Metric,
+    G: Generator,
+    reals: Dataset | None,
+    *,
+    weights: Weights,
+    dataset_key: str,
+    mirror: bool,
+    team: Team,
+    shares: Sequence[int],
+    micro_batch: int,
+    numerics: Numerics,
+    seed: int,
+    progress: Progress = lambda done, total: False,
+) -> dict[str, float]:
+    """All ranks call this together, and get the same results or the same MetricError. It runs on the device of G.
+
+    `reals` has no subset and no mirror, and `dataset_key` is a digest of its contents. It may be None if neither the
+    metric nor G's labels need it. `progress` counts images; if it returns True on any rank, all get MetricCancelled.
+    """
+    if len(set(team.gather((weights.digest, dataset_key)))) > 1:
+        raise MetricError(f"{metric.name} failed: the machines have different weights or different datasets.")
+    device = G.mapping.w_avg.device
+    batch = micro_batch if device.type == "cuda" else min(micro_batch, _CPU_BATCH)
+    crew = Crew(metric.name, team, shares, batch, progress)
+    crew.stage(lambda: _check_fit(metric, G, reals, mirror))
+    with ExitStack() as stack:
+        extractor = crew.stage(lambda: stack.enter_context(_extractor_on(device, weights, metric)))
+        fakes = FakeImages(G, reals.labels if reals and G.c_dim else None, numerics, seed)
+        evaluation = _Evaluation(metric, crew, extractor, fakes, device)
+        if reals and metric.min_reals:
+            subject = dataset_key, reals.resolution, reals.channels, weights.extractor, weights.digest
+            values = evaluation.compare(RealImages(reals, device), _choose_reals(metric, len(reals), mirror), subject)
+        else:
+            values = evaluation.judge_alone()
+    if not all(map(math.isfinite, values)):
+        raise MetricError(f"{metric.name} failed: its result is {values[0]}.")
+    return dict(zip(metric.result_keys, values, strict=True))
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    metric: Metric
+    crew: Crew
+    extractor: nn.Module
+    fakes: FakeImages
+    device: torch.device
+
+    def judge_alone(self) -> Sequence[float]:
+        samples, walk = np.arange(self.metric.num_fakes), self.metric.walk
+        self.crew.total = len(samples)
+        if walk:
+            lengths = self._table(samples, lambda turn: self.extractor(*self.fakes.pairs(walk, turn)) / STEP**2)
+            return self.crew.from_master(lambda: [scores.trimmed_mean(lengths)])
+        logits = self._extract(samples, self.fakes)
+        return self.crew.from_master(lambda: scores.inception_score(logits))
+
+    def compare(self, reals: RealImages, real_samples: Array, subject: object) -> Sequence[float]:
+        """`subject` is all that the reals' features depend on."""
+        crew, score, fake_samples = self.crew, self.metric.score, np.arange(self.metric.num_fakes)
+        if score == "kernel":
+            size = min(_SUBSET_SIZE, len(real_samples), len(fake_samples))
+            real_samples, real_subsets = _draw_subsets(real_samples, size)
+            fake_samples, fake_subsets = _draw_subsets(fake_samples, size)
+        cached = Cached((subject, score, hashlib.sha256(real_samples.tobytes()).hexdigest()))
+        statistics: list[Array] = []  # of the reals, on rank 0
+
+        def recall_reals() -> bool:
+            statistics.extend(cached.load(2 if score == "neighbours" else 1) or [])
+            return bool(statistics)
+
+        def keep_reals() -> None:
+            if score == "neighbours":
+                statistics.append(scores.neighbour_radii(statistics[0], self.device, crew.pause))
+            cached.save(statistics)
+
+        def result(real: Array, fake: Array) -> Sequence[float]:
+            if score == "frechet":
+                return [scores.frechet_distance(real, fake)]
+            if score == "kernel":
+                subsets = zip(real_subsets, fake_subsets, strict=True)
+                return [scores.kernel_distance(real, fake, subsets, self.device, crew.pause)]
+            return scores.precision_recall(real, statistics[1], fake, self.device, crew.pause)
+
+        known = crew.from_master(recall_reals)
+        crew.total = len(fake_samples) + (0 if known else len(real_samples))
+        if not known:
+            statistics.append(self._extract(real_samples, reals))
+            crew.from_master(keep_reals)
+        fakes = self._extract(fake_samples, self.fakes)
+        return crew.from_master(lambda: result(statistics[0], fakes))
+
+    def _extract(self, samples: Array, images: RealImages | FakeImages) -> Array:
+        """On rank 0, a row of features for each sample or, where those will do, only their moments."""
+
+        def features(turn: Samples) -> Tensor:
+            return self.extractor(images.pixels(turn))
+
+        if self.metric.score == "frechet":
+            return self._moments(samples, features)
+        # 16 bits halve the largest table of all, and are enough to tell which neighbour is nearer.
+        dtype = torch.float16 if self.metric.score == "neighbours" else torch.float32
+        return self._table(samples, lambda turn: features(turn).to(dtype))
+
+    def _moments(self, samples: Array, compute: Callable[[Samples], Tensor]) -> Array:
+        total = np.zeros(())
+
+        def send() -> None:
+            moments = scores.Moments()
+            for _, rows in self.crew.turns(samples.tolist(), compute):
+                moments.add(rows)
+            self.crew.send(moments.sums())
+
+        def receive(sums: Array) -> None:
+            nonlocal total
+            total = total + sums
+
+        self.crew.stage(send, receive)
+        return total
+
+    def _table(self, samples: Array, compute: Callable[[Samples], Tensor]) -> Array:
+        table = np.empty(0)
+
+        def send() -> None:
+            for start, rows in self.crew.turns(samples.tolist(), compute):
+                self.crew.send((start, rows.cpu().numpy()))
+
+        def receive(parcel: tuple[int, Array]) -> None:
+            nonlocal table
+            start, rows = parcel
+            if not len(table):
+                table = np.empty((len(samples), *rows.shape[1:]), rows.dtype)
+            table[start : start + len(rows)] = rows
+
+        self.crew.stage(send, receive)
+        return table
+
+
+def _check_fit(metric: Metric, G: Generator, reals: Dataset | None, mirror: bool) -> None:
+    if G.c_dim and (reals is None or reals.labels.width != G.c_dim):
+        raise MetricError(f"the generator needs a dataset with labels of width {G.c_dim:,}")
+    if not metric.min_reals:
+        return
+    if reals is None or len(_choose_reals(metric, len(reals), mirror)) < metric.min_reals:
+        raise MetricError(f"it needs at least {metric.min_reals} real images")
+    if reals.resolution != G.img_resolution:
+        raise MetricError(f"the real images have {reals.resolution} px, and the generator's {G.img_resolution}")
+
+
+def _choose_reals(metric: Metric, images: int, mirror: bool) -> Array:
+    if metric.quick:  # the first few of a sorted collection would all be of one kind
+        return np.sort(np.random.RandomState(0).permutation(images)[: metric.max_reals])
+    return np.arange(images * (2 if mirror and metric.mirrors else 1))[: metric.max_reals]
+
+
+def _draw_subsets(samples: Array, size: int) -> tuple[Array, Array]:
+    """The samples that some subset has, and the subsets as places among those. They never vary, so the cache serves."""
+    random = np.random.RandomState(0)
+    used, places = np.unique(
+        [random.choice(samples, size, replace=False) for _ in range(_SUBSETS)], return_inverse=True
+    )
+    return used, places.reshape(_SUBSETS, size)
+
+
+@contextmanager
+def _extractor_on(device: torch.device, weights: Weights, metric: Metric) -> Iterator[nn.Module]:
+    """TF32 is off meanwhile: it would make the figures depend on the card, and drown a path length's step."""
+    extractor = load_extractor(weights, logits=metric.score == "inception")
+    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    try:
+        yield extractor.to(device)
+    finally:
+        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+        extractor.to_empty(device="meta")  # a traceback may outlive this, and hold the module
+        torch.cuda.empty_cache()

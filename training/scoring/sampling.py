@@ -1,0 +1,101 @@
+"""The images that metrics look at. Each is a function of its number, whichever rank asks and in whatever batch."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from metrics.catalogue import MetricError, Walk
+from torch_utils.upload import upload
+from training.data.dataset import Dataset
+from training.data.labels import LabelTable
+from training.learning.draws import Array, Draws
+from training.learning.schedule import Samples
+from training.networks.generator import Generator
+from training.networks.numerics import Numerics
+
+STEP = 1e-4  # between the two images of a pair, as a share of their path
+
+_READERS = 4
+
+
+class RealImages:
+    """Sample `len(dataset) + i` is image i flipped."""
+
+    def __init__(self, dataset: Dataset, device: torch.device) -> None:
+        self._dataset, self._device = dataset, device
+        self._unreadable: dict[str, str] = {}
+
+    def pixels(self, samples: Samples) -> Tensor:
+        with ThreadPoolExecutor(_READERS) as pool:
+            images = list(pool.map(self._read, samples))
+        self._dataset.tolerate(self._unreadable)
+        return torch.from_numpy(np.concatenate(images)).to(self._device)
+
+    def _read(self, sample: int) -> Array:
+        flipped, index = divmod(sample, len(self._dataset))
+        pixels, unreadable = self._dataset.read_or_replace([index])
+        self._unreadable.update(unreadable)
+        return pixels[..., :: -1 if flipped else 1]
+
+
+@dataclass(frozen=True)
+class FakeImages:
+    G: Generator
+    labels: LabelTable | None  # to draw from, if G takes any
+    numerics: Numerics
+    seed: int
+
+    def pixels(self, samples: Samples) -> Tensor:
+        draws = self._draws(samples)
+        w = self.G.mapping.to_w(draws.normal("z", self.G.z_dim), self._labels(draws))
+        return (self._synthesise(w, draws, self.numerics) * 127.5 + 128).clamp(0, 255).byte()
+
+    def pairs(self, walk: Walk, samples: Samples) -> tuple[Tensor, Tensor]:
+        """Images a step apart, with the same label and noise, as LPIPS is to see them."""
+        draws = self._draws(samples)
+        start, end, labels = draws.normal("z", self.G.z_dim), draws.normal("end", self.G.z_dim), self._labels(draws)
+        place = upload(draws.host_uniform("place", 1) * (not walk.from_end), start, torch.float64)
+        to_w, side = self.G.mapping.to_w, self.G.img_resolution
+
+        def images_at(t: Tensor) -> Tensor:
+            if walk.space == "z":
+                w = to_w(_along_arc(start.double(), end.double(), t), labels)
+            else:
+                w = to_w(start, labels).double().lerp(to_w(end, labels).double(), t)
+            # 16 bits cannot tell the two images apart.
+            images = self._synthesise(w.to(start.dtype), draws, replace(self.numerics, half=None))
+            if walk.crop:
+                images = images[:, :, side * 3 // 8 : side * 7 // 8, side // 4 : side * 3 // 4]
+            return F.avg_pool2d(images, max(side // 256, 1))
+
+        return images_at(place), images_at(place + STEP)
+
+    def _draws(self, samples: Samples) -> Draws:
+        like = self.G.mapping.w_avg
+        return Draws(self.seed, 0, "metrics", samples, like.device, like.dtype)
+
+    def _labels(self, draws: Draws) -> Tensor | None:
+        if self.labels is None:
+            return None
+        return upload(self.labels.rows(draws.host_integers("label", len(self.labels))), self.G.mapping.w_avg)
+
+    def _synthesise(self, w: Tensor, draws: Draws, numerics: Numerics) -> Tensor:
+        images = self.G.synthesis.draw(
+            w[:, None].expand(-1, self.G.num_ws, -1),
+            lambda layer, place: draws.normal(f"noise{place}", 1, layer.resolution, layer.resolution),
+            numerics,
+        )
+        if images.isnan().any():
+            raise MetricError("the generator's images hold NaN")
+        return images
+
+
+def _along_arc(start: Tensor, end: Tensor, t: Tensor) -> Tensor:
+    """Spherical interpolation of the directions. The mapping network ignores the length."""
+    start, end = F.normalize(start), F.normalize(end)
+    angle = (start * end).sum(1, keepdim=True).clamp(-1, 1).acos()
+    return (((1 - t) * angle).sin() * start + (t * angle).sin() * end) / angle.sin()

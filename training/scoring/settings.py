@@ -1,0 +1,56 @@
+"""Which metrics are computed, and all that they need, settled before any rank starts. Needs no torch."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from dnnlib.errors import InputError
+from metrics.catalogue import Metric
+from metrics.weights import Weights, find_weights
+from training.data.contents import read_contents
+from training.data.dataset import Dataset
+from training.jobs.task import Task
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Scoring:
+    weights: dict[Metric, Weights] = dataclasses.field(default_factory=dict)
+    reals: Dataset | None = None  # without a subset, and not mirrored
+    dataset_key: str = ""
+    mirror: bool = False
+    seed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringTask(Task):
+    """Of calc_metrics.py."""
+
+    scoring: Scoring
+    snapshot: Path
+    run_folder: Path | None  # that the snapshot lies in, and whose files get the results too
+    verbose: bool
+
+    sums_on_cards = False
+
+
+def scoring_options(command: _Command) -> _Command:
+    quick = click.option("--num-images", type=int, metavar="N", help="Quick metrics on N images, under other names.")
+    weights = click.option("--weights", metavar="DIR", help="Take the metrics' networks from here; download none.")
+    return quick(weights(command))
+
+
+def prepare_scoring(
+    metrics: Sequence[Metric], folder: str | None, open_reals: Callable[[], Dataset | None], mirror: bool, seed: int
+) -> Scoring:
+    weights = {metric: find_weights(metric, Path(folder) if folder else None) for metric in metrics}
+    reals = open_reals()
+    for metric in metrics:
+        if metric.min_reals > len(reals or ()) * (2 if mirror and metric.mirrors else 1):
+            raise InputError(f"{metric.name} needs at least {metric.min_reals} real images.")
+    return Scoring(weights, reals, read_contents(reals).digest if reals else "", mirror, seed)
