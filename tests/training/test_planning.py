@@ -137,7 +137,7 @@ def test_a_real_card_is_gone_when_nvml_or_cuda_says_so_and_the_run_keeps_its_oth
     trials = Trials(monkeypatch, "p40,4xp100", *[(99, 1.0)] * 5)
     cards = trials.inventory.cards
     with Claim() as claim:
-        planner = planner_for("--cmax 9 --gpus 4", claim)
+        running = planner_for("--cmax 9 --gpus 4", claim)
         job = running.planned_job()
         monkeypatch.setattr(planner, "ask_cuda", lambda _, uuid: CudaView())
         assert running.replanned_job(job, None) == (job, [])
@@ -150,7 +150,7 @@ def test_a_real_card_is_gone_when_nvml_or_cuda_says_so_and_the_run_keeps_its_oth
         assert [card.index for card in with_holders(trials.inventory).cards if card.holders] == [2, 3]
         trials.inventory = dataclasses.replace(trials.inventory, cards=())
         with pytest.raises(NoCardError, match="No card is left"):
-            planner.replanned_job(job, None)
+            running.replanned_job(job, None)
 
 
 def test_measured_speeds_overrule_the_catalogue(monkeypatch):
