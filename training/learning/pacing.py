@@ -23,3 +23,8 @@ def choose_pacing(recipe: Recipe, resolution: int, micro_batch: int) -> Pacing:
     # Among several ranks the reals go first, while the generator's gradient is on its way. And a rank that takes turns
     # has been asked to spare memory.
     return Pacing(micro_batch, micro_batch, joint=micro_batch == recipe.batch)
+
+
+def drawing_turn(resolution: int, micro_batch: int) -> int:
+    """For the sample sheet. Of small images it has hundreds, which without a graph take little memory."""
+    return micro_batch * (4 if resolution <= 64 else 1)

@@ -8,12 +8,13 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+from dnnlib.imports import lasting_imports
 from dnnlib.memo import Memo
 from gpu_planner.cards import Capability
 from training.data.dataset import Dataset
 from training.jobs.fingerprint import cost_key
 from training.jobs.task import Computing
-from training.learning.pacing import choose_pacing
+from training.learning.pacing import choose_pacing, drawing_turn
 from training.learning.schedule import make_schedule
 from training.recipe import Recipe
 
@@ -63,7 +64,7 @@ class MemoryModel:
         if recipe.gamma:
             peaks["Dreg"] = with_head("Dreg", r1)
         if master:
-            peaks["grid"] = self.drawing_bytes(micro_batch)
+            peaks["grid"] = self.drawing_bytes(drawing_turn(dataset.resolution, micro_batch))
         return {name: round(_MARGIN * peak) + share * pixels for name, peak in peaks.items()}
 
     def drawing_bytes(self, images: int) -> float:
@@ -80,10 +81,18 @@ class MemoryModel:
     def _lines(self, name: str, several: bool) -> list[tuple[float, float]]:
         """The steepest first."""
         if not self._memo.get((name, several)):
-            from training.planning.footprint import count_lines  # and torch, which a plan from the cache does without
+            _load_torch()
+            from training.planning.footprint import count_lines
 
             self._memo.put((name, several), count_lines(name, several, self._recipe, self._dataset, *self._how))
         return self._memo.get((name, several))
+
+
+@functools.cache
+def _load_torch() -> None:
+    """A plan from the cache does without it."""
+    with lasting_imports():
+        import torch._dynamo  # noqa: F401 (the first operation on a meta tensor would import it)
 
 
 @functools.lru_cache(maxsize=4096)

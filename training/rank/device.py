@@ -27,7 +27,7 @@ class Prepared(NamedTuple):
 def open_device(task: Task, rank: int) -> torch.device:
     """Call before anything else touches CUDA: the default device would get a context, on another rank's card."""
     if task.computing.deterministic:
-        torch.use_deterministic_algorithms(True)
+        torch.set_deterministic_debug_mode("error")  # as use_deterministic_algorithms, less 2 s of imports
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     ordinal = task.cuda_ordinal(rank)
     if ordinal is None:

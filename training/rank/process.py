@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from dnnlib.imports import lasting_imports
 from training.data.loader import Loader
 from training.jobs.job import Job
 from training.launch.failure import failure_from
@@ -22,6 +23,8 @@ def main(mailbox_folder: str, number: str) -> None:
         if isinstance(task, Job) and rank == task.local_ranks[0] and not task.trial:
             loader = Loader(task.dataset, task.computing.workers or 1)  # forks, so before torch and any thread
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
+        with lasting_imports():
+            import torch.fx.experimental.symbolic_shapes  # noqa: F401 (the first backward pass would import it)
         if isinstance(task, ScoringTask):
             from training.scoring.judging import score_snapshot
 

@@ -12,6 +12,7 @@ from torch_utils.upload import upload
 from training.data.dataset import Dataset
 from training.data.order import shuffled
 from training.learning.draws import Draws
+from training.learning.pacing import drawing_turn
 from training.learning.schedule import in_turns
 from training.networks.generator import Generator
 from training.networks.numerics import Numerics
@@ -43,7 +44,7 @@ class Grid:
 
     def fakes(self, G: Generator, numerics: Numerics, micro_batch: int) -> NDArray[np.uint8]:
         like, labels, sheets = G.mapping.w_avg, self._dataset.labels, []
-        for cells in in_turns(range(len(self.indices)), micro_batch):
+        for cells in in_turns(range(len(self.indices)), drawing_turn(G.img_resolution, micro_batch)):
             z = Draws(self._seed, 0, "grid", cells, like.device, like.dtype).normal("z", G.z_dim)
             sheets.append(generate(G, z, upload(labels.rows(self.indices[list(cells)]), like), numerics).cpu().numpy())
         return np.concatenate(sheets)

@@ -1,0 +1,19 @@
+"""Imports large libraries quickly."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """The garbage collector would walk torch's objects again and again, for a third of the time of its import.
+
+    So it is off meanwhile, and afterwards leaves alone all that exists. Use this once, early in a process.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
