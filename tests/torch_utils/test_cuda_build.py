@@ -33,7 +33,9 @@ def entries(source):
     return re.findall(r"__launch_bounds__\(THREADS[^)]*\) (\w+)\(", source)
 
 
-@pytest.mark.parametrize("architecture", [60, 61, 75, 86, 89, 90])
+@pytest.mark.parametrize(
+    "architecture", [60, *(pytest.param(other, marks=pytest.mark.thorough) for other in (61, 75, 86, 89, 90))]
+)
 def test_every_kernel_compiles_to_a_cubin_without_spills(architecture):
     if architecture < 75 and torchs_nvrtc().version >= (13, 0):
         pytest.skip("this torch comes with an NVRTC that refuses Pascal")
@@ -120,6 +122,7 @@ def test_the_host_build_notices_a_missing_or_divergent_barrier(broken, message):
         check_backend(CudaBackend(standins.emulated_device(), lambda: 0, compiler), CPU, torch.float32)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["cuda-on-host", "c++"])
 def test_the_kernels_are_clean_under_address_sanitizer(way):
     libraries = [

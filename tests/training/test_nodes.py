@@ -59,6 +59,7 @@ def test_nodes_with_different_rigs_give_the_weights_of_one_process(tmp_path):
         torch.testing.assert_close(found[name].state_dict(), alone[name].state_dict(), rtol=0, atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_nodes_restart_together_and_under_max_restarts_outlive_a_launcher(tmp_path):
     nodes = [(1, f"--rig {card} --gpus all --state-minutes 1e-6") for card in ("p100", "p40")]
     results = on_two_nodes(tmp_path, *nodes, faults=["1 1 out_of_memory", "0 3 kill_launcher"])

@@ -143,6 +143,7 @@ def test_too_many_unreadable_images_stop_the_run_and_are_not_retried(tmp_path):
     assert re.search(r"Warning: \d+\.png cannot be read .*takes its place", result.stdout)
 
 
+@pytest.mark.thorough
 def test_a_short_soak():
     result = python("tools/soak.py", "--kills", "4", "--seed", "420", timeout=1800)
     assert result.returncode == 0, result.stdout + result.stderr

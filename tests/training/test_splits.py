@@ -89,6 +89,7 @@ def assert_same_networks(found, expected):
         torch.testing.assert_close(found[name].state_dict(), expected[name].state_dict(), rtol=0, atol=1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("cond", ["0", "1"])
 def test_real_processes_train_the_same_networks_on_any_rig(tmp_path, cond):
     flags = (*SEVENTEEN_STEPS, "--aug", "fixed", "--p", "0.6", "--cond", cond)
