@@ -3,8 +3,9 @@ import click
 from benchmarks.balance import balance
 from benchmarks.counts import counts
 from benchmarks.kernels import kernels
+from benchmarks.learning import learning
 from benchmarks.loader import loader
 from benchmarks.memory import memory
 from benchmarks.ranks import ranks
 
-click.Group(commands=[balance, counts, kernels, loader, memory, ranks])(prog_name="python -m benchmarks")
+click.Group(commands=[balance, counts, kernels, learning, loader, memory, ranks])(prog_name="python -m benchmarks")

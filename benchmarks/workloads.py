@@ -4,10 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import click
 
+from training import SOURCE_ROOT
 from training.recipe import Recipe, RecipeFlags, make_recipe
 
 # By resolution: channel base, largest width and batch. The first two are for the CPU.
@@ -28,7 +28,7 @@ def workload_flags(resolution: int) -> list[str]:
 
 def sec_per_kimg(*runs: list[str]) -> float:
     """Of the slowest of those runs of train.py, made at the same time with one thread a rank."""
-    command = [sys.executable, str(Path(__file__).parents[1] / "train.py"), "--benchmark", "--json", "--workers", "1"]
+    command = [sys.executable, str(SOURCE_ROOT / "train.py"), "--benchmark", "--json", "--workers", "1"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "0,1"}
     processes = [
         subprocess.Popen([*command, *flags], env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
