@@ -9,7 +9,7 @@ from contextlib import contextmanager
 def lasting_imports() -> Iterator[None]:
     """The garbage collector would walk torch's objects again and again, for a third of the time of its import.
 
-    So it is off meanwhile, and afterwards leaves alone all that exists. Use this once, early in a process.
+    It is off meanwhile, and afterwards leaves alone all that exists. So use this early in a process.
     """
     gc.disable()
     try:

@@ -17,7 +17,10 @@ from gpu_planner.torch_builds import has_code_for, suitable_build
 
 # In a child, so that the launcher stays out of CUDA. None of this makes a context.
 _QUESTION = """
-import json, torch
+import gc, json
+gc.disable()  # for speed
+import torch
+gc.freeze()
 print(json.dumps([torch.__version__, torch.version.cuda, torch.cuda.is_available(), torch.cuda.get_arch_list()]))
 """
 

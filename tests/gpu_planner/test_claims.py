@@ -234,6 +234,7 @@ def test_a_booking_splits_a_batch():
         assert (none.cards, none.shares(5), none.environment) == ((), [5], {"CUDA_VISIBLE_DEVICES": ""})
 
 
+@pytest.mark.thorough
 def test_the_example_learns_the_same_on_any_split():
     env = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     alone, split = (python("examples/uneven_split.py", *rig, env=env).stdout for rig in ([], ["p40,p100"]))

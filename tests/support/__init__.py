@@ -6,6 +6,11 @@ ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "tests" / "reference"
 
 
+def thorough(*values):
+    """A case of a parametrised test that only CI runs, because the quicker cases cover most of the same code."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def public_file(name):
     """Other people's files are not kept in the project. They are used when they lie beside it."""
     path = ROOT.parent / "shared" / "public" / name

@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 
-from tests.support import standins
+from tests.support import standins, thorough
 from tests.support.backends import DTYPES
 from tests.support.commands import python
 from torch_utils.ops import dispatch
@@ -33,21 +33,17 @@ def entries(source):
     return re.findall(r"__launch_bounds__\(THREADS[^)]*\) (\w+)\(", source)
 
 
-@pytest.mark.parametrize(
-    "architecture", [60, *(pytest.param(other, marks=pytest.mark.thorough) for other in (61, 75, 86, 89, 90))]
-)
-def test_every_kernel_compiles_to_a_cubin_without_spills(architecture):
+@pytest.mark.parametrize("dtype", [torch.float16, *(thorough(dtype) for dtype in DTYPES if dtype != torch.float16)])
+@pytest.mark.parametrize("architecture", [60, *map(thorough, (61, 75, 86, 89, 90))])
+def test_every_kernel_compiles_to_a_cubin_without_spills(architecture, dtype):
     if architecture < 75 and torchs_nvrtc().version >= (13, 0):
         pytest.skip("this torch comes with an NVRTC that refuses Pascal")
-    for dtype in DTYPES:
-        for _, _, source in modules(dtype):
-            cubin, log = compile_cubin(source, f"sm_{architecture}")
-            assert cubin.startswith(b"\x7fELF")
-            assert sorted(re.findall(rf"entry function '(\w+)' for 'sm_{architecture}'", log)) == sorted(
-                entries(source)
-            )
-            assert log.count(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads") == len(entries(source))
-            assert "warning #" not in log
+    for _, _, source in modules(dtype):
+        cubin, log = compile_cubin(source, f"sm_{architecture}")
+        assert cubin.startswith(b"\x7fELF")
+        assert sorted(re.findall(rf"entry function '(\w+)' for 'sm_{architecture}'", log)) == sorted(entries(source))
+        assert log.count(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads") == len(entries(source))
+        assert "warning #" not in log
 
 
 def layout_checks(mirror):

@@ -31,6 +31,7 @@ def test_so_does_its_peak_with_updates_and_augmentation_at_any_p(numerics):
     assert count_steps(dataclasses.replace(always, augment_p=0), 4, numerics, steps=2) == counts
 
 
+@pytest.mark.thorough
 def test_a_batch_of_32_in_turns_of_one_fits_a_small_card():
     assert count_steps(yardstick(32, augmented=True), 1, NUMERICS[1], steps=1).peak_bytes <= 2.2 * GIB
 

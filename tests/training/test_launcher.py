@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import gpu_planner
-from tests.support import ROOT, standins
+from tests.support import ROOT, standins, thorough
 from tests.support.commands import TINY, assert_refused, eventually, last_snapshot, python, train
 from tests.support.standins import FakeCard, fake_uuid
 from training.records.state_file import newest_state
@@ -20,7 +20,7 @@ P100, P40 = FakeCard(fastest_first=1), FakeCard("Tesla P40", 24576, (6, 1), fast
 
 def on_fake_cards(tmp_path, cards, *flags, cuda="12.6", architectures="sm_60 sm_86", **settings):
     env = {**standins.fake_torch(cuda, architectures), "FAKE_RECORDS": str(tmp_path)}
-    flags = ("--outdir", tmp_path / "runs", "--workers", "1", *flags)
+    flags = ("--outdir", tmp_path / "runs", *TINY, *flags)
     return python("train.py", *flags, env=env | standins.machine(cards, **settings))
 
 
@@ -29,9 +29,11 @@ def on_fake_cards(tmp_path, cards, *flags, cuda="12.6", architectures="sm_60 sm_
     [
         (["--gpus", "3"], {}, [5, 0, 1]),
         (["--gpus", "2,3"], {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}, [6, 7]),
-        ([], {"CUDA_VISIBLE_DEVICES": "2, 4,5"}, [5, 2, 4]),
-        (["--master-gpu", fake_uuid(7)[:8]], {"CUDA_VISIBLE_DEVICES": f"{fake_uuid(5)},{fake_uuid(7)}"}, [7, 5]),
-        (["--rig", "2xp100", "--rig-device", "cuda"], {}, [5, 5]),
+        thorough([], {"CUDA_VISIBLE_DEVICES": "2, 4,5"}, [5, 2, 4]),
+        thorough(
+            ["--master-gpu", fake_uuid(7)[:8]], {"CUDA_VISIBLE_DEVICES": f"{fake_uuid(5)},{fake_uuid(7)}"}, [7, 5]
+        ),
+        thorough(["--rig", "2xp100", "--rig-device", "cuda"], {}, [5, 5]),
         (["--rig", "2xp100", "--rig-device", "cuda"], {"CUDA_VISIBLE_DEVICES": "3"}, [3, 3]),
     ],
 )
@@ -64,10 +66,10 @@ def test_bfloat16_on_pascal_is_refused(tmp_path):
 
 
 @contextmanager
-def training(tmp_path):
+def training(tmp_path, rig="p100,p40,t4"):
     """Yields the launcher and its ranks once they train, and afterwards checks that nothing of the run is left."""
     (tmp_path / "tmp").mkdir()
-    command = [sys.executable, "train.py", "--outdir", tmp_path / "runs", *TINY, "--batch", "6", "--rig", "p100,p40,t4"]
+    command = [sys.executable, "train.py", "--outdir", tmp_path / "runs", *TINY, "--batch", "6", "--rig", rig]
     command += ["--restarts", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     env, family = os.environ | {"TMPDIR": str(tmp_path / "tmp")}, []
@@ -114,7 +116,7 @@ def test_only_rank_0_has_workers_and_the_death_of_one_is_named(tmp_path):
     ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.killpg), (signal.SIGTERM, os.kill)]
 )
 def test_a_signal_ends_the_run_with_a_state_and_a_snapshot(tmp_path, number, send):
-    with training(tmp_path) as (launcher, _):
+    with training(tmp_path, "p100,p40") as (launcher, _):
         send(launcher.pid, number)
         result = finish(launcher)
     assert (result.returncode, result.stderr) == (128 + number, "")
@@ -126,7 +128,7 @@ def test_a_signal_ends_the_run_with_a_state_and_a_snapshot(tmp_path, number, sen
 
 
 def test_a_rank_that_is_told_to_stop_does_not_pass_for_a_finished_run(tmp_path):
-    with training(tmp_path) as (launcher, ranks):
+    with training(tmp_path, "p100,p40") as (launcher, ranks):
         ranks[1].terminate()
         result = finish(launcher)
     assert result.returncode == 143 and "Stopped at" in result.stdout
@@ -151,7 +153,7 @@ def test_nothing_outlives_a_killed_launcher(tmp_path):
     ("faults", "warnings"),
     [
         ("wrong none", ["NCCL failed its check, so trying NCCL without peer-to-peer copies.*came out wrong"]),
-        ("hangs crashes", ["had not started after", r"so trying Gloo.*card 1 \(Tesla P100.*signal 6"]),
+        thorough("hangs crashes", ["had not started after", r"so trying Gloo.*card 1 \(Tesla P100.*signal 6"]),
     ],
 )
 def test_bad_links_fall_back_and_say_so(tmp_path, faults, warnings):

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from tests.support import ROOT
+from tests.support import ROOT, thorough
 from tests.support.commands import TINY, last_snapshot, manifest, train, with_faults
 
 FLAGS = (*TINY, *"--batch 14 --kimg 0.07 --precision fp64 --aug fixed --p 0.6 --cond 1".split())
@@ -75,7 +75,7 @@ def test_nodes_restart_together_and_under_max_restarts_outlive_a_launcher(tmp_pa
     ("flags", "words"),
     [
         ("--gamma 7 --subset 47", ["Nodes 0 and 1 differ in the number of images (48 and 47)", "the recipe's gamma"]),
-        ("--data /no/such/folder", ["there is no such file or folder"]),
+        thorough("--data /no/such/folder", ["there is no such file or folder"]),
     ],
 )
 def test_a_node_that_differs_or_fails_stops_both_with_the_cause(tmp_path, flags, words):
@@ -98,6 +98,7 @@ def test_stopping_a_node_that_waits_for_cards_stops_the_other(tmp_path):
     assert status != 0 and "On node 1: it was stopped." in output
 
 
+@pytest.mark.thorough
 def test_a_node_whose_cards_are_too_slow_says_so_and_stays_to_the_end(tmp_path):
     idle, working = on_two_nodes(tmp_path, (1, "--rig rtx2000e --kimg 0.001"), (1, "--rig rtx3090 --kimg 0.001"))
     assert (idle[0], working[0]) == (0, 0) and "This node has no rank" in idle[1] and "Finished" in working[1]

@@ -17,6 +17,7 @@ from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from dnnlib.errors import InputError, ReportedError
+from dnnlib.imports import lasting_imports
 from dnnlib.text import first_few
 
 _T = TypeVar("_T")
@@ -33,7 +34,8 @@ class Address(NamedTuple):
     loopback: bool = False  # all the nodes are on this machine
 
     def open(self, serve: bool = False) -> Any:
-        import torch.distributed  # only a run on several machines needs it in the launcher
+        with lasting_imports():
+            import torch.distributed  # only a run on several machines needs it in the launcher
 
         dist: Any = torch.distributed
         timeout = timedelta(seconds=_MEETING_SECONDS)

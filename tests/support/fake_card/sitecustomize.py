@@ -4,6 +4,7 @@ A rank records which card the stand-in driver gives it for `set_device`, and the
 """
 
 import ctypes
+import gc
 import json
 import os
 import sys
@@ -30,6 +31,7 @@ def _set_device(ordinal):
 
 
 if sys.orig_argv[1:2] == ["-c"]:  # the torch check and the ranks, not the launcher
+    gc.disable()  # it ends soon, and so imports faster
     import torch
 
     _calls = []
