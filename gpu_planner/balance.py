@@ -51,7 +51,13 @@ class Balancer:
         return max(self.seconds(card, share) for card, share in shares.items())
 
     def step_seconds(self, shares: Shares) -> float:
-        return self.slowest(shares) + self._workload.exchange_seconds(len(shares))
+        work = max(self.slowest(shares), self._workload.least_seconds())
+        return work + self._workload.exchange_seconds(len(shares))
+
+    def waiting(self, shares: Shares) -> dict[Card, float]:
+        """The part of a step that each card spends on the others."""
+        step, least = self.step_seconds(shares), self._workload.least_seconds()
+        return {card: 1 - max(self.seconds(card, share), least) / step for card, share in shares.items()}
 
     def _without_the_slowest(self) -> Iterator[list[Card]]:
         """Ever fewer cards, by their time for the same share. The master stays, and so do the fastest."""

@@ -67,12 +67,11 @@ def share_out(chosen: Shortlist, request: Request, batch: int, workload: Workloa
         return share_out(chosen.without(unfit), request, batch, workload)
 
     timed = len(shares) > 1 and workload.can_compare(cards)
-    step = balancer.step_seconds(shares) if timed else None
+    waiting = balancer.waiting(shares) if timed else {}
 
     def rank(card: Card, share: int) -> Rank:
-        waiting = None if step is None else 1 - balancer.seconds(card, share) / step
         need = workload.need_mib(card, share, sizes[card], card == cards[0])
-        return Rank(card, share, sizes[card], need, waiting, card.node)
+        return Rank(card, share, sizes[card], need, waiting.get(card), card.node)
 
     skipped = [*chosen.skipped, *((card, why_none) for card in cards if card not in shares)]
     return Plan(
@@ -139,7 +138,7 @@ def _hint(balancer: Balancer, shares: Shares, workload: Workload) -> list[str]:
     gain = balancer.step_seconds(shares) / balancer.step_seconds(fastest)
     if gain <= _HINT_GAIN:
         return []
-    split = first_few([str(share) for share in fastest.values()], 16)
+    split = first_few([str(fastest.get(card, 0)) for card in balancer.cards], 16)
     return [f"--balance speed would be {gain - 1:.0%} faster ({_source(workload)}), with shares of {split}."]
 
 

@@ -35,6 +35,10 @@ class Workload:
         """What the exchange adds to a step. It must not fall as cards are added."""
         return 0
 
+    def least_seconds(self) -> float:
+        """However little a card has to do in a step, the host takes so long to launch it."""
+        return 0
+
     def can_compare(self, cards: Sequence[Card]) -> bool:
         return self.measured or all(card.speed for card in cards) or len({card.name for card in cards}) == 1
 

@@ -97,6 +97,11 @@ def test_a_slow_card_is_dropped_past_a_quarter_and_a_better_split_is_named_past_
     assert not any("would be" in note for note in plan(rig({}, {"speed": 0.9}))["notes"])
 
 
+def test_a_better_split_has_a_share_for_every_card_even_if_it_is_none(rig):
+    notes = plan(rig({}, {"speed": 0.01}, {}), gpus="all")["notes"]
+    assert notes[-1].endswith("with shares of 16, 0, 16.")
+
+
 def test_min_free_takes_the_place_of_the_rule_for_busy_cards(rig):
     path = rig({"used_mib": 10000, "utilization": 99}, {"used_mib": 10300}, {"memory_mib": 4096})
     assert shares(plan(path, min_free="6 GB")) == shares(plan(path, min_free="6144m")) == [(0, 32)]

@@ -54,6 +54,11 @@ def test_a_dry_run_shows_bars_and_labels_its_estimates_and_claims_nothing():
     assert not claims_folder().exists()
 
 
+def test_a_model_too_small_to_keep_a_card_busy_is_promised_no_gain():
+    plan = job_for("--cmax 6 --rig p40,2xp100").plan
+    assert not any("faster" in note for note in plan.notes) and all(rank.waiting < 0.1 for rank in plan.ranks)
+
+
 def test_the_micro_batch_follows_free_memory_and_not_total(tmp_path):
     (_, _, empty), (_, _, half_full) = sizes(job_for(f"{BIG} --rig {rig_file(tmp_path, {}, {'used_mib': 8000})}"))
     assert empty == 16 and 4 <= half_full < 12

@@ -8,7 +8,7 @@ from gpu_planner.plan import Rank
 from gpu_planner.workload import Workload
 from training.jobs.job import Job
 from training.jobs.task import Computing
-from training.networks.sizes import block_widths
+from training.networks.sizes import block_sides, block_widths
 from training.planning.memory_model import MemoryModel
 from training.planning.trial_result import Trial
 
@@ -19,6 +19,7 @@ _WORKSPACE_MIB, _WORKSPACE_AND_GAPS = 256, 0.2
 
 # For estimates: a sample at 1024 px on a P100, as reported for NVIDIA's trainer; and a turn, in samples.
 _SAMPLE_SECONDS, _TURN = 0.45, 0.25
+_LAUNCH_SECONDS = 0.003  # of a step, for each resolution: about 180 launches, at a guess of 15 us each
 _RECOMPUTING = 0.3  # what running the discriminator's trunk and the generator again adds to a sample
 # Bytes a second, and seconds for each further rank: PCIe 3 with half the exchange hidden, and Gloo between processes.
 _BETWEEN_CARDS, _BETWEEN_PROCESSES = (16e9, 2e-5), (2e9, 2e-3)
@@ -93,6 +94,10 @@ class TrainingWorkload(Workload):
         speed, latency = _BETWEEN_PROCESSES if self.measured and self._job.plan.simulated else _BETWEEN_CARDS
         gradients = next(iter(self._models.values())).gradient_bytes() if cards > 1 else 0
         return 2 * (cards - 1) / cards * gradients / speed + (cards - 1) * latency
+
+    def least_seconds(self) -> float:
+        """Measured times include it."""
+        return 0 if self.measured else _LAUNCH_SECONDS * len(block_sides(self._job.dataset.resolution))
 
     def _model(self, card: Card) -> MemoryModel:
         computing = self.computing(card)
