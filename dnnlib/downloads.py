@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from urllib.parse import unquote
 
 from dnnlib.errors import InputError
-from dnnlib.files import atomic_write, cache_folder
+from dnnlib.files import atomic_write, cache_folder, user_path
 from dnnlib.text import printable
 from dnnlib.tracking import tracked
 
@@ -38,7 +38,7 @@ def local_file(source: str) -> Path:
     if source.lower().startswith("file://"):
         return Path(unquote(re.sub(r"(?i)^file://[^/]*", "", source), errors="surrogateescape"))
     if not is_remote(source):
-        return Path(os.path.expanduser(source))
+        return user_path(source)
     name = re.sub(r"[^\w.-]", "_", source.partition("?")[0].rpartition("/")[2], flags=re.ASCII)[-80:]
     path = cache_folder("downloads") / f"{hashlib.sha256(os.fsencode(source)).hexdigest()[:16]}-{name}"
     if not path.exists():

@@ -1,5 +1,14 @@
 """Failures that are told to the user in one message, without a traceback."""
 
+_OUT_OF_MEMORY_SIGNS = (
+    "OutOfMemory",
+    "out of memory",
+    "ALLOC_FAILED",
+    "ALLOCATION_FAILED",
+    "can't allocate memory",
+    "unable to find an engine",  # torch's words when no plan of cuDNN's gets its workspace
+)
+
 
 class ReportedError(Exception):
     """A failure whose message says all that the user needs."""
@@ -23,12 +32,5 @@ class NoCardError(ReportedError):
 
 def ran_out_of_memory(error: BaseException) -> bool:
     """Torch's allocator has an error of its own. CUDA, cuBLAS, cuDNN and the CPU's say so only in words."""
-    signs: tuple[str, ...] = (
-        "OutOfMemory",
-        "out of memory",
-        "ALLOC_FAILED",
-        "ALLOCATION_FAILED",
-        "can't allocate memory",
-    )
-    signs += ("unable to find an engine",)  # torch's words when no plan of cuDNN's gets its workspace
-    return isinstance(error, MemoryError) or any(sign in f"{type(error).__name__} {error}" for sign in signs)
+    text = f"{type(error).__name__} {error}"
+    return isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY_SIGNS)

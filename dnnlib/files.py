@@ -57,6 +57,11 @@ def user_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))  # shells leave the ~ in --outdir=~/runs
 
 
+def nearest_existing(path: Path) -> Path:
+    """`path`, or else the closest thing above it: where making it would have to begin."""
+    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+
+
 def remove_unfinished(folder: Path) -> None:
     """What `atomic_write` had begun in processes that were killed. Only for a folder that nobody else writes."""
     for path in folder.glob(".*." + "[0-9a-f]" * 8 + ".tmp"):
@@ -75,13 +80,18 @@ def _sync_folder(folder: Path) -> None:
 
 def cache_folder(name: str) -> Path:
     """A writable folder in the user's cache, or a temporary one where that is read-only."""
-    home_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    home_cache = os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache")
     folder = Path(os.environ.get("SG2_CACHE_DIR") or Path(home_cache, "stylegan2-hetero")).absolute() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:
         return _temporary_cache(name)
     return folder if os.access(folder, os.W_OK) else _temporary_cache(name)
+
+
+def cache_key(subject: object) -> str:
+    """A file name's worth of `subject`, which is all that the file depends on, as its `repr` shows it."""
+    return hashlib.sha256(repr(subject).encode()).hexdigest()[:20]
 
 
 @functools.cache

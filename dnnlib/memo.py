@@ -1,18 +1,17 @@
 """Results that are slow to find and safe to lose, kept in the cache as JSON."""
 
-import hashlib
 import json
 from contextlib import suppress
 from typing import Any
 
-from dnnlib.files import atomic_write, cache_folder
+from dnnlib.files import atomic_write, cache_folder, cache_key
 
 
 class Memo:
     """`subject` is all that the results depend on besides their keys, as its `repr` shows it."""
 
     def __init__(self, folder: str, subject: object) -> None:
-        self._path = cache_folder(folder) / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:20]}.json"
+        self._path = cache_folder(folder) / f"{cache_key(subject)}.json"
         self._values = self._load()
 
     def get(self, key: object) -> Any:

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from dnnlib.errors import ReportedError
 
-_ROOM_BYTES, _MEMORY = 1 << 26, "/dev/shm"
+_LEAST_FREE_BYTES = 64 << 20
+_MEMORY_FOLDER = "/dev/shm"
 _PR_SET_PDEATHSIG = 1
 # It waits in the background for its input to close. The second try is for files that dying processes still made.
 _JANITOR = 'exec 3<&0; { read -r _ <&3; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }; } >/dev/null 2>&1 &'
@@ -29,8 +30,9 @@ def die_with_parent() -> None:
 def private_folder(prefix: str) -> Iterator[Path]:
     """In memory if the disk is nearly full."""
     try:
-        full = shutil.disk_usage(tempfile.gettempdir()).free < _ROOM_BYTES and os.access(_MEMORY, os.W_OK)
-        folder = tempfile.mkdtemp(prefix=prefix, dir=_MEMORY if full else None)
+        full = shutil.disk_usage(tempfile.gettempdir()).free < _LEAST_FREE_BYTES
+        in_memory = full and os.access(_MEMORY_FOLDER, os.W_OK)
+        folder = tempfile.mkdtemp(prefix=prefix, dir=_MEMORY_FOLDER if in_memory else None)
     except OSError as error:
         raise ReportedError(f"Cannot make a temporary folder: {error.strerror}. TMPDIR says where.") from None
     reading, writing = os.pipe()

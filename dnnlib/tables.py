@@ -11,12 +11,17 @@ def text_table(
     title: str, rows: Sequence[Mapping[str, object]], notes: Sequence[str] = (), *, words: Collection[str] = ()
 ) -> str:
     """The columns in `words` are set to the left. rich's own tables take most of a second for a thousand rows."""
-    columns = []
-    for heading in rows[0] if rows else ():
-        cells = [heading, *("-" if row[heading] is None else printable(str(row[heading])) for row in rows)]
-        width = max(map(cell_len, cells))
-        gaps = (" " * (width - cell_len(cell)) for cell in cells)
-        columns.append([cell + gap if heading in words else gap + cell for cell, gap in zip(cells, gaps, strict=True)])
-    lines = ["  ".join(cells) for cells in zip(*columns, strict=True)]
-    rule = ["-" * cell_len(line) for line in lines[:1]]
-    return "\n".join([title, *map(str.rstrip, [*lines[:1], *rule, *lines[1:]]), *map(printable, notes)])
+    lines = []
+    if rows:
+        columns = [_column(heading, rows, to_the_left=heading in words) for heading in rows[0]]
+        head, *body = ("  ".join(cells) for cells in zip(*columns, strict=True))
+        lines = [head, "-" * cell_len(head), *body]
+    return "\n".join([title, *map(str.rstrip, lines), *map(printable, notes)])
+
+
+def _column(heading: str, rows: Sequence[Mapping[str, object]], to_the_left: bool) -> list[str]:
+    """The heading and the values, padded to one width."""
+    cells = [heading, *("-" if row[heading] is None else printable(str(row[heading])) for row in rows)]
+    width = max(map(cell_len, cells))
+    gaps = (" " * (width - cell_len(cell)) for cell in cells)
+    return [cell + gap if to_the_left else gap + cell for cell, gap in zip(cells, gaps, strict=True)]

@@ -29,7 +29,7 @@ class Booking:
         if not self.cards:
             return [batch]
         balancer = Balancer(self.cards, batch, None, Workload())
-        shares = balancer.by_speed() if balance == "speed" else balancer.in_proportion(balance == "vram")
+        shares = balancer.by_speed() if balance == "speed" else balancer.in_proportion(by_memory=balance == "vram")
         return [shares.get(card, 0) for card in self.cards]
 
 
@@ -68,6 +68,6 @@ def booked(request: Request, rig: str | None, command: Sequence[str] = ()) -> It
     with Claim(command) as claim:
         chosen = book(lambda: discover(rig, window=request.load_window), request, Workload(), claim)
         environment = {"CUDA_VISIBLE_DEVICES": visible_devices(chosen.cards)}
-        yield Booking(
-            chosen.cards, environment | ({INHERITED_VARIABLE: claim.name} if claim.name else {}), chosen.notes
-        )
+        if claim.name:
+            environment[INHERITED_VARIABLE] = claim.name
+        yield Booking(chosen.cards, environment, chosen.notes)

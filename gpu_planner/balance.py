@@ -1,6 +1,7 @@
 """The policies of `--balance`: from the chosen cards, the master first, to each one's share."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 from gpu_planner.cards import Card
@@ -34,7 +35,8 @@ class Balancer:
         best_seconds = self.slowest(best)
         for cards in self._without_the_slowest():
             shares = self.in_proportion(by_memory, cards)
-            if best_seconds > _DROP_GAIN * (seconds := self.slowest(shares)):
+            seconds = self.slowest(shares)
+            if best_seconds > _DROP_GAIN * seconds:
                 best, best_seconds = shares, seconds
         return best
 
@@ -61,7 +63,7 @@ class Balancer:
 
     def _without_the_slowest(self) -> Iterator[list[Card]]:
         """Ever fewer cards, by their time for the same share. The master stays, and so do the fastest."""
-        share = -(-self._batch // len(self.cards))
+        share = math.ceil(self._batch / len(self.cards))
         pace = {card: self.seconds(card, share) for card in self.cards}
         bar, fastest = max(pace.values()), min(pace.values())
         while bar > _ALIKE * fastest:

@@ -8,6 +8,7 @@ Capability = tuple[int, int]
 
 MIG_PROBLEM = "split by MIG, which is not supported"
 PROHIBITED_PROBLEM = "closed by its compute mode, Prohibited"
+HIDDEN = "hidden by CUDA_VISIBLE_DEVICES"
 
 _BUSY_UTILIZATION = 50
 _EMPTY_MIB = 512  # the driver's own reserve counts as used
@@ -100,6 +101,11 @@ class Inventory:
     @property
     def visible(self) -> list[Card]:
         return sorted((card for card in self.cards if not self.hides(card)), key=lambda card: card.number)
+
+    @property
+    def all_notes(self) -> list[str]:
+        """With the reason, if no card is visible."""
+        return list(self.notes) if self.visible else [*self.notes, f"No card: {self.absence}."]
 
     def hides(self, card: Card) -> bool:
         return self.restricted and card.position is None

@@ -18,7 +18,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from dnnlib.errors import InputError, ReportedError
 from gpu_planner.cards import Card, Holder, Inventory
@@ -32,6 +32,11 @@ _MAX_BYTES = 1 << 20
 _MAX_COMMAND = 80
 
 
+class _Held(NamedTuple):
+    path: Path
+    file: BinaryIO  # open, and so locked
+
+
 def claims_folder() -> Path:
     return Path(os.environ.get(FOLDER_VARIABLE) or _DEFAULT_FOLDER)
 
@@ -39,7 +44,7 @@ def claims_folder() -> Path:
 def with_holders(inventory: Inventory, own: "Claim | None" = None) -> Inventory:
     """Reads only."""
     scope, holders = _scope(inventory), defaultdict(list)
-    ignored = {own and own.name, os.environ.get(INHERITED_VARIABLE)}
+    ignored = {own.name if own else None, os.environ.get(INHERITED_VARIABLE)}
     for path in _claim_files():
         if path.name not in ignored:
             for uuid, holder in _read(path, scope):
@@ -54,11 +59,11 @@ class Claim:
     def __init__(self, command: Iterable[str] = ()) -> None:
         words = list(command) or [os.path.basename(sys.argv[0]), *sys.argv[1:]]
         self._command, self._scope = shlex.join(words)[:_MAX_COMMAND], ""
-        self._held: tuple[Path, BinaryIO] | None = None
+        self._held: _Held | None = None
 
     @property
     def name(self) -> str | None:
-        return self._held and self._held[0].name
+        return self._held.path.name if self._held else None
 
     def take(self, inventory: Inventory, cards: Iterable[Card], share: bool) -> bool:
         """Hold those cards in place of any others. False if someone else has got one of them first."""
@@ -97,11 +102,16 @@ class Claim:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.write(json.dumps({**document, "ranks": {card.uuid: rank for card, rank in ranks.items()}}).encode())
         self.release()
-        self._held = path, file
-        for other in _claim_files():
-            with suppress(OSError), _opened(other) as stale:  # another user's stay, and count for nothing
-                if not _is_locked(stale):
-                    other.unlink()
+        self._held = _Held(path, file)
+        _remove_ended_claims()
+
+
+def _remove_ended_claims() -> None:
+    """Those of other users stay, and count for nothing."""
+    for path in _claim_files():
+        with suppress(OSError), _opened(path) as file:
+            if not _is_locked(file):
+                path.unlink()
 
 
 def _scope(inventory: Inventory) -> str:

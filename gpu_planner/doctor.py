@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from dnnlib.errors import ReportedError
+from dnnlib.files import nearest_existing
 from dnnlib.text import counted, first_few, printable_lines
 from gpu_planner import nvml
 from gpu_planner.cards import MIG_PROBLEM, PROHIBITED_PROBLEM, Inventory
@@ -82,7 +83,7 @@ def _shared_memory(inventory: Inventory) -> Iterator[Finding]:
 
 def _claims(inventory: Inventory) -> Iterator[Finding]:
     folder = claims_folder()
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    nearest = nearest_existing(folder)
     if os.path.isdir(nearest) and os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
         yield Finding(
             "Claims", f"{counted(sum(bool(card.holders) for card in inventory.cards), 'card')} claimed in {folder}."

@@ -3,16 +3,16 @@
 import json
 from typing import Any
 
-from gpu_planner.cards import Card, Inventory
+from gpu_planner.cards import HIDDEN, Card, Inventory
 from gpu_planner.plan import Plan
 
 
 def capability_text(card: Card) -> str | None:
-    return card.capability and "{}.{}".format(*card.capability)
+    return "{}.{}".format(*card.capability) if card.capability else None
 
 
 def status(inventory: Inventory, card: Card) -> str:
-    return "hidden by CUDA_VISIBLE_DEVICES" if inventory.hides(card) else card.obstacle or "free"
+    return HIDDEN if inventory.hides(card) else card.obstacle or "free"
 
 
 def inventory_json(inventory: Inventory) -> str:
@@ -31,8 +31,7 @@ def inventory_json(inventory: Inventory) -> str:
         }
         for card in inventory.cards
     ]
-    notes = [*inventory.notes, *([] if inventory.visible else [f"No card: {inventory.absence}."])]
-    return json.dumps({"simulated": inventory.simulated, "cards": cards, "notes": notes}, indent=2)
+    return json.dumps({"simulated": inventory.simulated, "cards": cards, "notes": inventory.all_notes}, indent=2)
 
 
 def plan_json(plan: Plan) -> str:
@@ -40,11 +39,11 @@ def plan_json(plan: Plan) -> str:
         {
             "rank": number,
             **_identity(rank.card),
-            **({} if rank.node is None else {"node": rank.node}),
+            **_if_known(node=rank.node),
             "batch": rank.share,
             "micro_batch": rank.micro_batch,
-            **({} if rank.predicted_mib is None else {"predicted_mib": rank.predicted_mib}),
-            **({} if rank.waiting is None else {"estimated_waiting": round(rank.waiting, 3)}),
+            **_if_known(predicted_mib=rank.predicted_mib),
+            **_if_known(estimated_waiting=None if rank.waiting is None else round(rank.waiting, 3)),
         }
         for number, rank in enumerate(plan.ranks)
     ]
@@ -62,13 +61,15 @@ def plan_json(plan: Plan) -> str:
 def _identity(card: Card | None) -> dict[str, Any]:
     if card is None:
         return {"index": None, "uuid": None, "name": "CPU", "memory_mib": None}
-    position = {} if card.position is None else {"position": card.position}
-    node = {} if card.node is None else {"node": card.node}
     return {
-        **node,
+        **_if_known(node=card.node),
         "index": card.index,
-        **position,
+        **_if_known(position=card.position),
         "uuid": card.uuid,
         "name": card.name,
         "memory_mib": card.memory_mib,
     }
+
+
+def _if_known(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}

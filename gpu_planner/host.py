@@ -48,7 +48,7 @@ def _control_groups(root: Path) -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """None where a file is missing, or says "max"."""
+    """Empty where a file is missing, or says "max"."""
     try:
         return [int(word) for name in names for word in (folder / name).read_text(encoding="ascii").split()]
     except (OSError, ValueError):

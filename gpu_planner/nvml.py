@@ -32,8 +32,8 @@ def read_cards(window: float | None = None) -> Inventory:
     """
     try:
         with _session():
-            readings, end = [_settled_cards() if window != 0 else _all_cards()], time.monotonic()
-            end += _GLANCE_SECONDS if window is None else window
+            readings = [_all_cards() if window == 0 else _settled_cards()]
+            end = time.monotonic() + (_GLANCE_SECONDS if window is None else window)
             while readings[0] and (left := end - time.monotonic()) > 0:
                 time.sleep(min(left, _POLL_SECONDS))
                 readings.append(_all_cards())
@@ -86,10 +86,10 @@ def _over_time(series: Sequence[Card], window: float | None) -> Card:
 
 def _history(index: int, window: float | None) -> list[int]:
     """The driver's own samples of the load, unless they cover only the end of a window that was watched."""
-    since = (time.time() - (window or _HISTORY_SECONDS)) * 1e6
+    since = (time.time() - (window or _HISTORY_SECONDS)) * 1e6  # samples are stamped in microseconds
     with suppress(pynvml.NVMLError):
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        samples = pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, 0)[1]
+        _, samples = pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, 0)
         if window is None or any(0 < sample.timeStamp <= since for sample in samples):
             return [sample.sampleValue.uiVal for sample in samples if sample.timeStamp >= since]
     return []
@@ -117,7 +117,8 @@ def _read_card(index: int) -> Card:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         name = _optional(pynvml.nvmlDeviceGetName, handle) or name
         uuid = pynvml.nvmlDeviceGetUUID(handle)
-        if (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+        mig_modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)  # now, and after a reset
+        if mig_modes and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
             return Card(index, name, uuid, 0, 0, problem=MIG_PROBLEM)
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)  # version 1, which every driver has
         load = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)

@@ -1,17 +1,18 @@
 """The plan: which card is which rank, and how much of the batch it takes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted, first_few
 from gpu_planner.balance import Balancer, Shares
-from gpu_planner.cards import Card, Inventory
+from gpu_planner.cards import Card
 from gpu_planner.request import Request, spell
-from gpu_planner.selection import Shortlist, nothing_fits, shortfall, shortlist, why_largest
+from gpu_planner.selection import Shortlist, nothing_fits, shortfall, why_largest
 from gpu_planner.shares import apportion
 from gpu_planner.workload import Workload, largest_micro_batch
 
-_HINT_GAIN = 1.1
+_HINT_GAIN = 1.1  # a plan names the shares by speed if they are so much faster
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,14 @@ class Plan:
         return [rank.card for rank in self.ranks if rank.card]
 
 
-def make_plan(inventory: Inventory, request: Request, batch: int, workload: Workload | None = None) -> Plan:
-    """`batch` must agree with the request's split: see `Request.settle_batch`."""
-    workload = workload or Workload()
-    return share_out(shortlist(inventory, request, workload), request, batch, workload)
+class _Sharing(NamedTuple):
+    shares: Shares
+    why_shares: str
+    why_none: str  # for a card without a share
 
 
 def share_out(chosen: Shortlist, request: Request, batch: int, workload: Workload) -> Plan:
+    """`batch` must agree with the request's split: see `Request.settle_batch`."""
     if not chosen.cards:
         return plan_for_cpus(chosen, request, batch, [None])
     cards = list(chosen.cards)
@@ -91,9 +93,12 @@ def plan_for_cpus(chosen: Shortlist, request: Request, batch: int, nodes: list[i
     """One rank on each machine, for as many as the batch reaches."""
     _check_split(request, [Rank(None, 0, 0, node=node).place for node in nodes], chosen)
     shares = request.split or apportion(batch, [1] * len(nodes))
-    ranks = (Rank(None, share, min(share, request.max_micro_batch or share)) for share in shares)
-    placed = tuple(replace(rank, node=node) for rank, node in zip(ranks, nodes, strict=True) if rank.share)
-    return Plan(placed, chosen.simulated, notes=chosen.notes)
+    ranks = tuple(
+        Rank(None, share, min(share, request.max_micro_batch or share), node=node)
+        for share, node in zip(shares, nodes, strict=True)
+        if share
+    )
+    return Plan(ranks, chosen.simulated, notes=chosen.notes)
 
 
 def _check_split(request: Request, places: list[str], chosen: Shortlist) -> None:
@@ -106,16 +111,15 @@ def _check_split(request: Request, places: list[str], chosen: Shortlist) -> None
         )
 
 
-def _shares(
-    cards: list[Card], request: Request, batch: int, balancer: Balancer, workload: Workload
-) -> tuple[Shares, str, str]:
-    """With the reason for the shares, and the reason why a card has none."""
+def _shares(cards: list[Card], request: Request, batch: int, balancer: Balancer, workload: Workload) -> _Sharing:
+    source = _source(workload)
     if request.split:
-        return dict(zip(cards, request.split, strict=True)), "The shares are those of --batch-split.", ""
+        return _Sharing(dict(zip(cards, request.split, strict=True)), "The shares are those of --batch-split.", "")
     if request.balance == "speed":
-        reason = f"The shares follow {_source(workload)} speed (--balance speed)."
-        reason += "" if workload.can_compare(cards) else " Cards whose speed is unknown count as P100s."
-        return balancer.by_speed(), reason, f"by its {_source(workload)} speed, the run is no faster with it"
+        reason = f"The shares follow {source} speed (--balance speed)."
+        if not workload.can_compare(cards):
+            reason += " Cards whose speed is unknown count as P100s."
+        return _Sharing(balancer.by_speed(), reason, f"by its {source} speed, the run is no faster with it")
     by_memory = request.balance == "vram"
     reason = "The shares follow memory (--balance vram)." if by_memory else "The shares are equal (--balance even)."
     shares = balancer.in_proportion(by_memory)
@@ -123,12 +127,9 @@ def _shares(
         fewer = balancer.without_laggards(by_memory)
         if fewer != shares:
             gain = balancer.slowest(shares) / balancer.slowest(fewer) - 1
-            return (
-                fewer,
-                reason,
-                f"too slow: the run is {gain:.0%} faster without ({_source(workload)}); see --gpus all",
-            )
-    return shares, reason, f"a batch of {batch} leaves no sample for it"
+            too_slow = f"too slow: the run is {gain:.0%} faster without ({source}); see --gpus all"
+            return _Sharing(fewer, reason, too_slow)
+    return _Sharing(shares, reason, f"a batch of {batch} leaves no sample for it")
 
 
 def _hint(balancer: Balancer, shares: Shares, workload: Workload) -> list[str]:

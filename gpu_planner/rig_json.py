@@ -10,14 +10,8 @@ from gpu_planner.cards import Capability, Card
 from gpu_planner.catalogue import model_named, stand_in_uuid
 
 _KEYS = ("name", "memory_mib", "used_mib", "utilization", "capability", "speed", "uuid", "problem")
-_DERIVED_KEYS = (
-    "index",
-    "cuda_index",
-    "position",
-    "free_mib",
-    "temperature",
-    "status",
-)  # so that `list --json` is a rig file
+# Ignored, so that the output of `list --json` is a rig file.
+_DERIVED_KEYS = ("index", "cuda_index", "position", "free_mib", "temperature", "status")
 _MAX_MEMORY_MIB = 1 << 24
 
 

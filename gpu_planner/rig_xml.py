@@ -15,8 +15,9 @@ def cards_from_xml(text: str) -> list[Card]:
     start, end = text.index(f"<{XML_ROOT}"), text.find(f"</{XML_ROOT}>")
     if end < start:
         raise InputError(f"the capture is cut short: </{XML_ROOT}> is missing")
+    blank_lines = "\n" * text.count("\n", 0, start)  # so that an error gives the line's number in the file
     try:
-        root = ElementTree.fromstring("\n" * text.count("\n", 0, start) + f"{text[start:end]}</{XML_ROOT}>")
+        root = ElementTree.fromstring(f"{blank_lines}{text[start:end]}</{XML_ROOT}>")
     except ElementTree.ParseError as error:
         raise InputError(f"the XML is broken: {error}") from None
     return [_card(index, gpu) for index, gpu in enumerate(root.findall("gpu"))]

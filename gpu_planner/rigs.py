@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from dnnlib.errors import InputError
+from dnnlib.files import user_path
 from gpu_planner.cards import Card
 from gpu_planner.catalogue import CATALOGUE, Model, stand_in_uuid
 from gpu_planner.rig_json import cards_from_json
@@ -19,7 +20,7 @@ def read_rig(spec: str) -> list[Card]:
     is_file = os.path.exists(spec) and not os.path.isdir(spec)
     try:
         if is_file or "/" in spec or spec.lower().endswith((".json", ".xml", ".txt")):
-            cards = _from_file(Path(os.path.expanduser(spec)))
+            cards = _from_file(user_path(spec))
         else:
             cards = _from_list(spec)
         if not cards:
@@ -47,7 +48,9 @@ def _from_list(spec: str) -> list[Card]:
         _check_count(len(models) + count)
         models += [_model(name)] * count
     return [
-        Card(index, name, stand_in_uuid(index), memory_mib, memory_mib, 0, capability, speed)
+        Card(
+            index, name, stand_in_uuid(index), memory_mib, memory_mib, utilization=0, capability=capability, speed=speed
+        )
         for index, (name, memory_mib, capability, speed) in enumerate(models)
     ]
 

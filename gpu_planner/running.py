@@ -4,16 +4,17 @@ import ctypes
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import psutil
 
 from dnnlib.errors import ReportedError
+from dnnlib.processes import die_with_parent
 
 _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_KERNEL = 0x80  # si_code
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class CommandError(ReportedError):
@@ -22,13 +23,15 @@ class CommandError(ReportedError):
 
 def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Returns the command's status as a shell would. It dies with this process, since the claim does."""
-    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
-    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # what the command leaves running becomes a child of this process
+    parent = os.getpid()
+    ctypes.CDLL(None).prctl(
+        _PR_SET_CHILD_SUBREAPER, 1
+    )  # what the command leaves running becomes a child of this process
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, the status would be lost
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
 
     def prepare() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         if os.getppid() != parent:
             os._exit(1)
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -46,19 +49,37 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 def _wait(command: int) -> int:
     """A script that a signal ends leaves its programs running on the cards. They get it too, and are waited for."""
-    status, last, told = None, None, set[int]()
-    while status is None or (last and psutil.Process().children()):
+    status: int | None = None
+    passing_on: int | None = None  # the latest signal
+    told: set[int] = set()  # the processes that have had it
+    while status is None or (passing_on and _children()):
         received = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
         if received.si_signo != signal.SIGCHLD:
-            typed = received.si_code == _SENT_BY_KERNEL and received.si_signo != signal.SIGHUP  # all got that
-            last, told = received.si_signo, {process.pid for process in psutil.Process().children(True) if typed}
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == command:
-                    status = os.waitstatus_to_exitcode(ended[1])
-                    last = last if last and status in (-last, 128 + last) else None
-        targets = {command} if status is None else {process.pid for process in psutil.Process().children()}
-        for pid in targets - told if last else ():
-            os.kill(pid, last or 0)
-            told.add(pid)
+            passing_on = received.si_signo
+            typed = received.si_code == _SENT_BY_KERNEL and passing_on != signal.SIGHUP  # so the terminal told all
+            told = _children(recursive=True) if typed else set()
+        for pid, ended_with in _ended_children():
+            if pid == command:
+                status = ended_with
+                if passing_on and status not in (-passing_on, 128 + passing_on):  # it dealt with the signal itself
+                    passing_on = None
+        if passing_on:
+            targets = {command} if status is None else _children()
+            for pid in targets - told:
+                os.kill(pid, passing_on)
+            told |= targets
     return status if status >= 0 else 128 - status
+
+
+def _children(recursive: bool = False) -> set[int]:
+    return {process.pid for process in psutil.Process().children(recursive)}
+
+
+def _ended_children() -> Iterator[tuple[int, int]]:
+    """Each one's pid, and its exit status or minus the signal that ended it."""
+    with suppress(ChildProcessError):
+        while True:
+            pid, wait_status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            yield pid, os.waitstatus_to_exitcode(wait_status)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from dnnlib.errors import InputError, NoCardError, ReportedError
 from dnnlib.text import counted, first_few
-from gpu_planner.cards import Card, Inventory, gib, with_uuid_prefix
+from gpu_planner.cards import HIDDEN, Card, Inventory, gib, with_uuid_prefix
 from gpu_planner.request import CardName, Request, spell
 from gpu_planner.workload import Workload, room_mib
 
 _CARDS_IN_A_MESSAGE = 16
+_NO_FIT = "The run does not fit"
 _IN_TURNS = 2  # the least share that a card would take one sample at a time
 
 
@@ -33,34 +34,40 @@ def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Sho
     if not inventory.visible and request.gpus == "auto" and request.master is None:
         if request.min_free_mib:
             raise InputError(f"--min-free asks for a card. {_on_offer(inventory)}")
-        return Shortlist((), (), (*inventory.notes, f"Using the CPU: {inventory.absence}."), inventory.simulated)
-    named = (
-        None if request.master is None else _find(inventory, request, request.master, f"--master-gpu {request.master}")
-    )
+        notes = (*inventory.notes, f"Using the CPU: {inventory.absence}.")
+        return Shortlist((), notes=notes, simulated=inventory.simulated)
+    named = None
+    if request.master is not None:
+        named = _find(inventory, request, request.master, f"--master-gpu {request.master}")
     if isinstance(request.gpus, tuple):
         offered = _listed(inventory, request, request.gpus, named)
     else:
         offered = _available(inventory, request, named)
     unfit = {card: _IN_TURNS for card in offered if not workload.fits(card, _IN_TURNS, 1, master=True)}
     chosen = [card for card in offered if card not in unfit]
-    if named in unfit:
-        raise nothing_fits(workload, {card: _IN_TURNS for card in unfit if card == named})
-    if len(chosen) < (request.gpus if isinstance(request.gpus, int) else 1):
+    if named and named in unfit:
+        raise nothing_fits(workload, {named: _IN_TURNS})
+    if len(chosen) < _least_count(request):
         raise _too_few(inventory, request, workload, chosen, unfit)
-    chosen = chosen[: request.gpus if isinstance(request.gpus, int) else request.at_most]
+    most = request.gpus if isinstance(request.gpus, int) else request.at_most
+    cards = in_rank_order(chosen[:most], named)
 
     def why_skipped(card: Card) -> str:
         if inventory.hides(card):
-            return "hidden by CUDA_VISIBLE_DEVICES"
-        return (
-            shortfall(workload, card, _IN_TURNS) if card in unfit else request.obstacle(card) or "not chosen by --gpus"
-        )
+            return HIDDEN
+        if card in unfit:
+            return shortfall(workload, card, _IN_TURNS)
+        return request.obstacle(card) or "not chosen by --gpus"
 
-    taken, cards = set(chosen), in_rank_order(chosen, named)
+    taken = set(cards)
     warnings = [f"Warning: {card} is {why}." for card in cards if (why := card.claim or request.obstacle(card))]
-    skipped = tuple((card, why_skipped(card)) for card in inventory.cards if card not in taken)
-    why = "--master-gpu names it" if named else ""
-    return Shortlist(cards, skipped, (*inventory.notes, *warnings), inventory.simulated, why)
+    return Shortlist(
+        cards,
+        skipped=tuple((card, why_skipped(card)) for card in inventory.cards if card not in taken),
+        notes=(*inventory.notes, *warnings),
+        simulated=inventory.simulated,
+        why_master="--master-gpu names it" if named else "",
+    )
 
 
 def in_rank_order(cards: Sequence[Card], master: Card | None) -> tuple[Card, ...]:
@@ -71,6 +78,7 @@ def in_rank_order(cards: Sequence[Card], master: Card | None) -> tuple[Card, ...
 
 
 def best_first(cards: Iterable[Card]) -> list[Card]:
+    """Unclaimed before claimed, then the most memory, then the least load."""
     return sorted(
         cards,
         key=lambda c: (len(c.holders), -c.memory_mib, c.utilization or 0, c.used_mib // 1024, c.node or 0, c.number),
@@ -97,11 +105,13 @@ def shortfall(workload: Workload, card: Card, share: int) -> str:
     return f"too small: {work} needs {need / 1024:.2f} GiB, and {card.free_mib / 1024:.2f} GiB is free"
 
 
-def nothing_fits(workload: Workload, shares: Mapping[Card, int], lead: str = "The run does not fit") -> ReportedError:
+def nothing_fits(workload: Workload, shares: Mapping[Card, int], lead: str = _NO_FIT) -> ReportedError:
     """The user's mistake, unless one of the cards would do if it were empty."""
     reasons = [f"{card} is {shortfall(workload, card, share)}" for card, share in shares.items()]
     message = f"{lead}: {first_few(reasons, _CARDS_IN_A_MESSAGE)}. {workload.advice}".strip()
-    return (NoCardError if any(_would_fit(workload, *pair) for pair in shares.items()) else InputError)(message)
+    if any(_would_fit(workload, card, share) for card, share in shares.items()):
+        return NoCardError(message)
+    return InputError(message)
 
 
 def _would_fit(workload: Workload, card: Card, share: int) -> bool:
@@ -135,23 +145,29 @@ def _available(inventory: Inventory, request: Request, master: Card | None) -> l
     return ([master] if master else []) + best_first(card for card in eligible if card != master)
 
 
+def _least_count(request: Request) -> int:
+    """Only a count insists on several cards."""
+    return request.gpus if isinstance(request.gpus, int) else 1
+
+
 def _too_few(
     inventory: Inventory, request: Request, workload: Workload, chosen: list[Card], unfit: dict[Card, int]
 ) -> ReportedError:
-    count, taken = request.gpus if isinstance(request.gpus, int) else 1, set(chosen)
+    count, taken = _least_count(request), set(chosen)
     others = [card for card in inventory.visible if card not in taken and card not in unfit]
-    others = [] if isinstance(request.gpus, tuple) else others
-    if not others:
-        return nothing_fits(
-            workload, unfit, f"--gpus {count}: only {len(chosen)} will do" if chosen else "The run does not fit"
-        )
+    if isinstance(request.gpus, tuple) or not others:  # no other card could take their place
+        lead = f"--gpus {count}: only {len(chosen)} will do" if chosen else _NO_FIT
+        return nothing_fits(workload, unfit, lead)
     reasons = [f"{card} is {request.obstacle(card)}" for card in others]
     reasons += [f"{card} is {shortfall(workload, card, _IN_TURNS)}" for card in unfit]
     shortage = f"--gpus {count}: only {len(chosen)} free" if chosen else "No card is free"
-    hopes = [
-        card for card in (*others, *unfit) if not card.problem and card.best_free_mib >= (request.min_free_mib or 0)
+    hopes = [  # the cards that waiting could bring
+        card
+        for card in (*others, *unfit)
+        if not card.problem
+        and card.best_free_mib >= (request.min_free_mib or 0)
+        and _would_fit(workload, card, _IN_TURNS)
     ]
-    hopes = [card for card in hopes if _would_fit(workload, card, _IN_TURNS)]
     error = NoCardError(f"{shortage}: {first_few(reasons, _CARDS_IN_A_MESSAGE)}.{_ways_out(request, hopes)}")
     error.passing = len(chosen) + len(hopes) >= count
     return error

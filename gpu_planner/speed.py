@@ -4,35 +4,42 @@ import bisect
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 Timer = Callable[[int], float]
 
 
+class _Choice(NamedTuple):
+    step_seconds: float
+    deadline: float  # the slowest card's time
+    helpers: int  # how many cards help card 0
+
+
 def fastest_shares(timers: Sequence[Timer], batch: int, exchange: Callable[[int], float]) -> list[int]:
     """Minimises the slowest card's time plus `exchange(cards in use)`. Card 0 gets a sample; others may get none."""
-    deadline, helpers = _best_deadline(timers, batch, exchange)
+    _, deadline, helpers = _best_choice(timers, batch, exchange)
     capacity = [bisect.bisect_right(range(1, batch + 1), deadline, key=timer) for timer in timers]
-    chosen = [0, *sorted(sorted(range(1, len(timers)), key=lambda card: -capacity[card])[:helpers])]
+    ablest = sorted(range(1, len(timers)), key=lambda card: -capacity[card])
+    chosen = [0, *sorted(ablest[:helpers])]
     shares = [0] * len(timers)
     for card in chosen:
         shares[card] = 1
     growing = _cheapest_samples([timers[card] for card in chosen], first=2, last=batch)
     for _ in range(batch - len(chosen)):
-        shares[chosen[next(growing)[1]]] += 1
+        _, place, _ = next(growing)
+        shares[chosen[place]] += 1
     return shares
 
 
-def _best_deadline(timers: Sequence[Timer], batch: int, exchange: Callable[[int], float]) -> tuple[float, int]:
-    """The slowest card's time in the best plan, and how many cards help card 0 in it.
-
-    As the deadline passes each time at which some card could finish one more sample, fewer helpers will do.
-    """
-    best = timers[0](batch) + exchange(1), timers[0](batch), 0
-    own, capacities = 0, [0] * (len(timers) - 1)  # the helpers', largest first
+def _best_choice(timers: Sequence[Timer], batch: int, exchange: Callable[[int], float]) -> _Choice:
+    """As the deadline passes each time at which some card could finish one more sample, fewer helpers will do."""
+    best = _Choice(timers[0](batch) + exchange(1), timers[0](batch), helpers=0)
+    own = 0  # the samples that card 0 can do by the deadline
+    capacities = [0] * (len(timers) - 1)  # likewise for the others, largest first
     above: Counter[int] = Counter()  # how many helpers can do more than so many samples
     helpers, helped = len(capacities), 0  # the first so many of `capacities`, and their sum
     for deadline, card, share in _cheapest_samples(timers, first=1, last=batch):
-        if not helpers or deadline + exchange(2) >= best[0]:
+        if not helpers or deadline + exchange(2) >= best.step_seconds:
             break
         if card == 0:
             own = share
@@ -40,13 +47,14 @@ def _best_deadline(timers: Sequence[Timer], batch: int, exchange: Callable[[int]
             place = above[share - 1]
             above[share - 1] += 1
             capacities[place] = share
-            helped += place < helpers
+            if place < helpers:
+                helped += 1
         if own and own + helped >= batch:
             while helpers and own + helped - capacities[helpers - 1] >= batch:
                 helpers -= 1
                 helped -= capacities[helpers]
-            best = min(best, (deadline + exchange(1 + helpers), deadline, helpers))
-    return best[1], best[2]
+            best = min(best, _Choice(deadline + exchange(1 + helpers), deadline, helpers))
+    return best
 
 
 def _cheapest_samples(timers: Sequence[Timer], first: int, last: int) -> Iterator[tuple[float, int, int]]:

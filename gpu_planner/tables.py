@@ -5,7 +5,7 @@ import re
 from dnnlib.tables import text_table
 from gpu_planner.cards import Card, Inventory, gib
 from gpu_planner.documents import capability_text, status
-from gpu_planner.plan import Plan
+from gpu_planner.plan import Plan, Rank
 
 _WORDS = {"Card", "UUID", "Status", "Run", "In use", "Predicted memory"}
 _BAR_WIDTH = 16
@@ -28,56 +28,57 @@ def inventory_table(inventory: Inventory) -> str:
 
 def watch_table(inventory: Inventory, narrow: bool) -> str:
     """`narrow` leaves room for every column on a terminal of 80."""
-    rows = [
-        {
-            **{"smi" if narrow and key == "nvidia-smi" else key: n for key, n in _numbers(inventory, card).items()},
-            "Card": re.sub("^(NVIDIA |GeForce |Tesla )+", "", card.name)[:10] if narrow else card.name,
-            "In use": f"{gib(card.used_mib)}/{gib(card.memory_mib)} GiB"
-            if narrow
-            else _bar(card.used_mib, card.memory_mib),
-            "Load": _with_unit(card.utilization, "%"),
-            "Temp": _with_unit(card.temperature, " C"),
-            "Rank": ", ".join(str(holder.rank) for holder in card.holders) or None,
-            "Run": card.problem or "; ".join(f"{h.user}, pid {h.pid}: {h.command}" for h in card.holders) or None,
-        }
-        for card in inventory.cards
-    ]
-    return _cards_table(inventory, rows)
+    return _cards_table(inventory, [_watch_row(inventory, card, narrow) for card in inventory.cards])
 
 
 def plan_table(plan: Plan) -> str:
     positions = any(card.position is not None for card in plan.cards)
-    rows = [
-        {
-            "Rank": number,
-            **({} if rank.node is None else {"Node": rank.node}),
-            **(_placed(rank.card, positions) if rank.card else {"Card": "CPU"}),
-            "Share": rank.share,
-            "Micro-batch": rank.micro_batch,
-            **(
-                {"Predicted memory": _bar(rank.predicted_mib, rank.card.free_mib)}
-                if rank.card and rank.predicted_mib
-                else {}
-            ),
-            **({} if rank.waiting is None else {"Waiting": f"{rank.waiting:.0%}"}),
-        }
-        for number, rank in enumerate(plan.ranks)
-    ]
-    guesses = [words for words in ("Predicted memory", "Waiting") if words in rows[0]]
-    label = [f"{' and '.join(guesses).capitalize()} {'are estimates' if guesses[1:] else 'is an estimate'}."]
-    skipped = [f"Left out {card}: {reason}." for card, reason in plan.skipped]
+    rows = [_rank_row(number, rank, positions) for number, rank in enumerate(plan.ranks)]
+    notes = [*plan.notes, *(f"Left out {card}: {reason}." for card, reason in plan.skipped)]
+    if estimates := [heading for heading in ("Predicted memory", "Waiting") if heading in rows[0]]:
+        verdict = "are estimates" if len(estimates) > 1 else "is an estimate"
+        notes.insert(0, f"{' and '.join(estimates).capitalize()} {verdict}.")
     title = f"Plan for a batch of {plan.batch}{' (simulated)' if plan.simulated else ''}"
-    return text_table(title, rows, [*(label if guesses else []), *plan.notes, *skipped], words=_WORDS)
+    return text_table(title, rows, notes, words=_WORDS)
+
+
+def _watch_row(inventory: Inventory, card: Card, narrow: bool) -> dict[str, object]:
+    if narrow:
+        name = re.sub("^(NVIDIA |GeForce |Tesla )+", "", card.name)[:10]
+        in_use = f"{gib(card.used_mib)}/{gib(card.memory_mib)} GiB"
+    else:
+        name, in_use = card.name, _bar(card.used_mib, card.memory_mib)
+    return {
+        **_numbers(inventory, card, "smi" if narrow else "nvidia-smi"),
+        "Card": name,
+        "In use": in_use,
+        "Load": _with_unit(card.utilization, "%"),
+        "Temp": _with_unit(card.temperature, " C"),
+        "Rank": ", ".join(str(holder.rank) for holder in card.holders) or None,
+        "Run": card.problem or "; ".join(f"{h.user}, pid {h.pid}: {h.command}" for h in card.holders) or None,
+    }
+
+
+def _rank_row(number: int, rank: Rank, positions: bool) -> dict[str, object]:
+    row: dict[str, object] = {"Rank": number}
+    if rank.node is not None:
+        row["Node"] = rank.node
+    row |= _placed(rank.card, positions) if rank.card else {"Card": "CPU"}
+    row |= {"Share": rank.share, "Micro-batch": rank.micro_batch}
+    if rank.card and rank.predicted_mib:
+        row["Predicted memory"] = _bar(rank.predicted_mib, rank.card.free_mib)
+    if rank.waiting is not None:
+        row["Waiting"] = f"{rank.waiting:.0%}"
+    return row
 
 
 def _cards_table(inventory: Inventory, rows: list[dict[str, object]]) -> str:
-    notes = [*inventory.notes, *([] if inventory.visible else [f"No card: {inventory.absence}."])]
-    return text_table("Cards (simulated)" if inventory.simulated else "Cards", rows, notes, words=_WORDS)
+    return text_table("Cards (simulated)" if inventory.simulated else "Cards", rows, inventory.all_notes, words=_WORDS)
 
 
-def _numbers(inventory: Inventory, card: Card) -> dict[str, object]:
+def _numbers(inventory: Inventory, card: Card, index_heading: str = "nvidia-smi") -> dict[str, object]:
     position = {"Position": card.position} if inventory.restricted else {}
-    return {"nvidia-smi": card.index, "CUDA": card.cuda_index, **position}
+    return {index_heading: card.index, "CUDA": card.cuda_index, **position}
 
 
 def _bar(mib: int, whole_mib: int) -> str:

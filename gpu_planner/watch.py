@@ -1,5 +1,6 @@
 """A live table of the cards."""
 
+import itertools
 import sys
 import time
 
@@ -15,15 +16,15 @@ _WIDE = 140  # columns
 
 def watch(rig: str | None, interval: float, count: int | None) -> None:
     """Redraws on a terminal, and prints one table after another elsewhere."""
-    inventory, shown = discover(rig, window=0), 0
+    inventory = discover(rig, window=0)
     with Live(auto_refresh=False) as live:
-        while True:
+        for shown in itertools.count(1):
             table = watch_table(with_holders(inventory), narrow=sys.stdout.isatty() and live.console.width < _WIDE)
             if sys.stdout.isatty():
                 live.update(Text(table, no_wrap=True, overflow="ellipsis"), refresh=True)
             else:
                 print(table, end="\n\n", flush=True)
-            if (shown := shown + 1) == count:
+            if shown == count:
                 return
             time.sleep(interval)
             inventory = discover(rig) if rig else refresh(inventory)

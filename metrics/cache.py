@@ -1,12 +1,11 @@
 """The statistics of real images, which are slow to find and safe to lose."""
 
-import hashlib
 import zipfile
 from contextlib import suppress
 
 import numpy as np
 
-from dnnlib.files import atomic_write, cache_folder
+from dnnlib.files import atomic_write, cache_folder, cache_key
 from metrics.scores import Array
 
 _VERSION = 1  # rises with any change to an extractor or to what is stored
@@ -16,8 +15,7 @@ class Cached:
     """`subject` is all that the arrays depend on, as its `repr` shows it."""
 
     def __init__(self, subject: object) -> None:
-        name = hashlib.sha256(repr((_VERSION, subject)).encode()).hexdigest()[:20]
-        self._path = cache_folder("metrics") / f"{name}.npz"
+        self._path = cache_folder("metrics") / f"{cache_key((_VERSION, subject))}.npz"
 
     def load(self, count: int) -> list[Array] | None:
         """None if they are absent or damaged."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from dnnlib.downloads import local_file
 from dnnlib.errors import InputError, ran_out_of_memory
-from dnnlib.files import file_digest
+from dnnlib.files import file_digest, user_path
 from dnnlib.memo import Memo
 from metrics.catalogue import Extractor, Metric
 
@@ -25,7 +25,11 @@ _INCEPTION_URL = f"https://github.com/toshas/torch-fidelity/releases/download/v0
 _VGG16 = "vgg16.tv_in1k/model.safetensors"
 _LPIPS = "lpips/vgg.pth"
 _HUB_SECONDS = 20
-_HUB_OWNERS = {"vgg16.tv_in1k": "timm", "dinov2-large": "facebook", "dinov2-small": "facebook"}
+_HUB_REPOSITORIES = {
+    "vgg16.tv_in1k": "timm/vgg16.tv_in1k",
+    "dinov2-large": "facebook/dinov2-large",
+    "dinov2-small": "facebook/dinov2-small",
+}
 
 # By their names in a folder of weights.
 _FILES: dict[Extractor, tuple[str, ...]] = {
@@ -112,16 +116,18 @@ def _try_out(weights: Weights) -> None:
 
 
 def _find_file(name: str, folder: Path | None) -> Path:
-    if folder is not None and os.path.isfile(path := Path(os.path.expanduser(folder), name).absolute()):
-        return path
+    own = None if folder is None else (user_path(folder) / name).absolute()
+    if own and os.path.isfile(own):
+        return own
     if name == _LPIPS:
         return _package_folder("lpips") / "weights" / "v0.1" / "vgg.pth"  # importing it would need torchvision
     model, _, file = name.partition("/")
-    url = f"https://huggingface.co/{_HUB_OWNERS[model]}/{model}/resolve/main/{file}" if file else _INCEPTION_URL
-    if folder is not None:
-        raise InputError(f"there is no {path}. Put {url} there.")
+    repository = _HUB_REPOSITORIES.get(model)  # Inception alone is not on the hub
+    url = f"https://huggingface.co/{repository}/resolve/main/{file}" if repository else _INCEPTION_URL
+    if own:
+        raise InputError(f"there is no {own}. Put {url} there.")
     try:
-        return _from_hub(f"{_HUB_OWNERS[model]}/{model}", file) if file else local_file(url)
+        return _from_hub(repository, file) if repository else local_file(url)
     except InputError as error:
         raise InputError(f"{error} Or save {url} as DIR/{name}, and give --weights DIR.") from None
 

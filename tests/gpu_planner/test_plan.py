@@ -10,8 +10,10 @@ from gpu_planner.catalogue import stand_in_uuid
 from gpu_planner.discovery import discover
 from gpu_planner.documents import plan_json
 from gpu_planner.flags import take_request
-from gpu_planner.plan import make_plan
+from gpu_planner.plan import share_out
+from gpu_planner.selection import shortlist
 from gpu_planner.shares import apportion, apportion_at_least_one
+from gpu_planner.workload import Workload
 
 DEFAULTS = {"gpus": "auto", "master_gpu": "auto", "balance": "vram", "batch_split": None, "batch_gpu": None}
 
@@ -19,7 +21,8 @@ DEFAULTS = {"gpus": "auto", "master_gpu": "auto", "balance": "vram", "batch_spli
 def plan(rig, batch=32, visible=None, **flags):
     request = take_request(DEFAULTS | flags)
     inventory = discover(str(rig), {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
-    return json.loads(plan_json(make_plan(inventory, request, request.settle_batch(batch))))
+    chosen = shortlist(inventory, request, Workload())
+    return json.loads(plan_json(share_out(chosen, request, request.settle_batch(batch), Workload())))
 
 
 def shares(document):

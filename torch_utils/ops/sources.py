@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dnnlib.files import atomic_write, cache_folder
+from dnnlib.files import atomic_write, cache_folder, cache_key
 from torch_utils.ops.calls import Defines
 
 _WAIT_SECONDS = 120
@@ -27,8 +27,7 @@ def with_defines(name: str, defines: Defines) -> str:
 
 def cached_build(name: str, settings: object, build: Callable[[], bytes]) -> Path:
     """The file that `build` makes from today's sources and those settings, built only if it is missing or damaged."""
-    key = hashlib.sha256(repr((source_files(), settings)).encode()).hexdigest()[:20]
-    path = cache_folder("kernels") / f"{key}-{name}"
+    path = cache_folder("kernels") / f"{cache_key((source_files(), settings))}-{name}"
     if _is_whole(path):
         return path
     with ExitStack() as stack:
