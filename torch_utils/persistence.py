@@ -29,7 +29,7 @@ def own_tensors(network: nn.Module) -> dict[str, Tensor]:
 
 def restore(stored: StoredModule) -> nn.Module | StoredModule:
     """The network that `stored` describes. A mere layer is returned as it is."""
-    from training.networks.restore import BUILDERS
+    from training.networks.restore import BUILDERS  # the one import against the layers, and so a lazy one
 
     return BUILDERS[stored.class_name](stored) if stored.class_name in BUILDERS else stored
 
@@ -47,12 +47,12 @@ def _portable(network: nn.Module) -> nn.Module:
 def _portable_arguments(network: nn.Module) -> dict[str, Any]:
     """Nested as NVIDIA's are, since programs also hand them to their own copy of NVIDIA's classes."""
     options = dict(vars(network)["init_kwargs"])
-    if "transforms" in options:
+    if "transforms" in options:  # the augmentation
         return {name: switch for name, switch in vars(network).items() if isinstance(switch, float)}
     nested = {
         "mapping_kwargs": {"num_layers": options.pop("mapping_layers"), "lr_multiplier": options.pop("mapping_rate")}
     }
-    if "group_size" in options:
+    if "group_size" in options:  # the discriminator
         nested["epilogue_kwargs"] = {"mbstd_group_size": options.pop("group_size")}
     else:
         names = ("channel_base", "channel_max", "num_fp16_res", "conv_clamp")

@@ -38,14 +38,22 @@ def adam_update(
             move_towards(average.weights, weights, average.keep)
         return
     check_size(len(weights))
-    tensors = {"gradient": gradient, "weights": weights, "moment": moment, "average": average and average.weights}
-    numbers = {"beta2": beta2, "rest": 1 - beta2, "correction": correction, "rate": float(rate)}
-    keep = average and float(average.keep)
-    backend.run(
-        AdamCall(
-            weights.dtype, **tensors, **numbers, epsilon=_EPSILON, infinite=_INFINITE, keep=keep, size=len(weights)
-        )
+    call = AdamCall(
+        weights.dtype,
+        gradient=gradient,
+        weights=weights,
+        moment=moment,
+        average=average.weights if average else None,
+        beta2=beta2,
+        rest=1 - beta2,
+        correction=correction,
+        epsilon=_EPSILON,
+        rate=float(rate),
+        infinite=_INFINITE,
+        keep=float(average.keep) if average else None,
+        size=len(weights),
     )
+    backend.run(call)
 
 
 def move_towards(average: Tensor, target: Tensor, keep: float) -> None:

@@ -10,6 +10,7 @@ from dnnlib.errors import ReportedError
 
 THREADS = 256  # in every CUDA block
 PACK = 4  # as in scalars.h
+ALIGNMENT = 16  # bytes; a pack is read in loads of up to that size
 SCALAR_NAMES = {
     torch.float16: "Float16",
     torch.bfloat16: "BFloat16",
@@ -55,7 +56,7 @@ class Struct(ctypes.Structure):
             self.tensors.append(value)
             return value.data_ptr()
         if isinstance(value, float):
-            return value, value
+            return value, value  # a `Number`
         if isinstance(value, Struct):
             self.tensors += value.tensors
         return tuple(map(self._converted, value)) if type(value) is list else value

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_utils.ops.activation import Activation, ActivationSettings, Table
-from torch_utils.ops.calls import PACK, THREADS, Call, Launch, check_size, divide_up, real_dtype
+from torch_utils.ops.calls import ALIGNMENT, PACK, THREADS, Call, Launch, check_size, divide_up, real_dtype
 from torch_utils.ops.dispatch import kernels_for
 
 _TURNS = 8  # of a CUDA thread through its chunk: enough to pay for the sums, few enough to fill the card
@@ -34,6 +34,8 @@ class Rule(enum.Enum):
 
 
 class _Tiling(NamedTuple):
+    """Fields of the struct, which channelwise.h explains."""
+
     samples: int
     channels: int
     pixels: int
@@ -86,10 +88,8 @@ def sweep(
     check_size(first.numel())
     tiling = _tiling(first.shape, layout)
     arranged = [None if tensor is None else _arranged(tensor, layout) for tensor in inputs]
-    results = [
-        first if overwrite and not place and arranged[0] is first else torch.empty_like(first, memory_format=layout)
-        for place in range(rule.outs)
-    ]
+    results = [first] if overwrite and arranged[0] is first else []
+    results += [torch.empty_like(first, memory_format=layout) for _ in range(rule.outs - len(results))]
     chunks, sums = divide_up(tiling.pixels, tiling.span), None
     if summing and rule.sums:
         sums = first.new_empty(chunks, rule.sums, *first.shape[:2], dtype=real_dtype(first.dtype))
@@ -123,7 +123,7 @@ def arranged_planes(planes: Tensor) -> Tensor:
     """With each sample's values consecutive and aligned. Samples may lie apart, as in a slice of a larger draw."""
     count, height, width = planes.shape[1:]
     dense = planes.stride()[2:] == (width, 1) and (count == 1 or planes.stride(1) == height * width)
-    if dense and planes.data_ptr() % 16 == 0 and sample_stride(planes) % PACK == 0:
+    if dense and planes.data_ptr() % ALIGNMENT == 0 and sample_stride(planes) % PACK == 0:
         check_size(planes.shape[0] * sample_stride(planes))
         return planes
     return _arranged(planes, torch.contiguous_format)
@@ -135,7 +135,7 @@ def sample_stride(planes: Tensor) -> int:
 
 def _arranged(x: Tensor, layout: torch.memory_format) -> Tensor:
     x = x.contiguous(memory_format=layout)
-    return x if x.data_ptr() % 16 == 0 else x.clone(memory_format=layout)
+    return x if x.data_ptr() % ALIGNMENT == 0 else x.clone(memory_format=layout)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -45,6 +45,7 @@ def _plain(key: Key, samples: Tensor, columns: int, dtype: torch.dtype, normal: 
         words = tuple(map(torch.from_numpy, _philox(key, *(word.numpy() for word in words))))
     else:
         words = _philox(key, *words)
+    # The top 23 bits and a half: never 0 or 1, and exact in float32.
     values = (torch.stack(words, dim=2) >> 8 | 1).to(real_dtype(dtype)) * 2.0**-24
     if normal:
         radius, angle = (-2 * values[..., 0::2].log()).sqrt(), 2 * math.pi * values[..., 1::2]

@@ -6,7 +6,9 @@ from torch import Tensor
 
 def reflect(images: Tensor, width: int) -> Tensor:
     """On all four sides, by less than the side."""
-    for axis in (-1, -2) if width else ():
+    if not width:
+        return images
+    for axis in (-1, -2):
         before, after = images.narrow(axis, 1, width), images.narrow(axis, -width - 1, width)
         images = torch.cat([before.flip(axis), images, after.flip(axis)], axis)
     return images

@@ -15,7 +15,7 @@ from torch_utils.ops.channelwise import Rule, arranged_planes, sample_stride, sw
 from torch_utils.ops.dispatch import backend_for, kernels_for
 from torch_utils.ops.upfirdn2d import Filter, plan_filter, resample, run_filter
 
-_Blur = tuple[Filter, tuple[int, int]]
+_Blur = tuple[Filter, tuple[int, int]]  # with the size of its result
 
 
 def styled_act(
@@ -41,9 +41,9 @@ def styled_act(
         total = torch.addcmul(bias, resample(z, *planned) if planned else z, scale)
         return activation.plain(total if noise is None else total.addcmul_(noise.to(z.dtype), strength))
     real = real_dtype(z.dtype)
-    noise = (
-        None if noise is None else arranged_planes((noise if noise.ndim == 4 else noise[None, None]).to(z.device, real))
-    )
+    if noise is not None:
+        planes = noise if noise.ndim == 4 else noise[None, None]
+        noise = arranged_planes(planes.to(z.device, real))
     return _StyledAct.apply(z, factors.to(z.device, real), noise, activation, planned, overwrite)
 
 
@@ -59,13 +59,15 @@ class _StyledAct(torch.autograd.Function):
         overwrite: bool,
     ) -> Tensor:
         if blur:
-            finish: dict[str, Any] = {
-                "factors": Table.of(factors),
-                "activation": ActivationSettings.of(activation),
-                "noise": noise,
-            }
-            stride = None if noise is None else sample_stride(noise)
-            y = run_filter(z, *blur, kernels_for(z.device, z.dtype), noise_stride=stride, **finish)
+            y = run_filter(
+                z,
+                *blur,
+                kernels_for(z.device, z.dtype),
+                factors=Table.of(factors),
+                activation=ActivationSettings.of(activation),
+                noise=noise,
+                noise_stride=None if noise is None else sample_stride(noise),
+            )
         else:
             (y,) = sweep(
                 Rule.StyledAct, [z], [factors], layout_of(z), planes=noise, activation=activation, overwrite=overwrite
@@ -73,7 +75,8 @@ class _StyledAct(torch.autograd.Function):
         if y is z:
             ctx.mark_dirty(z)
         ctx.save_for_backward(y, factors, noise)
-        ctx.activation, ctx.unblur = activation, blur and (blur[0].adjoint(), tuple(z.shape[2:]))
+        ctx.activation = activation
+        ctx.unblur = (blur[0].adjoint(), tuple(z.shape[2:])) if blur else None
         return y
 
     @staticmethod

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from torch_utils.ops.activation import ActivationSettings, Table
 from torch_utils.ops.calls import (
+    ALIGNMENT,
     PACK,
     THREADS,
     Backend,
@@ -143,7 +144,7 @@ class UpFirDnCall(Call):
     )
 
     def cuda_launch(self) -> Launch:
-        aligned = all((address or 0) % 16 == 0 for address in (self.x, self.addend))
+        aligned = all((address or 0) % ALIGNMENT == 0 for address in (self.x, self.addend))
         packed = aligned and self.inner % PACK == 0
         columns = self.outer * self.out_width * self.inner // (PACK if packed and self.tap_count == 4 else 1)
         strips = divide_up(self.out_height + self.before % self.up, _ROWS)

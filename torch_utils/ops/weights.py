@@ -27,9 +27,8 @@ class Form(NamedTuple):
 class ReadyWeights(NamedTuple):
     weights: Sequence[Tensor]
     scales: Tensor  # [layers, width]: what each filter was multiplied by, padded with ones
-    squares: (
-        Tensor | None
-    )  # [layers, width, width]: the stored weights' squares summed over the taps, padded with zeros
+    # [layers, width, width]: the stored weights' squares summed over the taps, padded with zeros
+    squares: Tensor | None
 
 
 def ready_weights(weights: Sequence[Tensor], forms: Sequence[Form], *, squares: bool = False) -> ReadyWeights:
@@ -140,10 +139,12 @@ def _run(
         for start in range(0, len(alike), _MAX_LAYERS):
             places = alike[start : start + _MAX_LAYERS]
             *firsts, filters = itertools.accumulate((weights[place].shape[0] for place in places), initial=0)
-            sizes = {
-                "count": len(places),
-                "filters": filters,
-                "pitch": scales.shape[1],
-                "backward": int(bool(gradients)),
-            }
-            kernels_for(scales.device, dtype).run(WeightsCall(dtype, layers=list(map(layer, places, firsts)), **sizes))
+            call = WeightsCall(
+                dtype,
+                layers=list(map(layer, places, firsts)),
+                count=len(places),
+                filters=filters,
+                pitch=scales.shape[1],
+                backward=int(bool(gradients)),
+            )
+            kernels_for(scales.device, dtype).run(call)
