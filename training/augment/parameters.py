@@ -42,12 +42,14 @@ _RULES = {
 
 
 def draw_parameters(transforms: Iterable[str], p: float, side: int, draws: Draws) -> Parameters:
+    # Each is [transform, sample, 4], which is as wide as the widest rule.
     gates, uniform = draws.host_uniform("augment/uniform", len(TRANSFORMS), 2, 4).transpose(2, 1, 0, 3)
     normal = draws.host_normal("augment/normal", len(TRANSFORMS), 4).transpose(1, 0, 2)
     parameters = {}
     for name in transforms:
         place, (width, neutral, value) = TRANSFORMS.index(name), _RULES[name]
         chance = 1 - math.sqrt(1 - p) if name == "rotate" else p  # so that either angle applies with probability p
-        applies = gates[place, :, : width if name in ("rotate", "imgfilter") else 1] < chance
+        separate = name in ("rotate", "imgfilter")  # each angle and each band has a gate of its own
+        applies = gates[place, :, : width if separate else 1] < chance
         parameters[name] = np.where(applies, value(uniform[place, :, :width], normal[place, :, :width], side), neutral)
     return parameters

@@ -21,7 +21,7 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         self.path, self.is_folder = path, os.path.isdir(path)
-        self._zip: tuple[int, _Zip] | None = None
+        self._zip: tuple[int, _Zip] | None = None  # with the process that opened it
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_zip": None}
@@ -43,8 +43,11 @@ class Archive:
         """The file's CRC-32. A zip lists it; in a folder the file is read."""
         if not self.is_folder:
             return self._member(name).CRC
+        crc = 0
         with self.open(name) as file:
-            return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(1 << 20), b""), 0)
+            while block := file.read(1 << 20):
+                crc = zlib.crc32(block, crc)
+        return crc
 
     def _member(self, name: str) -> zipfile.ZipInfo:
         return self._opened().members[name]

@@ -1,9 +1,10 @@
 """A folder or zip of images, as training sees it."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,9 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def unmirrored(self) -> "Dataset":
+        return replace(self, labels=self.labels.select(np.arange(len(self.names))), mirror=False)
+
     def read(self, indices: Sequence[int]) -> NDArray[np.uint8]:
         """[len(indices), channels, resolution, resolution]"""
         with _naming(self.archive.path):
@@ -72,7 +76,8 @@ class Dataset:
         """The image itself; then the later ones, wrapping round, with those of other classes last."""
         yield index
         count, labels = len(self.names), self.labels.values
-        others = index // count * count + (index + np.arange(1, count)) % count
+        half = index // count * count  # a flipped image is replaced by a flipped one
+        others = half + (index + np.arange(1, count)) % count
         if labels.ndim == 1:
             others = others[np.argsort(labels[others] != labels[index], kind="stable")]
         yield from map(int, others)
@@ -121,7 +126,8 @@ def open_dataset(
             kept = np.sort(kept[:subset])
         names = [names[index] for index in kept]
 
-        headers, unreadable = _read_headers(archive, names[:: -(-len(names) // _HEADERS_CHECKED)])
+        stride = math.ceil(len(names) / _HEADERS_CHECKED)
+        headers, unreadable = _read_headers(archive, names[::stride])
         _tolerate(unreadable, len(names))
         return Dataset(
             archive,

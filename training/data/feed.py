@@ -59,6 +59,6 @@ class Feed:
         if self._batches is None:
             return pixels, [self._team.start_receiving(pixels, self._mates[0])]
         own, *others = torch.from_numpy(next(self._batches)).split(self._shares)
-        return pixels.copy_(own), [
-            self._team.start_sending(part, rank) for rank, part in zip(self._mates[1:], others, strict=True)
-        ]
+        pixels.copy_(own)
+        sends = [self._team.start_sending(part, rank) for rank, part in zip(self._mates[1:], others, strict=True)]
+        return pixels, sends

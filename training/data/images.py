@@ -77,7 +77,7 @@ def header_of(image: Image.Image, background: Colour = WHITE) -> Header:
     """Of the picture as it is shown, without decoding it."""
     sideways = "exif" in image.info and _orientation(image) >= 5  # Pillow decodes a PNG to look for EXIF at its end
     tinted = len(set(background)) > 1 and image.has_transparency_data
-    width, height = image.size[:: -1 if sideways else 1]
+    width, height = reversed(image.size) if sideways else image.size
     return Header(width, height, _is_grey(image) and not tinted)
 
 
@@ -127,7 +127,9 @@ def _orientation(image: Image.Image) -> int:
 
 def _colours_and_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     """Decodes to L, RGB or CMYK."""
-    layout, mode = _png_layout(image), "L" if _is_grey(image) else "CMYK" if image.mode == "CMYK" else "RGB"
+    layout = _png_layout(image)
+    colour_mode = "CMYK" if image.mode == "CMYK" else "RGB"
+    mode = "L" if _is_grey(image) else colour_mode
     image.load()
     key = image.info.get("transparency")
     if image.mode in _DEEP_MODES:

@@ -119,7 +119,10 @@ def _parse(data: bytes) -> dict[str, Any]:
         raise InputError('"labels" in dataset.json must be a list of [file name, label] pairs')
     listed: dict[str, Any] = {}
     for name, label in entries:
-        if listed.setdefault(_plain_name(name), label) is not label and listed[_plain_name(name)] != label:
+        key = _plain_name(name)
+        if key not in listed:
+            listed[key] = label
+        elif listed[key] is not label and listed[key] != label:  # NaN is no second label; `_checked` refuses it
             raise InputError(f"dataset.json gives {name} two different labels")
     return listed
 

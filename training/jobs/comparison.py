@@ -1,6 +1,7 @@
 """Compares a run with its reproduction: their digests, their settings and their weights."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,24 +22,37 @@ def compare_runs(original: Path, again: Path) -> tuple[bool, str]:
 
     first = now[unequal[0]]["kimg"]
     lines = [f"Not reproduced: the digests differ at {len(unequal)} of {len(steps)} snapshots, from {first:g} kimg."]
-    differences: dict[str, tuple[Any, Any]] = {}
-    for start in sorted({entry["step"] for m in manifests for entry in m["plans"] if entry["step"] < steps[-1]}):
-        before, after = (_setting(manifest, start) for manifest in manifests)
-        changed = {
-            name: (before.get(name), after.get(name)) for name in before | after if before.get(name) != after.get(name)
-        }
-        differences = changed | differences
+    differences = _differences_in_setting(manifests, steps[-1])
     lines += ["What differs in the setting:" if differences else "Nothing that is recorded differs in the setting."]
     lines += [f"  {name}: {before} before, {after} now" for name, (before, after) in differences.items()]
     if not all(entry["computing"]["deterministic"] for entry in manifests[0]["plans"]):
         lines.append("The run was made without --deterministic, so cards need not round alike twice.")
 
-    # A later snapshot within the same whole kimg has replaced an earlier one.
-    extant = [{entry.get("file"): step for step, entry in sorted(run.items())} for run in (then, now)]
-    names = [name for name, step in extant[1].items() if step in unequal and extant[0].get(name) == step]
-    distances = (_distance(original / name, again / name, now[extant[1][name]]["kimg"]) for name in reversed(names))
+    files_then, files_now = _steps_by_file(then), _steps_by_file(now)
+    distances = (
+        _distance(original / name, again / name, now[step]["kimg"])
+        for name, step in reversed(files_now.items())
+        if step in unequal and files_then.get(name) == step
+    )
     lines.append(next(filter(None, distances), "The run no longer has those snapshots, to measure the distance by."))
     return False, "\n".join(lines)
+
+
+def _steps_by_file(snapshots: dict[int, dict[str, Any]]) -> dict[Any, int]:
+    """A later snapshot within the same whole kimg has replaced an earlier one."""
+    return {entry.get("file"): step for step, entry in sorted(snapshots.items())}
+
+
+def _differences_in_setting(manifests: Sequence[dict[str, Any]], last_step: int) -> dict[str, tuple[Any, Any]]:
+    """The two runs' values of each thing that differs, under the first plan in which it does."""
+    starts = {plan["step"] for manifest in manifests for plan in manifest["plans"] if plan["step"] < last_step}
+    differences: dict[str, tuple[Any, Any]] = {}
+    for start in sorted(starts):
+        before, after = (_setting(manifest, start) for manifest in manifests)
+        for name in before | after:
+            if before.get(name) != after.get(name):
+                differences.setdefault(name, (before.get(name), after.get(name)))
+    return differences
 
 
 def _setting(manifest: dict[str, Any], step: int) -> dict[str, Any]:

@@ -4,14 +4,16 @@ import dataclasses
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dnnlib.errors import InputError
+from dnnlib.files import user_path
 from dnnlib.text import counted, first_few
 from metrics.catalogue import DEFAULT, METRICS
 from training.data.contents import read_contents
+from training.data.dataset import Dataset
 from training.jobs.job import Job
 from training.jobs.preparation import DATASET_FLAGS, prepare_job
 from training.launch.nodes import Nodes
@@ -33,14 +35,21 @@ class Found:
     notes: tuple[str, ...] = ()
 
 
+class _Offer(NamedTuple):
+    """Of a machine that sees the run's folder, as several may on a shared disk. The greatest keeps the folder."""
+
+    had_it_last: bool
+    modified: float
+
+
 def find_run(resume: str | None, outdir: Path, nodes: Nodes, folder: RunFolder | None) -> Found:
     """Takes `folder` on the machine that keeps the run. A dry run has none to take."""
+    path, problem = None, None
     try:
-        path, notes, problem = *_folder_named(resume, outdir), None
+        path, notes = _folder_named(resume, outdir)
     except InputError as error:
-        path, notes, problem = None, [], str(error)
-    # The machine that last had a folder keeps it, as others may see it on a shared disk. Of several, the latest wins.
-    offer = path and (last_holder(path).get("node") == nodes.number, path.stat().st_mtime)
+        problem = str(error)  # which counts only if no machine has the folder
+    offer = _Offer(last_holder(path).get("node") == nodes.number, path.stat().st_mtime) if path else None
     offers, problems = zip(*nodes.gather((offer, problem)), strict=True)
     candidates = [node for node in range(nodes.count) if offers[node]]
     if not candidates:
@@ -77,7 +86,8 @@ def continued_job(saved: SavedState, flags: dict[str, Any], given: Collection[st
 
 def has_finished(job: Job) -> bool:
     """With the last snapshot, and its metrics."""
-    if not (saved := job.saved) or saved.step < job.recipe.steps:
+    saved = job.saved
+    if saved is None or saved.step < job.recipe.steps:
         return False
     folder, metrics = saved.path.parent, job.asked_metrics
     if metrics is None:  # the default, if the run has been computing it
@@ -131,11 +141,11 @@ def _folder_named(resume: str | None, outdir: Path) -> tuple[Path | None, list[s
         for place, run in enumerate(runs):
             if _states(run):
                 later = first_few([other.name for other in runs[:place]])
-                return run, [f"Passing over {later}, for lack of a state file."] * bool(later)
+                return run, [f"Passing over {later}, for lack of a state file."] if later else []
         raise InputError(f"--resume latest: no run in {outdir} has a state file. Is --outdir right?")
     if not resume or "://" in resume:
         return None, []
-    path = Path(os.path.expanduser(resume))
+    path = user_path(resume)
     if STATE_NAME.fullmatch(path.name):
         raise InputError(f"--resume {resume}: give its folder. To go back to this state, first move newer ones away.")
     if not os.path.isdir(path):
@@ -167,10 +177,11 @@ def _check_dataset(saved: SavedState, job: Job) -> None:
         if now[name] != then[name]
     ]
     if not differences:
-        differences = ["its labels"] * (now["labels"] != then["labels"])
+        if now["labels"] != then["labels"]:
+            differences.append("its labels")
         places = np.flatnonzero(job.contents.checksums != saved.contents.checksums).tolist()
         places = [place for place in places if dataset.names[place] not in saved.document["progress"]["unreadable"]]
-        if any(not dataset.read_or_replace([place])[1] for place in places):
+        if any(_is_readable(dataset, place) for place in places):
             differences.append(f"{counted(len(places), 'image')}: {first_few([dataset.names[n] for n in places])}")
     if differences:
         raise InputError(
@@ -178,6 +189,11 @@ def _check_dataset(saved: SavedState, job: Job) -> None:
             f"It differs in {', '.join(differences)}. "
             "To train those weights on other data, give --resume one of the run's snapshots."
         )
+
+
+def _is_readable(dataset: Dataset, place: int) -> bool:
+    _, unreadable = dataset.read_or_replace([place])
+    return not unreadable
 
 
 def _spell(name: str, value: object) -> str:

@@ -11,16 +11,7 @@ from training.data.dataset import Dataset
 from training.jobs.job import Job
 from training.recipe import Recipe
 
-_NO_EFFECT_ON_COST = {
-    "cfg": "",
-    "batch": 0,
-    "kimg": 0,
-    "seed": 0,
-    "g_rate": 0,
-    "d_rate": 0,
-    "ema_kimg": 0,
-    "ema_ramp": 0,
-}
+_NO_EFFECT_ON_COST = ("cfg", "batch", "kimg", "seed", "g_rate", "d_rate", "ema_kimg", "ema_ramp", "augment_p")
 
 
 @functools.cache
@@ -35,7 +26,8 @@ def source_digest() -> str:
 
 def cost_key(recipe: Recipe, dataset: Dataset) -> tuple[Any, ...]:
     """All that the memory and the time of a micro-batch depend on, apart from the card and how it computes."""
-    shape = dataclasses.asdict(recipe) | _NO_EFFECT_ON_COST | {"gamma": bool(recipe.gamma), "augment_p": 0}
+    shape = {name: value for name, value in dataclasses.asdict(recipe).items() if name not in _NO_EFFECT_ON_COST}
+    shape["gamma"] = bool(recipe.gamma)  # only whether R1 runs
     return shape, dataset.channels, dataset.resolution, dataset.labels.width, source_digest(), _torch_version()
 
 

@@ -1,13 +1,14 @@
 """Turns flags into a job, still without cards. Whatever can be wrong with them is found here."""
 
 import dataclasses
+import math
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dnnlib.errors import InputError
-from dnnlib.files import file_digest
+from dnnlib.files import file_digest, user_path
 from dnnlib.text import counted
 from training.data.dataset import SAMPLE, Dataset, open_dataset
 from training.jobs.job import CYCLE_STEPS, WARM_UP_STEPS, Job
@@ -23,7 +24,11 @@ _REMEMBERED = (
     *("precision", "kernels", "nhwc", "nobench", "allow_tf32", "deterministic"),
     *("tick", "snap", "keep", "state_minutes", "metrics", "num_images"),
 )
+_TICK_KIMG = 4
+_SNAPSHOT_TICKS = 50
 _BENCHMARK_CYCLES = 3
+
+_Settings = TypeVar("_Settings", Computing, RecipeFlags)
 
 
 def prepare_job(
@@ -32,37 +37,32 @@ def prepare_job(
     """It has no plan yet. With `recipe`, the flags are those that an earlier run has remembered."""
     if flags["rig_device"] and flags["rig"] is None:
         raise InputError("--rig-device needs --rig.")
-    computing = _pick(Computing, flags)
-    notes: list[str] = []
-    dataset = open_data(flags | ({"seed": recipe.seed} if recipe else {}))
-    if flags["data"] is None:
-        notes.append("No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT).")
-    elif dataset.has_unused_labels:
-        notes.append("This dataset has labels. --cond 1 would train on them.")
+    computing = _from_flags(Computing, flags)
+    dataset = open_data(flags | {"seed": recipe.seed} if recipe else flags)
+    notes = _remarks_on_data(dataset, is_sample=flags["data"] is None)
 
     transfer = flags.get("transfer")
     if recipe is None:
-        snapshot = find_snapshot(flags["resume"]) if flags["resume"] not in (None, "noresume") else None
-        recipe, more = _new_recipe(flags, dataset, stated_cards, snapshot)
-        transfer, notes = snapshot and {"path": str(snapshot), "sha256": file_digest(snapshot)}, [*notes, *more]
+        snapshot = None if flags["resume"] in (None, "noresume") else find_snapshot(flags["resume"])
+        recipe, recipe_notes = _new_recipe(flags, dataset, stated_cards, snapshot)
+        transfer = {"path": str(snapshot), "sha256": file_digest(snapshot)} if snapshot else None
+        notes += recipe_notes
     if benchmark:
-        cycles = -(-recipe.steps // CYCLE_STEPS) if flags["kimg"] else _BENCHMARK_CYCLES
+        cycles = math.ceil(recipe.steps / CYCLE_STEPS) if flags["kimg"] else _BENCHMARK_CYCLES
         recipe = dataclasses.replace(recipe, kimg=(WARM_UP_STEPS + cycles * CYCLE_STEPS) * recipe.batch / 1000)
         notes.append(f"Benchmark: {WARM_UP_STEPS} steps to warm up, then {counted(cycles, 'cycle')} of {CYCLE_STEPS}.")
     if computing.precision in ("fp16", "bf16") and not recipe.num_fp16_res:
         raise InputError(f"--fp32 rules out --precision {computing.precision}. Drop one of them.")
 
-    data = None if flags["data"] is None else str(dataset.archive.path)
-    weights = flags["weights"] and os.path.abspath(os.path.expanduser(flags["weights"]))
     return Job(
         recipe=recipe,
         dataset=dataset,
         computing=computing,
-        options={"data": data, **{name: flags[name] for name in _REMEMBERED}, "weights": weights, "transfer": transfer},
+        options=_remembered_options(flags, dataset) | {"transfer": transfer},
         outdir=flags["outdir"],
         description=describe_run(dataset, recipe, flags["rig"] is not None, flags["desc"]),
-        tick_kimg=flags["tick"] or 4,
-        snapshot_ticks=flags["snap"] or (1 if recipe.cfg == "demo" else 50),
+        tick_kimg=flags["tick"] or _TICK_KIMG,
+        snapshot_ticks=flags["snap"] or (1 if recipe.cfg == "demo" else _SNAPSHOT_TICKS),
         state_minutes=flags["state_minutes"],
         keep=flags["keep"],
         transfer=Path(transfer["path"]) if transfer else None,
@@ -76,24 +76,41 @@ def _new_recipe(
     flags: dict[str, Any], dataset: Dataset, stated_cards: int | None, snapshot: Path | None
 ) -> tuple[Recipe, list[str]]:
     cfg = flags["cfg"] or ("demo" if flags["data"] is None and flags["resolution"] is None else "auto")
-    recipe_flags, notes = _pick(RecipeFlags, flags | {"cfg": cfg}), []
+    recipe_flags = _from_flags(RecipeFlags, flags | {"cfg": cfg})
+    notes = []
     if snapshot:
         from training.learning.transfer import starting_networks, stored_architecture  # and torch, on the CPU only
 
-        recipe = make_recipe(
-            recipe_flags, dataset.resolution, stated_cards, True, partial(stored_architecture, snapshot)
-        )
+        architecture = partial(stored_architecture, snapshot)
+        recipe = make_recipe(recipe_flags, dataset.resolution, stated_cards, transfer=True, architecture=architecture)
+        _, misfits = starting_networks(recipe, dataset, snapshot)
         sizes = f"--cbase {recipe.channel_base} --cmax {recipe.channel_max} --map-depth {recipe.mapping_layers}"
-        notes = [f"Starting from the weights of {snapshot}, with {sizes}."]
-        notes += starting_networks(recipe, dataset, snapshot)[1]
+        notes = [f"Starting from the weights of {snapshot}, with {sizes}.", *misfits]
     else:
-        recipe = make_recipe(recipe_flags, dataset.resolution, stated_cards, False)
-    difference = upstream_difference(recipe, recipe_flags, dataset.resolution, stated_cards)
-    return recipe, [difference, *notes] if difference else notes
+        recipe = make_recipe(recipe_flags, dataset.resolution, stated_cards, transfer=False)
+    if difference := upstream_difference(recipe, recipe_flags, dataset.resolution, stated_cards):
+        notes.insert(0, difference)
+    return recipe, notes
 
 
-def _pick(kind: Any, flags: dict[str, Any]) -> Any:
+def _from_flags(kind: type[_Settings], flags: dict[str, Any]) -> _Settings:
+    """Its fields are named after flags."""
     return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
+
+
+def _remembered_options(flags: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """Paths are made absolute, since the run may be continued from another folder."""
+    return {
+        "data": None if flags["data"] is None else str(dataset.archive.path),
+        **{name: flags[name] for name in _REMEMBERED},
+        "weights": os.path.abspath(user_path(flags["weights"])) if flags["weights"] else flags["weights"],
+    }
+
+
+def _remarks_on_data(dataset: Dataset, is_sample: bool) -> list[str]:
+    if is_sample:
+        return ["No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT)."]
+    return ["This dataset has labels. --cond 1 would train on them."] if dataset.has_unused_labels else []
 
 
 def open_data(flags: dict[str, Any]) -> Dataset:
@@ -102,7 +119,7 @@ def open_data(flags: dict[str, Any]) -> Dataset:
         return open_dataset(SAMPLE, rgb=flags["resolution"] is not None, **options)
     if not flags["data"]:  # an unset shell variable, which would otherwise mean the current folder
         raise InputError("--data is empty. Give a folder or a zip, or drop the flag to use the sample.")
-    return open_dataset(Path(os.path.expanduser(flags["data"])), **options)
+    return open_dataset(user_path(flags["data"]), **options)
 
 
 def _describe_data(dataset: Dataset) -> str:

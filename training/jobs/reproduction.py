@@ -43,6 +43,9 @@ class _Leg:
     rig_on_card: bool
     threads: int
 
+    def ending_at(self, kimg: float) -> "_Leg":
+        return dataclasses.replace(self, recipe=dataclasses.replace(self.recipe, kimg=kimg))
+
 
 def reproduce(flags: dict[str, Any], given: Collection[str], request: Request, nodes: Nodes, claim: Claim) -> int:
     """Returns 0 if the weights are the same, and 1 if not."""
@@ -112,19 +115,21 @@ def _legs(plans: list[dict[str, Any]], last_step: int, original: Path) -> list[_
         raise InputError(f"The manifest of {original} does not go back to the run's beginning.")
     legs: list[_Leg] = []
     ends = [*(entry["step"] for entry in plans[1:]), last_step]
-    for entry, end in ((entry, end) for entry, end in zip(plans, ends, strict=True) if entry["step"] < last_step):
+    for entry, end in zip(plans, ends, strict=True):
+        if entry["step"] >= last_step:
+            continue
         recipe = recipe_from(entry["recipe"])
         recipe = dataclasses.replace(recipe, kimg=min(end, last_step) * recipe.batch / 1000)
         keys = "name", "uuid", "memory_mib", "batch", "micro_batch"
         leg = _Leg(
             recipe,
-            {name: value for name, value in entry["computing"].items() if name != "workers"},
-            [{key: rank[key] for key in keys} for rank in entry["plan"]["ranks"]],
-            entry["plan"]["simulated"],
-            entry["rig_device"] == "cuda",
-            entry["threads"],
+            computing={name: value for name, value in entry["computing"].items() if name != "workers"},
+            ranks=[{key: rank[key] for key in keys} for rank in entry["plan"]["ranks"]],
+            simulated=entry["plan"]["simulated"],
+            rig_on_card=entry["rig_device"] == "cuda",
+            threads=entry["threads"],
         )
-        if legs and dataclasses.replace(legs[-1], recipe=dataclasses.replace(legs[-1].recipe, kimg=recipe.kimg)) == leg:
+        if legs and legs[-1].ending_at(recipe.kimg) == leg:
             legs.pop()
         legs.append(leg)
     return legs
@@ -138,8 +143,9 @@ def _as_before(
     if leg.simulated:
         cards = [{key: rank[key] for key in ("name", "memory_mib")} for rank in leg.ranks if rank["uuid"]]
         rig_file.write_text(json.dumps({"cards": cards}))
-        rig, environment = str(rig_file) if cards else None, {}
-        request = dataclasses.replace(request, gpus="all", master=0, split=shares) if cards else request
+        environment = {}
+        if cards:
+            rig, request = str(rig_file), dataclasses.replace(request, gpus="all", master=0, split=shares)
     elif names := _same_cards(leg, claim):
         request = dataclasses.replace(request, gpus=names, master=names[0], split=shares)
     if not leg.ranks[0]["uuid"]:

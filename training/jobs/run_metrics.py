@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from dnnlib.errors import InputError
 from metrics.catalogue import DEFAULT, METRICS, Metric
+from training.data.dataset import Dataset
 from training.jobs.job import Job
 from training.jobs.preparation import open_data
 from training.launch.nodes import Nodes
@@ -13,9 +14,9 @@ from training.scoring.settings import prepare_scoring
 
 def with_metrics(job: Job, metrics: Sequence[Metric]) -> Job:
     """Their weights are found now, and downloaded if need be."""
-    options, seed = job.options, job.recipe.seed
-    whole = options | {"mirror": False, "subset": None, "seed": seed}
-    scoring = prepare_scoring(metrics, options["weights"], lambda: open_data(whole), job.dataset.mirror, seed)
+    scoring = prepare_scoring(
+        metrics, job.options["weights"], lambda: _whole_dataset(job), job.dataset.mirror, job.recipe.seed
+    )
     note = f"Metrics: {', '.join(metric.name for metric in metrics)}"
     return dataclasses.replace(job, scoring=scoring, notes=(*job.notes, note))
 
@@ -35,3 +36,10 @@ def with_default_metric(job: Job, nodes: Nodes) -> Job:
     if problem := next(filter(None, nodes.gather(problem)), None):
         return dataclasses.replace(job, notes=(*job.notes, f"No metrics: {problem}"))
     return scored
+
+
+def _whole_dataset(job: Job) -> Dataset:
+    """Without --subset and --mirror."""
+    if job.options["subset"] is None:
+        return job.dataset.unmirrored()
+    return open_data(job.options | {"mirror": False, "subset": None, "seed": job.recipe.seed})

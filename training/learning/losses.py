@@ -116,7 +116,7 @@ class Losses:
         return by_ws.square().sum(2).mean(1).sqrt()
 
     def _fakes(self, phase: str, sums: Sums) -> Callable[[Samples], Tensor]:
-        counted: set[Samples] = set()
+        counted: set[Samples] = set()  # in `sums`; a turn may be computed twice
 
         def images(samples: Samples) -> Tensor:
             draws = self._draws(phase, samples)
@@ -130,7 +130,8 @@ class Losses:
         """ws with style mixing. The first latents' w is added to `w_sum`."""
         G, mixing = self._state.G, self._recipe.mixing
         self._settle(self._state.g_optimiser)
-        latents, labels = 2 if mixing else 1, self._fake_labels(draws.phase)(draws.samples)
+        latents = 2 if mixing else 1
+        labels = self._fake_labels(draws.phase)(draws.samples)
         z = draws.normal("z", latents * G.z_dim).view(-1, G.z_dim)
         w = G.mapping.to_w(z, None if labels is None else labels.repeat_interleave(latents, 0))
         first, *second = w.view(-1, latents, G.w_dim).split(1, dim=1)
@@ -140,7 +141,8 @@ class Losses:
             return first.expand(-1, G.num_ws, -1)
         gate, place = draws.host_uniform("mixing", 2).T
         cut = np.where(gate < mixing, 1 + np.floor(place * (G.num_ws - 1)), G.num_ws)
-        return torch.where(upload(np.arange(G.num_ws) >= cut[:, None], w, torch.bool)[:, :, None], second[0], first)
+        takes_second = upload(np.arange(G.num_ws) >= cut[:, None], w, torch.bool)  # [N, num_ws]
+        return torch.where(takes_second[:, :, None], second[0], first)
 
     def _synthesise(self, ws: Tensor, draws: Draws) -> Tensor:
         synthesis = self._state.G.synthesis

@@ -56,20 +56,14 @@ def make_schedule(shares: Sequence[int], rank: int, micro_batch: int, group: int
     borders = {other.start for other in ranges}
     straddling = [group for group in groups if borders.intersection(group[1:])]
 
+    # The groups that this rank shares with earlier ranks, and with later ones only.
     left = [group for group in straddling if own.start in group[1:]]
     right = [group for group in straddling if own.stop in group[1:] and group not in left]
     leading, trailing = (len(_within(own, side)) for side in (left, right))
     start = sum(sample < own.start for group in straddling for sample in group)
 
-    # A bundle of one turn keeps its graph until the head has run, and so is computed once.
-    packs: list[list[range]] = [[]]
-    load = leading + trailing
-    for whole in (group for group in groups if group[0] in own and group[-1] in own):
-        if load and load + len(whole) > micro_batch:
-            packs.append([])
-            load = 0
-        packs[-1].append(whole)
-        load += len(whole)
+    inside = [group for group in groups if group[0] in own and group[-1] in own]
+    packs = _packs(inside, micro_batch, first_load=leading + trailing)
     packs[0] = [*left, *packs[0], *right]
 
     path_length_shares = apportion(max(1, sum(shares) // 2), shares)
@@ -90,6 +84,19 @@ def in_turns(samples: Sequence[int], micro_batch: int) -> tuple[Samples, ...]:
     """Any short turn comes first: the last is the one that need not be computed twice."""
     stops = range(len(samples), 0, -micro_batch)
     return tuple(tuple(samples[max(0, stop - micro_batch) : stop]) for stop in reversed(stops))
+
+
+def _packs(groups: list[range], micro_batch: int, first_load: int) -> list[list[range]]:
+    """As many groups in each as fit one turn, whose graph is kept until the head has run, and so is computed once."""
+    packs: list[list[range]] = [[]]
+    load = first_load
+    for group in groups:
+        if load and load + len(group) > micro_batch:
+            packs.append([])
+            load = 0
+        packs[-1].append(group)
+        load += len(group)
+    return packs
 
 
 def _within(own: range, groups: list[range]) -> list[int]:

@@ -78,8 +78,8 @@ class Trainer:
             Phase("Dmain", 1, recipe.batch, state.d_optimiser, losses.d_main),
             Phase("Dreg", D_REG_INTERVAL, recipe.batch, state.d_optimiser, losses.d_reg),
         )
-        weights = {"Greg": recipe.pl_weight, "Dreg": recipe.gamma}
-        self.phases = [phase for phase in phases if weights.get(phase.name, 1)]
+        weights = {"Gmain": 1, "Greg": recipe.pl_weight, "Dmain": 1, "Dreg": recipe.gamma}
+        self.phases = [phase for phase in phases if weights[phase.name]]
 
     def step(self, reals: Reals) -> None:
         due = [phase for phase in self.phases if self.state.step % phase.interval == 0]
@@ -140,7 +140,7 @@ class Trainer:
         return Average(self.state.ema_weights, 0.5 ** (self._recipe.batch / max(half_life, 1e-8)))
 
     def _adjust_augmentation(self) -> None:
-        """The host draws the augmentations, so it needs p. So this reads from the card, between steps."""
+        """The host draws the augmentations, and so must know p. This reads from the card, between steps."""
         state, recipe = self.state, self._recipe
         self.settle()
         if state.augment_pipe and recipe.ada_target is not None:

@@ -24,7 +24,9 @@ class Stopwatch:
         start = self._now()
         yield
         spans = self._spans.setdefault(name, [])
-        spans[len(spans) if self.totals else 0 :] = [(start, self._now())]
+        if not self.totals:
+            spans.clear()
+        spans.append((start, self._now()))
         if len(spans) > 2 * _OPEN_SPANS:  # those so far back have ended, so this does not wait
             self._earlier[name] = self._earlier.get(name, 0) + self._sum(spans[:-_OPEN_SPANS])
             del spans[:-_OPEN_SPANS]

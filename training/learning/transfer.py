@@ -85,18 +85,20 @@ def _with_label_inputs(theirs: Tensor, ours: Tensor, z_dim: int) -> Tensor:
 
 
 def _advice(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
-    same_size = {"img_resolution": theirs["img_resolution"]}
-    differences = {
-        f"--resolution {theirs['img_resolution']}": theirs["img_resolution"] != ours["img_resolution"],
-        f"--cbase {theirs['channel_base']} --cmax {theirs['channel_max']}": _widths(theirs)
-        != _widths(ours | same_size),
-        f"--map-depth {theirs['mapping_layers']}": theirs["mapping_layers"] != ours["mapping_layers"],
-        f"--cond 1 and labels of width {theirs['c_dim']}" if theirs["c_dim"] else "--cond 0": theirs["c_dim"]
-        != ours["c_dim"],
-        f"--data in {'grey' if theirs['img_channels'] == 1 else 'colour'}": theirs["img_channels"]
-        != ours["img_channels"],
-    }
-    flags = [flag for flag, differs in differences.items() if differs]
+    def differs(name: str) -> bool:
+        return theirs[name] != ours[name]
+
+    flags = []
+    if differs("img_resolution"):
+        flags.append(f"--resolution {theirs['img_resolution']}")
+    if _widths(theirs) != _widths(ours | {"img_resolution": theirs["img_resolution"]}):
+        flags.append(f"--cbase {theirs['channel_base']} --cmax {theirs['channel_max']}")
+    if differs("mapping_layers"):
+        flags.append(f"--map-depth {theirs['mapping_layers']}")
+    if differs("c_dim"):
+        flags.append(f"--cond 1 and labels of width {theirs['c_dim']}" if theirs["c_dim"] else "--cond 0")
+    if differs("img_channels"):
+        flags.append(f"--data in {'grey' if theirs['img_channels'] == 1 else 'colour'}")
     return f"All of the snapshot would fit with {', '.join(flags)}." if flags else ""
 
 

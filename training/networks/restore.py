@@ -97,9 +97,9 @@ def _only(values: set[Any], what: str) -> Any:
 
 def _filled(network: nn.Module, stored: StoredModule) -> nn.Module:
     tensors, wanted = stored.tensors(), network.state_dict()
-    odd = sorted(tensors.keys() ^ wanted.keys()) or [
-        name for name, like in wanted.items() if not _fits(name, tensors[name], like)
-    ]
+    odd = sorted(tensors.keys() ^ wanted.keys())
+    if not odd:
+        odd = [name for name, like in wanted.items() if not _fits(name, tensors[name], like)]
     odd += [
         name
         for name, layer in stored.modules().items()

@@ -1,5 +1,7 @@
 """Sizes that follow from a network's options. Needs no torch."""
 
+import math
+
 
 def block_sides(resolution: int) -> list[int]:
     """4, 8, ... up to the resolution."""
@@ -17,5 +19,5 @@ def may_use_fp16(side: int, resolution: int, num_fp16_res: int) -> bool:
 
 def group_sizes(batch: int, group: int | None) -> list[int]:
     """The minibatch-stddev groups: as few as `group` allows, and differing by at most one, the larger first."""
-    count = -(-batch // group) if group else 1
+    count = math.ceil(batch / group) if group else 1
     return [batch // count + (place < batch % count) for place in range(count)]

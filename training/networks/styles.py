@@ -47,7 +47,7 @@ def find_styles(
 
 def _form(layer: StyledConv, format: Format) -> Form:
     shrink = format.dtype == torch.float16
-    return Form(*format, equalising_gain(layer.weight) if shrink else 1.0, shrink, layer.up)
+    return Form(*format, gain=equalising_gain(layer.weight) if shrink else 1.0, normalise=shrink, transposed=layer.up)
 
 
 def _stacked(tensors: Sequence[Tensor], width: int) -> Tensor:
@@ -59,6 +59,12 @@ def _stacked(tensors: Sequence[Tensor], width: int) -> Tensor:
 
 def _unpadded(table: Tensor, widths: Sequence[int]) -> list[Tensor]:
     """Each layer's [..., N, its width], from [..., layers, width, N]."""
-    sizes = [(size, own) for width in widths for size, own in ((width, True), (table.shape[-2] - width, False)) if size]
-    parts = table.flatten(-3, -2).mT.split([size for size, _ in sizes], dim=-1)
-    return [part for part, (_, own) in zip(parts, sizes, strict=True) if own]
+    sizes: list[int] = []
+    places = []  # of the parts that are not padding
+    for width in widths:
+        places.append(len(sizes))
+        sizes.append(width)
+        if padding := table.shape[-2] - width:
+            sizes.append(padding)
+    parts = table.flatten(-3, -2).mT.split(sizes, dim=-1)  # its backward pass is one launch, where slices take many
+    return [parts[place] for place in places]

@@ -30,13 +30,14 @@ class Archivist:
         assert job.folder is not None and job.contents is not None
         self._job, self._state, self._log = job, state, log
         self._folder, self._checksums = job.folder, job.contents.checksums
-        place = job.options["data"] and os.path.relpath(job.dataset.archive.path, job.folder.resolve())
+        place = os.path.relpath(job.dataset.archive.path, job.folder.resolve()) if job.options["data"] else None
         self._run = {
             "recipe": dataclasses.asdict(job.recipe),
             "options": job.options,
             "dataset": {**job.contents.document, "from_run_folder": place},
         }
-        self._history, self._saved_step = history(job.folder, state.step), job.saved.step if job.saved else None
+        self._saved_step = job.saved.step if job.saved else None
+        self._history = history(job.folder, state.step)
         self._history["plans"].append(
             {
                 **self._now,
@@ -59,7 +60,7 @@ class Archivist:
         """A new run gets a state at once, and so does one whose settings have changed."""
         with self._log.writing("the logs"):
             rewind(self._folder, self._state.step, progress.tick, self._kimg(self._state.step))
-        saved, run = self._job.saved, json.loads(json.dumps(self._run))
+        saved, run = self._job.saved, json.loads(json.dumps(self._run))  # as it would be read back
         if not saved or any(saved.document[name] != value for name, value in run.items()):
             self.save_state(progress)
         self._save_manifest()
@@ -94,9 +95,11 @@ class Archivist:
         kimg = self._kimg(self._state.step)
         if self._saved_step != self._state.step or not self.has_snapshot:
             raise RunError(f"The run ended at {kimg:g} kimg, but could not be saved. Make room in {self._folder}.")
-        verb = "Finished" if self._state.step == self._job.recipe.steps else "Stopped"
-        self._log.say(f"\n{verb} at {kimg:g} kimg: {self._folder / self.snapshot_name}")
-        if verb == "Stopped":
+        finished = self._state.step == self._job.recipe.steps
+        self._log.say(
+            f"\n{'Finished' if finished else 'Stopped'} at {kimg:g} kimg: {self._folder / self.snapshot_name}"
+        )
+        if not finished:
             self._log.say("--resume with its folder continues it.")
 
     @property

@@ -38,7 +38,8 @@ class Reporter:
         self._grid, self._slowdowns = Grid(job.dataset, job.recipe.seed), SlowdownWatch()
         # Before anything is written, so that a dataset that cannot be read leaves no folder.
         self._reals = None if state.step else next(loader.read([self._grid.indices]))
-        self._board = Board(job.folder, progress.tick_start * job.recipe.batch // 1000 + 1 if state.step else 0)
+        logged_kimg = progress.tick_start * job.recipe.batch // 1000
+        self._board = Board(job.folder, void_from=logged_kimg + 1 if state.step else 0)
         self._report = Report(job.folder)
         self._since, self._maintenance = time.monotonic(), 0.0
         self._first_step, self._saturated_ticks = state.step, 0
@@ -86,7 +87,9 @@ class Reporter:
             **({"Resources/simulated": 1} if self._job.plan.simulated else {}),
         }
         self._maintenance = 0
-        lines = [self._tick_line(figures, ranks), *([self._ranks_line(ranks)] if len(ranks) > 1 else [])]
+        lines = [self._tick_line(figures, ranks)]
+        if len(ranks) > 1:
+            lines.append(self._ranks_line(ranks))
         self._log.say("\n".join([*lines, *self._warnings(ranks, steps)]))
         figures |= {
             f"Rank{n}/{name.partition('/')[2]}": rank[name].total for n, rank in enumerate(ranks) for name in _BY_RANK
@@ -106,9 +109,8 @@ class Reporter:
         if problem:
             self._log.say(f"Warning: {problem} Training goes on.")
             return
-        self._log.say(
-            f"  {'  '.join(f'{name} {value:.6g}' for name, value in results.items())}  in {duration(seconds)}"
-        )
+        values = "  ".join(f"{name} {value:.6g}" for name, value in results.items())
+        self._log.say(f"  {values}  in {duration(seconds)}")
         line = metric.record(results, seconds, len(self._job.plan.cards), snapshot, kimg=self._images / 1000)
         with self._log.writing(metric.name):
             record_metric(self._folder, metric, line)

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from dnnlib.errors import InputError
-from dnnlib.files import append
+from dnnlib.files import append, nearest_existing
 from dnnlib.text import printable_lines
 from training.data.dataset import Dataset
 from training.recipe import Recipe
@@ -42,7 +42,7 @@ def describe_run(dataset: Dataset, recipe: Recipe, simulated: bool, desc: str | 
 
 def check_outdir(outdir: Path) -> None:
     """Writes nothing, so that a later refusal leaves nothing behind."""
-    nearest = next(path for path in (outdir, *outdir.absolute().parents) if os.path.lexists(path))
+    nearest = nearest_existing(outdir)
     if not os.path.isdir(nearest):
         raise InputError(f"--outdir {outdir}: {nearest} is not a folder.")
     if not os.access(nearest, os.W_OK | os.X_OK):
@@ -76,14 +76,15 @@ class RunFolder:
     def __init__(self) -> None:
         self.path: Path | None = None
         self.descriptors: tuple[int, ...] = ()
-        self._made: list[Path] = []
+        self._made: list[Path] = []  # the run's folder, and then any above it that were made for it
 
     def make(self, outdir: Path, description: str, node: int | None) -> None:
         try:
             missing = [path for path in (outdir, *outdir.parents) if not os.path.lexists(path)]
             while not self._made:
                 outdir.mkdir(parents=True, exist_ok=True)
-                folder = outdir / f"{max(_numbered(outdir), default=(-1,))[0] + 1:05}-{description}"
+                highest = max((number for number, _ in _numbered(outdir)), default=-1)
+                folder = outdir / f"{highest + 1:05}-{description}"
                 with suppress(FileExistsError):  # a run that started at the same moment
                     folder.mkdir()
                     self._made = [folder, *missing]
@@ -105,7 +106,8 @@ class RunFolder:
         self.path = path
         holder = {"host": socket.gethostname(), "pid": os.getpid(), "node": node, "torchrun": torchrun_agent()}
         with suppress(OSError):
-            os.ftruncate(lock, os.pwrite(lock, json.dumps(holder).encode(), 0))
+            length = os.pwrite(lock, json.dumps(holder).encode(), 0)
+            os.ftruncate(lock, length)
 
     def log(self, text: str) -> None:
         if self.path:

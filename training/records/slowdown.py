@@ -26,10 +26,10 @@ class SlowdownWatch:
         self._best = list(map(min, self._best or now, now))
         self._steps, self._work = 0, []
         factors = [seconds / best for seconds, best in zip(now, self._best, strict=True)]
-        slow = {
-            rank
-            for rank, factor in enumerate(factors)
-            if factor > _SLOWER * statistics.median_low(factors[:rank] + factors[rank + 1 :] or [1])
-        }
+        slow = set()
+        for rank, factor in enumerate(factors):
+            others = factors[:rank] + factors[rank + 1 :]
+            if factor > _SLOWER * statistics.median_low(others or [1]):
+                slow.add(rank)
         fresh, self._named = slow - self._named, slow
         return {rank: factors[rank] for rank in sorted(fresh)}

@@ -49,12 +49,14 @@ class Sheets:
 
     def _thin(self, sheets: list[tuple[float, str]], favourites: Collection[float]) -> list[str]:
         """Drops whichever leaves the smallest gap. Gaps are in the root of kimg, as early sheets differ the most."""
+
+        def worth(place: int) -> tuple[bool, float]:
+            before, own, after = (kimg for kimg, _ in sheets[place - 1 : place + 2])
+            return own in favourites, math.sqrt(after) - math.sqrt(before)
+
         while len(sheets) > _MAX_FAKES:
-            gaps = (
-                (sheets[n][0] in favourites, math.sqrt(sheets[n + 1][0]) - math.sqrt(sheets[n - 1][0]), n)
-                for n in range(1, len(sheets) - 1)
-            )
-            self._dropped.add(sheets.pop(min(gaps)[2])[1])
+            _, name = sheets.pop(min(range(1, len(sheets) - 1), key=worth))
+            self._dropped.add(name)
         return [name for _, name in sheets]
 
     def _version(self, name: str, resolution: int) -> _Version | None:

@@ -1,5 +1,6 @@
 """Computes a generator's metrics on all the ranks: between the ticks of a run, or for calc_metrics.py."""
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -44,12 +45,12 @@ class Judge:
     ) -> Iterator[Outcome]:
         """The same on every rank. They end early once `progress` has returned True on any."""
         scoring = self._scoring
+
+        def advance(metric: Metric, done: int, total: int) -> bool | None:
+            self._pulse.beat(patient=True)
+            return progress(metric, done, total)
+
         for metric in metrics:
-
-            def advance(done: int, total: int, metric: Metric = metric) -> bool | None:
-                self._pulse.beat(patient=True)
-                return progress(metric, done, total)
-
             started, results, problem = time.monotonic(), {}, None
             try:
                 results = evaluate(
@@ -64,7 +65,7 @@ class Judge:
                     micro_batch=self._ranks[self._team.rank].micro_batch,
                     numerics=self._numerics,
                     seed=scoring.seed,
-                    progress=advance,
+                    progress=functools.partial(advance, metric),
                 )
             except MetricCancelled:
                 return
@@ -77,22 +78,26 @@ def score_snapshot(task: ScoringTask, rank: int, mailbox: Mailbox) -> None:
     """One rank of calc_metrics.py. Rank 0 prints each result, and posts how many metrics failed."""
     device = open_device(task, rank)
     team = join_team(task, rank, device, mailbox)
-    judge = Judge(
-        task, task.scoring, team, prepare_device(task, device, team).numerics, Pulse(mailbox.pulse_file(rank))
-    )
+    numerics = prepare_device(task, device, team).numerics
+    judge = Judge(task, task.scoring, team, numerics, Pulse(mailbox.pulse_file(rank)))
     with task.snapshot.open("rb") as file:
         G = read_snapshot(file, str(task.snapshot))["G_ema"].to(device, torch.float32)
     failed, shown = 0, rank == 0 and task.verbose and sys.stderr.isatty()
     for metric in task.scoring.weights:
-        with Progress(console=Console(stderr=True), transient=True, disable=not shown) as bar:
-            line = bar.add_task(metric.name, total=None)
-            (outcome,) = judge.outcomes(G, [metric], lambda _, n, total: bar.update(line, completed=n, total=total))  # noqa: B023 (it is called at once)
+        outcome = _with_bar(judge, G, metric, shown)
         failed += bool(outcome.problem)
         if rank == 0:
             _tell(task, outcome)
     if rank == 0:
         mailbox.post_result(failed)
     team.leave()
+
+
+def _with_bar(judge: Judge, G: Generator, metric: Metric, shown: bool) -> Outcome:
+    with Progress(console=Console(stderr=True), transient=True, disable=not shown) as bar:
+        line = bar.add_task(metric.name, total=None)
+        (outcome,) = judge.outcomes(G, [metric], lambda _, done, total: bar.update(line, completed=done, total=total))
+    return outcome
 
 
 def _tell(task: ScoringTask, outcome: Outcome) -> None:
