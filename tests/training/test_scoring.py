@@ -10,7 +10,7 @@ from metrics.catalogue import METRICS
 from tests.support import REFERENCE
 from tests.support.commands import TINY, assert_refused, job_for, last_digest, python, train, with_faults
 from tests.support.weights import add_vgg16
-from training.data.dataset import SAMPLE
+from training.data.dataset import SAMPLE, open_dataset
 from training.jobs.run_metrics import with_default_metric, with_metrics
 from training.launch.nodes import Nodes
 
@@ -26,6 +26,17 @@ def weights(tmp_path_factory):
 
 def scores(folder, name):
     return [json.loads(line) for line in (folder / f"metric-{name}_quick24.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("subset", [8, None])
+def test_the_reals_of_a_metric_are_the_whole_dataset_unmirrored(monkeypatch, subset):
+    monkeypatch.setattr("training.scoring.settings.find_weights", lambda metric, folder: None)
+    job = job_for("--cond 1 --mirror 1")
+    dataset = open_dataset(SAMPLE, cond=True, mirror=True, subset=subset)
+    job = dataclasses.replace(job, dataset=dataset, options=job.options | {"subset": subset})
+    reals = with_metrics(job, [METRICS["fid50k"]]).scoring.reals
+    assert (len(reals), reals.mirror) == (2000, False)
+    assert reals.labels.values[:4].tolist() == [9, 0, 0, 3]  # Fashion-MNIST's first
 
 
 def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_same(tmp_path, weights):

@@ -1,13 +1,11 @@
 """A run folder's metric-NAME.jsonl files, and the snapshots that they rank."""
 
 import math
-from contextlib import suppress
 from pathlib import Path
 
-from dnnlib.errors import InputError
 from dnnlib.files import append
+from dnnlib.lenient_json import as_dict, as_number, parse_lines
 from metrics.catalogue import Metric, parse_metrics
-from training.records.rewind import records
 
 
 def record_metric(folder: Path, metric: Metric, line: str) -> None:
@@ -17,24 +15,21 @@ def record_metric(folder: Path, metric: Metric, line: str) -> None:
 def scored_kimgs(folder: Path, metric: Metric) -> list[float]:
     """At which the run itself has computed it."""
     path = _path(folder, metric)
-    return [record["kimg"] for _, record in records(path.read_bytes()) if "kimg" in record] if path.exists() else []
+    records = parse_lines(path.read_bytes()) if path.exists() else []
+    return [record["kimg"] for record in records if "kimg" in record]
 
 
 def best_snapshots(folder: Path) -> dict[str, str]:
     """The file's name, by the metric's."""
     best = {}
     for path in folder.glob("metric-*.jsonl"):
-        with suppress(InputError, ValueError):  # some other program's metric, or no score yet
+        try:
             (metric,) = parse_metrics(path.stem.removeprefix("metric-"))
-            lines = [record for _, record in records(path.read_bytes())]
-            scores = {
-                Path(str(record.get("snapshot_pkl"))).name: score
-                # The run's own lines have `kimg`. Those of calc_metrics.py may be for other data.
-                for record in [record for record in lines if "kimg" in record] or lines
-                if isinstance(score := record.get("results", {}).get(metric.ranking_key), int | float)
-                and math.isfinite(score)
-            }
-            best[metric.name] = (min if metric.lower_is_better else max)(scores, key=scores.__getitem__)
+        except ValueError:  # some other program's metric
+            continue
+        if scores := _scores(path, metric):
+            pick = min if metric.lower_is_better else max
+            best[metric.name] = pick(scores, key=scores.__getitem__)
     return best
 
 
@@ -43,6 +38,18 @@ def prune_snapshots(folder: Path, latest: str, keep: int) -> None:
     names = sorted(path.name for path in folder.glob("network-snapshot-" + "[0-9]" * 6 + ".pkl") if path.name <= latest)
     for name in set(names[:-keep]) - set(best_snapshots(folder).values()):
         (folder / name).unlink(missing_ok=True)
+
+
+def _scores(path: Path, metric: Metric) -> dict[str, float]:
+    """Each snapshot's latest, by its file's name."""
+    records = parse_lines(path.read_bytes())
+    own = [record for record in records if "kimg" in record]  # the run's; lines added later may be for other data
+    scores = {}
+    for record in own or records:
+        score = as_number(as_dict(record.get("results")).get(metric.ranking_key))
+        if not math.isnan(score):
+            scores[Path(str(record.get("snapshot_pkl"))).name] = score
+    return scores
 
 
 def _path(folder: Path, metric: Metric) -> Path:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dnnlib.lenient_json import Json, as_dict, as_list, as_number, as_text, read_document
 from training.report.charts import TickCharts
-from training.report.reading import Json, as_dict, as_list, as_number, as_text, read_document
 from training.report.ticks import Column, Ticks, recent
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from training.report.reading import Json
+from dnnlib.lenient_json import Json
 from training.report.ticks import Column, Ticks
 
 _MAX_POINTS = 400  # about one to a pixel

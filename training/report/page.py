@@ -10,10 +10,10 @@ from importlib import resources
 from pathlib import Path
 
 from dnnlib.files import atomic_write
+from dnnlib.lenient_json import Json, as_dict, as_number, as_text, read_document
 from training.report import summary
 from training.report.cards import Cards
 from training.report.charts import TickCharts, training_charts
-from training.report.reading import Json, as_dict, as_number, as_text, read_document
 from training.report.scores import Scores, snapshot_kimg
 from training.report.sheets import REALS, Sheets, sheet_kimg
 from training.report.ticks import Ticks

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from dnnlib.lenient_json import Journal, Json, as_dict, as_number, as_text
 from training.report.charts import packed
-from training.report.reading import Journal, Json, as_dict, as_number, as_text
 
 
 class _Evaluation(NamedTuple):

@@ -2,8 +2,8 @@
 
 from pathlib import PurePath
 
+from dnnlib.lenient_json import Json, as_dict, as_list, as_number, as_text
 from dnnlib.text import counted, duration
-from training.report.reading import Json, as_dict, as_list, as_number, as_text
 from training.report.ticks import Ticks, recent
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from training.report.reading import Journal, as_number
+from dnnlib.lenient_json import Journal, as_number
 
 Column = NDArray[np.float64]
 

@@ -11,7 +11,19 @@ Json = dict[str, Any]
 
 
 def read_document(path: Path) -> Json:
-    return _parse(_read_from(path, 0))
+    return parse_object(_read_from(path, 0))
+
+
+def parse_object(data: bytes) -> Json:
+    try:
+        return as_dict(json.loads(data.decode("utf-8-sig", "surrogateescape")))
+    except ValueError:
+        return {}
+
+
+def parse_lines(data: bytes) -> list[Json]:
+    """The objects of a .jsonl file. A power cut may leave a broken line."""
+    return [record for record in map(parse_object, data.splitlines()) if record]
 
 
 class Journal:
@@ -23,7 +35,7 @@ class Journal:
     def new_lines(self) -> list[Json]:
         whole, newline, _ = _read_from(self._path, self._offset).rpartition(b"\n")
         self._offset += len(whole) + len(newline)
-        return [line for line in map(_parse, whole.split(b"\n")) if line]
+        return parse_lines(whole)
 
 
 def as_dict(value: object) -> Json:
@@ -50,10 +62,3 @@ def _read_from(path: Path, offset: int) -> bytes:
             return file.read()
     except OSError:
         return b""
-
-
-def _parse(data: bytes) -> Json:
-    try:
-        return as_dict(json.loads(data.decode("utf-8-sig", "surrogateescape")))
-    except ValueError:
-        return {}
