@@ -28,17 +28,6 @@ def scores(folder, name):
     return [json.loads(line) for line in (folder / f"metric-{name}_quick24.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("subset", [8, None])
-def test_the_reals_of_a_metric_are_the_whole_dataset_unmirrored(monkeypatch, subset):
-    monkeypatch.setattr("training.scoring.settings.find_weights", lambda metric, folder: None)
-    job = job_for("--cond 1 --mirror 1")
-    dataset = open_dataset(SAMPLE, cond=True, mirror=True, subset=subset)
-    job = dataclasses.replace(job, dataset=dataset, options=job.options | {"subset": subset})
-    reals = with_metrics(job, [METRICS["fid50k"]]).scoring.reals
-    assert (len(reals), reals.mirror) == (2000, False)
-    assert reals.labels.values[:4].tolist() == [9, 0, 0, 3]  # Fashion-MNIST's first
-
-
 def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_same(tmp_path, weights):
     flags = ("--outdir", tmp_path / "runs", *FLAGS, *QUICK, "--weights", weights)
     assert python("train.py", *flags, env=with_faults(tmp_path, "0 2 stop_in_metrics")).returncode == 143
@@ -85,6 +74,14 @@ def test_the_plan_has_room_for_the_extractor():
 def test_the_reals_ignore_the_subset_and_the_mirror(weights):
     scoring = with_metrics(job_for(f"--mirror 1 --weights {weights}"), [METRICS["pr50k3"]]).scoring
     assert (len(scoring.reals), scoring.mirror) == (2000, True)
+
+
+def test_without_a_subset_the_reals_are_the_open_dataset_less_its_mirror(weights):
+    job, dataset = job_for(f"--weights {weights}"), open_dataset(SAMPLE, cond=True, mirror=True)
+    job = dataclasses.replace(job, dataset=dataset, options=job.options | {"subset": None})
+    reals = with_metrics(job, [METRICS["pr50k3"]]).scoring.reals
+    assert reals.archive is dataset.archive and (len(reals), reals.mirror) == (2000, False)
+    assert reals.labels.values[:4].tolist() == [9, 0, 0, 3]  # Fashion-MNIST's first
 
 
 @pytest.mark.parametrize(
