@@ -16,6 +16,7 @@ from training.planning.memory_model import MemoryModel
         Case(64, 1024, 32, 6, 3, kernels="off", augpipe="color"),
         Case(16, 4096, 128, 6, 3),
         Case(128, 2048, 32, 4, 1),
+        Case(32, 1024, 48, 4, 4, augpipe="bgcfnc"),
     ],
     ids=str,
 )

@@ -1,8 +1,10 @@
 """Band filtering and cutout."""
 
 import functools
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -36,8 +38,8 @@ def filter_bands(images: Tensor, gains: Array) -> Tensor:
     while missing:  # small images take several reflections; whole ones first, so that each mirrors at a true edge
         width = min(missing, side - 1)
         x, missing = reflect(x, width), missing - width
-    x = F.conv2d(x, taps[:, None, None, :], groups=batch * channels)
-    return F.conv2d(x, taps[:, None, :, None], groups=batch * channels).reshape(images.shape)
+    x = _Filter.apply(x, taps[:, None, None, :])
+    return _Filter.apply(x, taps[:, None, :, None]).reshape(images.shape)
 
 
 def cut_out(images: Tensor, centres: Array) -> Tensor:
@@ -46,3 +48,31 @@ def cut_out(images: Tensor, centres: Array) -> Tensor:
     covered = np.abs((np.arange(side) + 0.5) / side - centres[:, :, None]) < 0.25
     columns, rows = upload(covered, images).unbind(1)
     return images * (1 - rows[:, None, :, None] * columns[:, None, None, :])
+
+
+class _Filter(torch.autograd.Function):
+    """A filter for each channel. This and `_Transpose` are each other's derivative.
+
+    Torch's own second derivative would also work out one by the taps, in a convolution for each channel.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, taps: Tensor) -> Tensor:
+        ctx.save_for_backward(taps)
+        ctx.shape = x.shape
+        return F.conv2d(x, taps, groups=len(taps))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Transpose.apply(gradient, *ctx.saved_tensors, ctx.shape), None
+
+
+class _Transpose(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, taps: Tensor, shape: torch.Size) -> Tensor:
+        ctx.save_for_backward(taps)
+        return torch.nn.grad.conv2d_input(shape, taps, y, groups=len(taps))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Filter.apply(gradient, *ctx.saved_tensors), None, None
