@@ -24,9 +24,8 @@ class CommandError(ReportedError):
 def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Returns the command's status as a shell would. It dies with this process, since the claim does."""
     parent = os.getpid()
-    ctypes.CDLL(None).prctl(
-        _PR_SET_CHILD_SUBREAPER, 1
-    )  # what the command leaves running becomes a child of this process
+    # What the command leaves running becomes a child of this process.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, the status would be lost
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
 

@@ -105,9 +105,10 @@ class _Scatter(torch.autograd.Function):
         if values.is_cuda and torch.are_deterministic_algorithms_enabled():  # there this op adds in any order
             values, grid = values.cpu(), grid.cpu()
         images = values.new_zeros(()).expand(shape)  # only their shape matters to this gradient
+        # The modes are bilinear, and zeros beyond the edges.
         by_images, _ = torch.ops.aten.grid_sampler_2d_backward(
             values, images, grid, interpolation_mode=0, padding_mode=0, align_corners=False, output_mask=[True, False]
-        )  # bilinear, with zeros beyond the edges
+        )
         return by_images.to(device)
 
     @staticmethod

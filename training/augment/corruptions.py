@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
 from torch_utils.ops.reflect import reflect
 from torch_utils.upload import upload
@@ -71,7 +72,7 @@ class _Transpose(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, taps: Tensor, shape: torch.Size) -> Tensor:
         ctx.save_for_backward(taps)
-        return torch.nn.grad.conv2d_input(shape, taps, y, groups=len(taps))
+        return conv2d_input(shape, taps, y, groups=len(taps))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
