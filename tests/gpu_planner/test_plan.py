@@ -10,8 +10,10 @@ from gpu_planner.catalogue import stand_in_uuid
 from gpu_planner.discovery import discover
 from gpu_planner.documents import plan_json
 from gpu_planner.flags import take_request
-from gpu_planner.plan import make_plan
+from gpu_planner.plan import share_out
+from gpu_planner.selection import shortlist
 from gpu_planner.shares import apportion, apportion_at_least_one
+from gpu_planner.workload import Workload
 
 DEFAULTS = {"gpus": "auto", "master_gpu": "auto", "balance": "vram", "batch_split": None, "batch_gpu": None}
 
@@ -19,7 +21,8 @@ DEFAULTS = {"gpus": "auto", "master_gpu": "auto", "balance": "vram", "batch_spli
 def plan(rig, batch=32, visible=None, **flags):
     request = take_request(DEFAULTS | flags)
     inventory = discover(str(rig), {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
-    return json.loads(plan_json(make_plan(inventory, request, request.settle_batch(batch))))
+    chosen = shortlist(inventory, request, Workload())
+    return json.loads(plan_json(share_out(chosen, request, request.settle_batch(batch), Workload())))
 
 
 def shares(document):
@@ -95,6 +98,11 @@ def test_a_slow_card_is_dropped_past_a_quarter_and_a_better_split_is_named_past_
     assert [rank["estimated_waiting"] for rank in kept["ranks"]] == [0.59, 0]
     assert shares(dropped) == [(0, 32)] and "the run is 28% faster without" in dropped["skipped"][0]["reason"]
     assert not any("would be" in note for note in plan(rig({}, {"speed": 0.9}))["notes"])
+
+
+def test_a_better_split_has_a_share_for_every_card_even_if_it_is_none(rig):
+    notes = plan(rig({}, {"speed": 0.01}, {}), gpus="all")["notes"]
+    assert notes[-1].endswith("with shares of 16, 0, 16.")
 
 
 def test_min_free_takes_the_place_of_the_rule_for_busy_cards(rig):

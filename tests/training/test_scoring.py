@@ -10,7 +10,7 @@ from metrics.catalogue import METRICS
 from tests.support import REFERENCE
 from tests.support.commands import TINY, assert_refused, job_for, last_digest, python, train, with_faults
 from tests.support.weights import add_vgg16
-from training.data.dataset import SAMPLE
+from training.data.dataset import SAMPLE, open_dataset
 from training.jobs.run_metrics import with_default_metric, with_metrics
 from training.launch.nodes import Nodes
 
@@ -74,6 +74,14 @@ def test_the_plan_has_room_for_the_extractor():
 def test_the_reals_ignore_the_subset_and_the_mirror(weights):
     scoring = with_metrics(job_for(f"--mirror 1 --weights {weights}"), [METRICS["pr50k3"]]).scoring
     assert (len(scoring.reals), scoring.mirror) == (2000, True)
+
+
+def test_without_a_subset_the_reals_are_the_open_dataset_less_its_mirror(weights):
+    job, dataset = job_for(f"--weights {weights}"), open_dataset(SAMPLE, cond=True, mirror=True)
+    job = dataclasses.replace(job, dataset=dataset, options=job.options | {"subset": None})
+    reals = with_metrics(job, [METRICS["pr50k3"]]).scoring.reals
+    assert reals.archive is dataset.archive and (len(reals), reals.mirror) == (2000, False)
+    assert reals.labels.values[:4].tolist() == [9, 0, 0, 3]  # Fashion-MNIST's first
 
 
 @pytest.mark.parametrize(
