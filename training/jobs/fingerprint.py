@@ -11,7 +11,10 @@ from training.data.dataset import Dataset
 from training.jobs.job import Job
 from training.recipe import Recipe
 
-_NO_EFFECT_ON_COST = ("cfg", "batch", "kimg", "seed", "g_rate", "d_rate", "ema_kimg", "ema_ramp", "augment_p")
+_NO_EFFECT_ON_COST = (
+    *("cfg", "batch", "kimg", "seed", "g_rate", "d_rate", "ema_kimg", "ema_ramp"),
+    *("augment_p", "ada_target", "ada_kimg"),
+)
 
 
 @functools.cache

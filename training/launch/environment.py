@@ -23,9 +23,8 @@ def rank_environment(task: Task, rank: int, inherited: Mapping[str, str]) -> dic
         "TORCH_DISABLE_NATIVE_JIT": "1",
     }
     if task.address is None or task.address.loopback:
-        defaults["GLOO_SOCKET_IFNAME"] = (
-            "lo" if sys.platform == "linux" else "lo0"
-        )  # else, wherever the host name points
+        # Otherwise Gloo listens wherever the host name points.
+        defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     if task.small_shm:
         defaults["NCCL_SHM_DISABLE"] = "1"
     if task.transport is Transport.NCCL_WITHOUT_PEERS:

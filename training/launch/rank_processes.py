@@ -41,8 +41,9 @@ class RankProcesses:
     @property
     def status(self) -> int:
         """Of ranks that have all ended in order. One of them may have been told to stop by someone else."""
-        stop = self.signal or (signal.SIGTERM if self.mailbox.was_stopped() else 0)
-        return stop and 128 + stop
+        if self.signal:
+            return 128 + self.signal
+        return 128 + signal.SIGTERM if self.mailbox.was_stopped() else 0
 
     def start(self, descriptors: Sequence[int]) -> None:
         self.mailbox.post_task(self._task)
@@ -116,8 +117,11 @@ class RankProcesses:
         if nodes and nodes.signalled("failure"):
             return self._blame() or Failure(Cause.LOST_PEER, "A rank on another machine failed.")
         living = {rank: process.pid for rank, process in self._processes.items() if process.returncode is None}
+        if not living:
+            return None
+        frozen = [rank for rank, pid in living.items() if _is_frozen(pid)]
         readings = {rank: read_pulse(self.mailbox.pulse_file(rank)) for rank in living}
-        if hung := living and self._hangs.hung(readings, [rank for rank, pid in living.items() if _is_frozen(pid)]):
+        if hung := self._hangs.hung(readings, frozen):
             who = self._task.name_rank(hung[0]) if len(hung) == 1 else "The run"
             return Failure(Cause.HUNG, f"{who} hung: it made no progress for {duration(self._hangs.quiet_seconds)}.")
         return None

@@ -63,6 +63,8 @@ def count_lines(
     """
     # Any size of turn makes the same allocations in the same order, so two sizes give each moment's line.
     small, large = (_timeline(name, size, several, recipe, dataset, computing, capability) for size in _SIZES)
+    if len(small) != len(large):  # in some torch an op may work otherwise; the line through the peaks is still close
+        small, large = [max(small)], [max(large)]
     slopes = [(more - less) / (_SIZES[1] - _SIZES[0]) for less, more in zip(small, large, strict=True)]
     lines: list[tuple[float, float]] = []
     for slope, less in sorted(zip(slopes, small, strict=True), reverse=True):
@@ -96,16 +98,25 @@ def _timeline(
         if name == "head":
             _differentiate_head_twice(state, size)
         elif name == "grid":
-            z, labels = (state.pl_mean.new_empty(size, width) for width in (state.G.z_dim, state.G.c_dim))
-            generate(state.G_ema, z, labels, numerics)
+            _draw(state, size, numerics)
         else:
-            phases, name = {phase.name: phase for phase in trainer.phases}, "Dmain" if name == "joint" else name
-            trainer.run_phase(dataclasses.replace(phases[_BEFORE[name]], backward=lambda *_: None), reals)
-            for parameter in phases[name].optimiser.parameters if several else ():  # as earlier groups leave them
-                parameter.grad = torch.empty_like(parameter)
-            trainer.run_phase(phases[name], reals)
-            trainer.settle()
+            _run_phase(trainer, "Dmain" if name == "joint" else name, reals, several)
         return [live - reals.pixels.nbytes for live in counter.timeline]
+
+
+def _run_phase(trainer: Trainer, name: str, reals: Reals, several: bool) -> None:
+    phases = {phase.name: phase for phase in trainer.phases}
+    trainer.run_phase(dataclasses.replace(phases[_BEFORE[name]], backward=lambda *_: None), reals)
+    if several:  # earlier groups have left gradients
+        for parameter in phases[name].optimiser.parameters:
+            parameter.grad = torch.empty_like(parameter)
+    trainer.run_phase(phases[name], reals)
+    trainer.settle()
+
+
+def _draw(state: State, images: int, numerics: Numerics) -> None:
+    z, labels = (state.pl_mean.new_empty(images, width) for width in (state.G.z_dim, state.G.c_dim))
+    generate(state.G_ema, z, labels, numerics)
 
 
 class _FurthestShift(AugmentPipe):

@@ -34,9 +34,9 @@ class _Turns(NamedTuple):
 
 class MemoryModel:
     def __init__(self, recipe: Recipe, dataset: Dataset, computing: Computing, capability: Capability | None) -> None:
-        self._recipe, self._dataset = recipe, dataset
-        self._how = dataclasses.replace(computing, workers=None, nobench=False, deterministic=False), capability
-        self._memo = Memo("footprints", (cost_key(recipe, dataset), self._how))
+        self._recipe, self._dataset, self._capability = recipe, dataset, capability
+        self._computing = dataclasses.replace(computing, workers=None, nobench=False, deterministic=False)
+        self._memo = Memo("footprints", (cost_key(recipe, dataset), self._computing, capability))
 
     def tensor_bytes(self, share: int, micro_batch: int, master: bool) -> int:
         return max(self.phase_bytes(share, micro_batch, master).values())
@@ -51,10 +51,13 @@ class MemoryModel:
         pixels = dataset.channels * dataset.resolution**2
 
         def with_head(name: str, turns: _Turns) -> float:
-            others = max(turns.members - turns.counted, 0)
-            return self._peak(name, turns.size, turns.several) + (others and others * self._lines("head", False)[0][1])
+            peak = self._peak(name, turns.size, turns.several)
+            if turns.members <= turns.counted:
+                return peak
+            _, for_each_member = self._lines("head", False)[0]
+            return peak + (turns.members - turns.counted) * for_each_member
 
-        fakes = max(main.own - main.counted, 0) * pixels * (8 if self._how[0].precision == "fp64" else 4)
+        fakes = max(main.own - main.counted, 0) * pixels * (8 if self._computing.precision == "fp64" else 4)
         peaks = {
             "Gmain": with_head("Gmain", main),
             "Dmain": with_head("joint" if pacing.joint else "Dmain", main) + fakes,
@@ -84,7 +87,8 @@ class MemoryModel:
             _load_torch()
             from training.planning.footprint import count_lines
 
-            self._memo.put((name, several), count_lines(name, several, self._recipe, self._dataset, *self._how))
+            lines = count_lines(name, several, self._recipe, self._dataset, self._computing, self._capability)
+            self._memo.put((name, several), lines)
         return self._memo.get((name, several))
 
 

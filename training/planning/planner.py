@@ -142,7 +142,7 @@ class Planner:
             self._checked.update(card.uuid for card in cards)
 
     def _plan(self, chosen: Shortlist) -> tuple[Plan, list[Rank]]:
-        """With the ranks that have yet to be tried."""
+        """With the ranks that have yet to be tried. The plan holds only once there are none."""
         request, batch, workload = self._request, self._job.recipe.batch, self._workload
         if not chosen.cards:
             nodes: list[int | None] = [None]
@@ -151,24 +151,33 @@ class Planner:
             return plan_for_cpus(chosen, request, batch, nodes), []
         trying = self._claim is not None and (not self._rig or (request.balance == "speed" and not request.split))
         timing = trying and not self._job.computing.deterministic
-        if timing and len(chosen.cards) > 1 and batch > 1 and not workload.measured:
-            # Every card is timed before any is left out for being slow.
-            plan = share_out(chosen, dataclasses.replace(request, gpus="all", balance="vram"), batch, workload)
-            sizes = {rank.card: rank for rank in plan.ranks}
-            untimed = [card for card in chosen.cards if not (t := workload.trial(card)) or not t.sample_seconds]
-            ranks = [
-                sizes.get(card, Rank(card, 1, 1, node=card.node)) for card in untimed if workload.fits(card, 1, 1, True)
-            ]
-            if ranks and len(plan.ranks) > 1:
-                return plan, ranks
+        if timing and not workload.measured and (untimed := self._untimed(chosen)):
+            return Plan(()), untimed
         plan = share_out(chosen, request, batch, workload)
-        untried = [r for r in plan.ranks if r.card and r.micro_batch > (workload.trial(r.card) or Trial(0)).passed]
-        return plan, untried if trying and not self._rig else []
+        if self._rig or not trying:
+            return plan, []
+        return plan, [r for r in plan.ranks if r.card and r.micro_batch > (workload.trial(r.card) or Trial(0)).passed]
+
+    def _untimed(self, chosen: Shortlist) -> list[Rank]:
+        """Every card is timed before any is left out for being slow."""
+        batch, workload = self._job.recipe.batch, self._workload
+        if len(chosen.cards) == 1 or batch == 1:
+            return []
+        plan = share_out(chosen, dataclasses.replace(self._request, gpus="all", balance="vram"), batch, workload)
+        if len(plan.ranks) == 1:
+            return []
+        planned = {rank.card: rank for rank in plan.ranks}
+        return [
+            planned.get(card, Rank(card, 1, 1, node=card.node))
+            for card in chosen.cards
+            if not (workload.trial(card) or Trial(0)).sample_seconds and workload.fits(card, 1, 1, master=True)
+        ]
 
     def _try(self, ranks: list[Rank], chosen: Shortlist) -> bool:
         """Returns whether some card cannot hold even one sample."""
         own = {rank.card: rank for rank in ranks if rank.card and rank.card.node == self._job.node}
-        found = {} if not own else self._time_stand_ins(own, chosen) if self._rig else self._try_cards(own, chosen)
+        try_all = self._time_stand_ins if self._rig else self._try_cards
+        found = try_all(own, chosen) if own else {}
         everyones = {card: trial for part in self._nodes.gather(found) for card, trial in part.items()}
         self._workload.learn(everyones, chosen.cards)
         return any(trial.refused == 1 for trial in everyones.values())

@@ -4,6 +4,7 @@ import enum
 import threading
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 
@@ -34,6 +35,16 @@ class Wish(enum.IntEnum):
     STOP = 2
 
 
+class _Due(NamedTuple):
+    """What follows a step."""
+
+    tick: bool
+    state: bool
+    snapshot: bool
+    metrics: bool
+    ending: bool
+
+
 @dataclass
 class Loop:
     job: Job
@@ -57,26 +68,33 @@ class Loop:
         return Wish(self.team.largest(wish))
 
     def train(self) -> None:
-        job, state, progress = self.job, self.trainer.state, self.progress
         self._begin()
-        while state.step < job.recipe.steps and not self._ended:
+        while self.trainer.state.step < self.job.recipe.steps and not self._ended:
             wish = self.advance()
             self._ended = wish == Wish.STOP
             if self.reporter:
                 self.reporter.advance()
-            last = state.step == job.recipe.steps
-            images = (state.step - progress.tick_start) * job.recipe.batch
-            tick = last or progress.tick == 0 or images >= whole_images(job.tick_kimg)
-            ending = last or self._ended
-            planned = last or job.snapshot_due(state.step, progress.tick if tick else None)
-            if tick or planned or wish != Wish.GO_ON:
-                # The first snapshot is of networks that have learned nothing yet.
-                progress.snapshot_due, progress.metrics_due = planned or ending, last or (planned and progress.tick > 0)
-                self._pause(tick, save=planned or wish != Wish.GO_ON, ending=ending)
-            elif state.step % CYCLE_STEPS == 0:
-                progress.count(self.trainer.take_finiteness())
+            if any(due := self._due(wish)):
+                self._pause(due)
+            elif self.trainer.state.step % CYCLE_STEPS == 0:
+                self.progress.count(self.trainer.take_finiteness())
         if self.archivist:
             self.archivist.finish()
+
+    def _due(self, wish: Wish) -> _Due:
+        job, step, progress = self.job, self.trainer.state.step, self.progress
+        if step == job.recipe.steps:
+            return _Due(tick=True, state=True, snapshot=True, metrics=True, ending=True)
+        images = (step - progress.tick_start) * job.recipe.batch
+        tick = progress.tick == 0 or images >= whole_images(job.tick_kimg)
+        planned = job.snapshot_due(step, progress.tick if tick else None)
+        return _Due(
+            tick=tick,
+            state=planned or wish != Wish.GO_ON,
+            snapshot=planned or wish == Wish.STOP,
+            metrics=planned and progress.tick > 0,  # the first snapshot is of networks that have learned nothing yet
+            ending=wish == Wish.STOP,
+        )
 
     def _begin(self) -> None:
         """Also catches up on the snapshot and the metrics that a run was about to make when it ended."""
@@ -91,11 +109,12 @@ class Loop:
         self._finish_pause()
         self.clock.restart()
 
-    def _pause(self, tick: bool, save: bool, ending: bool) -> None:
+    def _pause(self, due: _Due) -> None:
         trainer, progress = self.trainer, self.progress
+        progress.snapshot_due, progress.metrics_due = due.snapshot, due.metrics
         trainer.settle()
         progress.count(trainer.take_finiteness())
-        own = trainer.statistics.take(), self.feed.unreadable, self._take_figures() if tick else {}
+        own = trainer.statistics.take(), self.feed.unreadable, self._take_figures() if due.tick else {}
         with self.clock.stopped():
             statistics, unreadable, figures = zip(*self.team.gather(own), strict=True)
             so_far = {name: Moments(*values) for name, values in progress.statistics.items()}
@@ -104,12 +123,12 @@ class Loop:
             with self.pulse.patience():
                 if self.reporter:
                     self.reporter.pause(drifted, {name: why for part in unreadable for name, why in part.items()})
-                    if tick:
+                    if due.tick:
                         self.reporter.end_tick(figures)
-                if tick:
+                if due.tick:
                     progress.start_tick(trainer.state.step)
-                if save:
-                    self._save_state(ending)
+                if due.state:
+                    self._save_state(due.ending)
                 self._finish_pause()
 
     def _save_state(self, ending: bool) -> None:
