@@ -48,7 +48,7 @@ class Planner:
         self._environment = {} if rig_on_card else environment
         self._workload = TrainingWorkload(self._job)
         self._checked: set[str | None] = set()  # the cards on which torch is known to run
-        self._recovering = False
+        self._recovering, self._may_try = False, True
 
     def planned_job(self) -> Job:
         if self._nodes.count > 1:
@@ -59,6 +59,11 @@ class Planner:
                 "--dry-run": not self._claim,
             }
             self._nodes.agree(shared_settings(self._job) | shares | modes)
+        return self._settled()
+
+    def untried_job(self) -> Job:
+        """For when a trial has crashed: the cards are claimed all the same, and the plan rests on estimates."""
+        self._may_try = False
         return self._settled()
 
     def replanned_job(self, job: Job, out_of_memory: int | None) -> tuple[Job, list[str]]:
@@ -149,7 +154,8 @@ class Planner:
             if self._nodes.count > 1:
                 nodes = [*sorted(range(self._nodes.count), key=lambda node: node != self._keeper)]
             return plan_for_cpus(chosen, request, batch, nodes), []
-        trying = self._claim is not None and (not self._rig or (request.balance == "speed" and not request.split))
+        worth_trying = not self._rig or (request.balance == "speed" and not request.split)
+        trying = self._claim is not None and self._may_try and worth_trying
         timing = trying and not self._job.computing.deterministic
         if timing and len(chosen.cards) > 1 and batch > 1 and not workload.measured:
             # Every card is timed before any is left out for being slow.
