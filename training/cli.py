@@ -26,11 +26,13 @@ from training.launch.nodes import Nodes, torchrun_setting
 from training.launch.recovery import Supervisor
 from training.planning.planner import Planner
 from training.records.run_folder import RunFolder, check_outdir
+from training.selftest.command import run_self_test
 
 
 @click.command()
 @training_options
-def _train(dry_run: bool, benchmark: bool, as_json: bool, **flags: Any) -> int:
+@click.option("--self-test", is_flag=True, help="Check this rig in a few minutes, and write a report in --outdir.")
+def _train(**flags: Any) -> int:
     """Train StyleGAN2-ADA on cards that may differ. The largest is rank 0, and the batch is shared by memory.
 
     \b
@@ -44,16 +46,29 @@ def _train(dry_run: bool, benchmark: bool, as_json: bool, **flags: Any) -> int:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the other nodes are told
     source = click.get_current_context().get_parameter_source
     given = {name for name in flags if source(name) is not click.core.ParameterSource.DEFAULT}
-    with Nodes() as nodes, Claim() as claim, RunFolder() as folder:
+    with Nodes() as nodes, Claim() as claim:
         with nodes.together():
             request = _take_request(flags, given)
-            if as_json and not (dry_run or benchmark):
-                raise InputError("--json needs --dry-run or --benchmark. A run writes its plan as plan.json.")
+            if flags["self_test"]:
+                return run_self_test(flags, given, request, nodes, claim)
+            _check_modes(flags, nodes)
             if flags["reproduce"] is not None:
-                if dry_run or benchmark or flags["resume"] or nodes.count > 1:
-                    raise InputError("--reproduce runs on one machine, without --resume, --dry-run or --benchmark.")
                 return reproduce(flags, given, request, nodes, claim)
+        return _plan_and_run(flags, given, request, nodes, claim)
 
+
+def _check_modes(flags: dict[str, Any], nodes: Nodes) -> None:
+    trains = not (flags["dry_run"] or flags["benchmark"])
+    if flags["as_json"] and trains:
+        raise InputError("--json needs --dry-run or --benchmark. A run writes its plan as plan.json.")
+    if flags["reproduce"] is not None and (not trains or flags["resume"] or nodes.count > 1):
+        raise InputError("--reproduce runs on one machine, without --resume, --dry-run or --benchmark.")
+
+
+def _plan_and_run(flags: dict[str, Any], given: set[str], request: Request, nodes: Nodes, claim: Claim) -> int:
+    dry_run, benchmark, as_json = flags["dry_run"], flags["benchmark"], flags["as_json"]
+    with RunFolder() as folder:
+        with nodes.together():
             trains = not (dry_run or benchmark)
             found = find_run(flags["resume"], flags["outdir"], nodes, folder if trains else None)
             # On several machines --gpus counts each one's cards, so it must not shape the recipe.

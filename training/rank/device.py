@@ -10,7 +10,7 @@ from dnnlib.errors import ReportedError
 from torch_utils.collectives import Team
 from torch_utils.ops.calls import KernelError
 from torch_utils.ops.dispatch import disable_kernels, enable_kernels
-from training.jobs.task import Task
+from training.jobs.task import Computing, Task
 from training.networks.numerics import Numerics
 from training.rank.tuning import usual_numerics, weight_dtype
 
@@ -43,11 +43,14 @@ def open_device(task: Task, rank: int) -> torch.device:
 
 
 def prepare_device(task: Task, device: torch.device, team: Team, held_back: int = 0) -> Prepared:
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-    budget = limit_memory(task, team.rank, device, held_back) if capability else 0
-    numerics = usual_numerics(task.computing, capability)
+    budget = limit_memory(task, team.rank, device, held_back) if device.type == "cuda" else 0
+    numerics = device_numerics(task.computing, device)
     dtypes = [weight_dtype(task.computing), *([numerics.half] if numerics.half else [])]
     return Prepared(numerics, _agree_on_kernels(task, device, dtypes, team), budget)
+
+
+def device_numerics(computing: Computing, device: torch.device) -> Numerics:
+    return usual_numerics(computing, torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
 
 
 def limit_memory(task: Task, rank: int, device: torch.device, held_back: int = 0) -> int:

@@ -10,9 +10,12 @@ from pathlib import Path
 from dnnlib.imports import lasting_imports
 from training.data.loader import Loader
 from training.jobs.job import Job
+from training.jobs.task import Task
 from training.launch.failure import failure_from
 from training.launch.mailbox import Mailbox
+from training.planning.trial_result import Trial
 from training.scoring.settings import ScoringTask
+from training.selftest.task import SelfTest
 
 
 def main(mailbox_folder: str, number: str) -> None:
@@ -25,22 +28,34 @@ def main(mailbox_folder: str, number: str) -> None:
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
         with lasting_imports():
             import torch.fx.experimental.symbolic_shapes  # noqa: F401 (the first backward pass would import it)
-        if isinstance(task, ScoringTask):
-            from training.scoring.judging import score_snapshot
-
-            score_snapshot(task, rank, mailbox)
-        elif isinstance(task, Job) and task.trial:
-            from training.planning.trial import try_card
-
-            mailbox.post_result(try_card(task, task.trial))
-        elif isinstance(task, Job):
-            _train(task, rank, loader, mailbox)
+        _work(task, rank, loader, mailbox)
+        if loader:
+            loader.close()
     except Exception as error:
         with suppress(OSError):
             # Posted while the connections are still open, so that it is older than the reports of the peers.
             mailbox.post_failure(failure_from(error, rank, task.name_rank(rank)))
             sys.stdout.flush()
         os._exit(1)  # an orderly exit could wait for ever on a collective
+
+
+def _work(task: Task, rank: int, loader: Loader | None, mailbox: Mailbox) -> None:
+    """Each kind of task imports its own code, and with it torch."""
+    match task:
+        case ScoringTask():
+            from training.scoring.judging import score_snapshot
+
+            score_snapshot(task, rank, mailbox)
+        case SelfTest():
+            from training.selftest.rank import run_checks
+
+            run_checks(task, rank, loader, mailbox)
+        case Job(trial=Trial() as earlier):
+            from training.planning.trial import try_card
+
+            mailbox.post_result(try_card(task, earlier))
+        case Job():
+            _train(task, rank, loader, mailbox)
 
 
 def _train(job: Job, rank: int, loader: Loader | None, mailbox: Mailbox) -> None:
@@ -52,8 +67,6 @@ def _train(job: Job, rank: int, loader: Loader | None, mailbox: Mailbox) -> None
     run_rank(job, rank, loader, mailbox, stop)
     if stop.is_set():
         mailbox.post_stop()
-    if loader:
-        loader.close()
 
 
 def _exit_with_launcher() -> None:

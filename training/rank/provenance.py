@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import PIL
-import torch
 
 from gpu_planner.nvml import driver_version
 from training import SOURCE_ROOT, __version__
@@ -14,6 +13,8 @@ from training.jobs.fingerprint import source_digest
 
 
 def versions(on_cards: bool) -> dict[str, object]:
+    import torch  # only here, so that the launcher can ask for the rest
+
     found: dict[str, object] = {
         "stylegan2-hetero": __version__,
         "python": platform.python_version(),

@@ -1,0 +1,51 @@
+"""Each rank must have a CUDA context on its own card, and on no other."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+
+from dnnlib.text import counted
+from gpu_planner import nvml
+from training.selftest.findings import Finding, judged, unchecked
+from training.selftest.seat import Seat
+
+
+def check_contexts(seat: Seat) -> Iterator[Finding]:
+    job, team = seat.job, seat.team
+    if not job.cards:
+        yield unchecked("only a card has them")
+        return
+    # The two usual sources of a stray context. Training has used both, unless it failed.
+    values = torch.empty(1, pin_memory=seat.device.type == "cuda").zero_().to(seat.device)
+    team.sum_(values)
+    values.item()
+    pids = team.gather(os.getpid())
+    listed = team.gather(nvml.read_processes() if seat.rank == 0 else [])[0]  # no rank leaves before it is read
+    cards = [job.cards[job.cuda_ordinal(rank) or 0].index for rank in job.local_ranks]
+    yield from judge_contexts(listed, pids, cards, job.earlier_pids)
+
+
+def judge_contexts(
+    listed: Sequence[tuple[int, int, int]], pids: Sequence[int], cards: Sequence[int], earlier: Collection[int]
+) -> Iterator[Finding]:
+    """`listed` has NVML's (card, pid, MiB). `pids` and `cards` have each rank's."""
+    held: dict[int, dict[int, int]] = {}
+    for card, pid, mib in listed:
+        if pid not in earlier:
+            held.setdefault(pid, {})[card] = mib
+    if held.keys() >= set(pids):
+        for rank, (pid, card) in enumerate(zip(pids, cards, strict=True)):
+            places = ", ".join(f"card {index} ({mib:,} MiB)" for index, mib in held[pid].items())
+            yield judged(held[pid].keys() == {card}, f"rank {rank}", places, f"card {card} only")
+        return
+
+    # A container is shown the host's pids. The ranks are then the processes that are new on their cards.
+    new = [places for places in held.values() if places.keys() & set(cards)]
+    if not new:
+        yield unchecked("NVML lists none of the ranks, as under WSL")
+    elif len(new) != len(pids):
+        yield unchecked(f"NVML lists other pids: {len(new)} new for {counted(len(pids), 'rank')}")
+    else:
+        found, expected = sorted(card for places in new for card in places), sorted(cards)
+        yield judged(found == expected, "new processes, by the host's pids", f"cards {found}", f"cards {expected}")

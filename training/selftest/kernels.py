@@ -1,0 +1,47 @@
+"""The kernels on this rank's card, against the plain versions. It needs no other rank."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torch_utils.ops.calls import KernelError
+from torch_utils.ops.dispatch import enable_kernels, using
+from training.networks.generator import Generator
+from training.networks.numerics import Numerics
+from training.rank.device import device_numerics
+from training.rank.tuning import weight_dtype
+from training.selftest.findings import Finding, failed, unchecked, within
+from training.selftest.rounding import difference, dtype_name, half_the_digits
+from training.selftest.seat import Seat
+
+
+def check_kernels(seat: Seat) -> Iterator[Finding]:
+    """Each op by itself, as before training. Those tensors are small, so then an image of the recipe's size."""
+    computing, device = seat.job.computing, seat.device
+    if computing.kernels == "off":
+        yield unchecked("--kernels off")
+        return
+    full, numerics = weight_dtype(computing), device_numerics(computing, device)
+    G = seat.networks().G.to(device, full)
+    for half in (None, numerics.half) if numerics.half else (None,):
+        dtype, how = half or full, dataclasses.replace(numerics, half=half)
+        subject = f"rank {seat.rank}, {'CUDA' if device.type == 'cuda' else 'C++'}, {dtype_name(dtype)}"
+        try:
+            enable_kernels(device, [dtype])
+        except KernelError as error:
+            yield failed(subject, str(error))
+            continue
+        with using(None, device):
+            expected = _draw(G, how)
+        yield within(subject, difference(_draw(G, how), expected), half_the_digits(dtype, computing))
+    if device.type != "cuda":
+        yield unchecked("the CUDA kernels need a card")
+
+
+@torch.no_grad()
+def _draw(G: Generator, numerics: Numerics) -> Tensor:
+    inputs = torch.randn(1, G.z_dim + G.c_dim, generator=torch.Generator().manual_seed(0)).to(G.mapping.w_avg)
+    ws = G.mapping(*inputs.split([G.z_dim, G.c_dim], dim=1))
+    return G.synthesis.draw(ws, lambda layer, _: layer.noise_const, numerics)

@@ -1,0 +1,125 @@
+"""The self-test's report, in Markdown."""
+
+import dataclasses
+import os
+import platform
+import re
+from collections import Counter
+from contextlib import suppress
+from importlib import metadata
+
+from dnnlib.tables import text_table
+from dnnlib.text import counted, printable_lines
+from gpu_planner import nvml
+from gpu_planner.cards import Card, gib
+from gpu_planner.documents import capability_text
+from gpu_planner.host import read_host
+from gpu_planner.tables import plan_table
+from training import __version__
+from training.jobs.job import Job
+from training.rank import provenance
+from training.selftest.findings import Check, Finding, Findings, Verdict, unchecked
+from training.selftest.privacy import Scrubber
+
+
+def has_passed(findings: Findings) -> bool:
+    """Determinism comes last and can be checked anywhere. Unless it has passed, the self-test did not get through."""
+    ended = any(finding.verdict is Verdict.PASSED for finding in findings.get(Check.DETERMINISM, ()))
+    return ended and not _counts(findings)[Verdict.FAILED]
+
+
+def write_up(job: Job, versions: dict[str, object], findings: Findings, scrubber: Scrubber) -> str:
+    """`job` has no ranks if planning failed, and `versions` is empty if no rank started."""
+    listed = _listed(findings)
+    rows = [
+        {
+            "Check": check.value,
+            "Result": finding.verdict.value,
+            "What": finding.subject,
+            "Measured": finding.measured or None,
+            "Limit": finding.limit or None,
+        }
+        for check, finding in listed
+    ]
+    errors: dict[str, list[str]] = {}  # one fault often ends several checks in the same words
+    for check, finding in listed:
+        if finding.error:
+            errors.setdefault(scrubber.error_text(finding.error), []).append(f"{check.value} ({finding.subject})")
+    sections = {
+        "Checks": text_table("", rows, words=rows[0]).lstrip(),
+        "Machine": "\n".join(_machine(job, versions)),
+        "Plan": scrubber.own_text("\n".join(_plan(job))),
+        **{f"Error in {', '.join(places)}": text for text, places in errors.items()},
+    }
+    simulated = job.plan.simulated or (job.plan.ranks and not job.cards)
+    title = f"# Self-test of stylegan2-hetero{' (simulated)' if simulated else ''}"
+    parts = (f"## {heading}\n\n{_fenced(text)}" for heading, text in sections.items())
+    return printable_lines("\n\n".join([title, _outcome(job, findings), *parts]))
+
+
+def _listed(findings: Findings) -> list[tuple[Check, Finding]]:
+    unreached = {check: [unchecked("the self-test ended before it")] for check in Check if check is not Check.ENDING}
+    return [
+        (check, finding)
+        for check in Check
+        for finding in sorted(findings.get(check) or unreached.get(check, []), key=_is_unchecked)
+    ]
+
+
+def _is_unchecked(finding: Finding) -> bool:
+    return finding.verdict is Verdict.UNCHECKED
+
+
+def _counts(findings: Findings) -> Counter[Verdict]:
+    return Counter(finding.verdict for _, finding in _listed(findings))
+
+
+def _outcome(job: Job, findings: Findings) -> str:
+    counts = _counts(findings)
+    word = "Passed" if has_passed(findings) else "FAILED" if counts[Verdict.FAILED] else "INCOMPLETE"
+    where, warning = " on the CPU only", " No card was tested."
+    if job.cards:
+        shared = "stand-ins that share " if job.plan.simulated else ""
+        where, warning = f" on {shared}{counted(len(job.cards), 'card')}", ""
+    tally = ", ".join(f"{counts[verdict]} {verdict.value.lower()}" for verdict in Verdict)
+    return f"**{word}{where if job.plan.ranks else ''}:** {tally}.{warning}"
+
+
+def _machine(job: Job, versions: dict[str, object]) -> list[str]:
+    known: dict[str, object] = {"stylegan2-hetero": __version__, "python": platform.python_version()}
+    with suppress(metadata.PackageNotFoundError):
+        known["torch"] = metadata.version("torch")
+    known |= {"driver": nvml.driver_version()} | versions
+    host, release = read_host(), platform.release()  # whose end is free text
+    system = f"{platform.system()} {'.'.join(re.findall(r'[0-9]+', release)[:2])}{' (WSL)' * ('icrosoft' in release)}"
+    settings = [
+        name + (f"={value}" if re.fullmatch(r"[0-9]{1,4}", value) else "")  # other values may name hosts or files
+        for name, value in sorted(os.environ.items())
+        if name.startswith(("NCCL_", "CUDNN_", "PYTORCH_", "TORCH_"))
+    ]
+    return [
+        *(", ".join(f"{name} {v}" for name, v in facts.items() if v) for facts in (known, provenance.source())),
+        f"{system}, {provenance.cpu_name()}, {counted(host.cpus, 'CPU')}, {gib(host.memory_mib)} GiB available",
+        *map(_card, job.cards),
+        *([f"Set: {', '.join(settings)}"] if settings else []),
+    ]
+
+
+def _card(card: Card) -> str:
+    return f"{card}: capability {capability_text(card)}, {card.free_mib:,} of {card.memory_mib:,} MiB free"
+
+
+def _plan(job: Job) -> list[str]:
+    recipe, dataset = job.recipe, job.dataset
+    shape = f"--cfg {recipe.cfg} --cbase {recipe.channel_base} --cmax {recipe.channel_max}"
+    return [
+        f"{shape}, {dataset.resolution} px, {counted(dataset.channels, 'channel')}, {dataset.labels.width} labels",
+        ", ".join(f"{name} {value}" for name, value in dataclasses.asdict(job.computing).items() if value),
+        *(note for note in job.notes if note.startswith("Warning")),  # the others name the data
+        *(["", plan_table(job.plan)] if job.plan.ranks else []),
+    ]
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
