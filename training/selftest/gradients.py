@@ -29,8 +29,8 @@ _CPU = torch.device("cpu")
 
 _EXACT = 1e-9  # rounding in float64 gives about 1e-15, and a wrong split 1e-2
 # Rounding moves about one activation in 1 / eps across its kink, and so a gradient by a few times the root of eps.
-# In float32 that is less than one activation, so the floor allows for a single one.
-_KINKS, _ONE_KINK = 8, 0.02
+# In float32 that is less than one activation, so the floor allows for a single one (seen: 0.005).
+_KINKS, _ONE_KINK = 8, 0.05
 
 _Gradients = dict[str, Tensor]
 

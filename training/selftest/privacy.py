@@ -59,7 +59,7 @@ class Scrubber:
         """The longest first. Code keeps the end of its path, which is the same for everybody."""
         code = _spellings(str(SOURCE_ROOT), *map(sysconfig.get_path, ("purelib", "platlib", "stdlib")))
         for path in sorted({*code, *self.folders, *self.data}, key=len, reverse=True):
-            start = rf"(?<![\w/]){re.escape(path)}(?![\w-])"
+            start = rf"(?:-[IL]|(?<![\w/])){re.escape(path)}(?![\w-])"
             if path in self.data:
                 text = re.sub(start + _REST, "<data>", text)
             if path in code:

@@ -1,0 +1,188 @@
+"""Each check of the self-test fails when its fault is there."""
+
+import functools
+import itertools
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from gpu_planner.cards import Card
+from gpu_planner.plan import Plan, Rank
+from tests.support import standins
+from tests.support.commands import job_for
+from tests.support.ranks import CPU, ThreadTeam, on_ranks
+from torch_utils.collectives import Team
+from torch_utils.ops import dispatch, selfcheck
+from torch_utils.ops.cpu_backend import CpuBackend
+from training.learning.losses import Losses, Reals
+from training.learning.optimiser import FlatAdam
+from training.networks.sizes import group_sizes
+from training.selftest import seat as seats
+from training.selftest.collectives import check_collectives
+from training.selftest.contexts import check_contexts, judge_contexts
+from training.selftest.findings import Verdict
+from training.selftest.gradients import check_gradients, straddling_shares
+from training.selftest.kernels import check_kernels
+from training.selftest.seat import Seat, Trained
+from training.selftest.steps import check_determinism, check_memory, check_updates
+from training.selftest.task import SelfTest
+
+MIB = 2**20
+CARDS = tuple(Card(index, "Tesla P100", standins.fake_uuid(index), 16384, 16000) for index in (2, 0))
+
+
+@pytest.fixture(autouse=True)
+def own_choice_of_kernels_and_blank_images(monkeypatch):
+    def feed(dataset, recipe, shares, mates, loader, team, device):
+        pixels = torch.zeros(shares[team.rank], 3, 8, 8, dtype=torch.uint8)
+        return SimpleNamespace(take=lambda: Reals(pixels, np.arange(recipe.batch)))
+
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    monkeypatch.setattr(seats, "Feed", feed)
+
+
+@functools.cache
+def draft(flags):
+    return job_for(f"--resolution 8 --cbase 32 --cmax 4 --map-depth 1 --batch 4 {flags}")
+
+
+def seat_for(team, flags="--kernels off", **changes):
+    plan = Plan(tuple(Rank(card, 4 // team.size, 2, 5000) for card in CARDS[: team.size]))
+    job = SelfTest(**vars(draft(flags)) | {"plan": plan} | changes, answers=None)
+    return Seat(job, team.rank, CPU, None, lambda: team)
+
+
+def on_two_ranks(check, flags="--kernels off"):
+    draft(flags)
+    return on_ranks(2, lambda team: list(check(seat_for(team, flags))))[0]
+
+
+def failures(findings):
+    return [finding for finding in findings if finding.verdict is Verdict.FAILED]
+
+
+def test_a_wrong_kernel_is_named(monkeypatch):
+    monkeypatch.setattr(CpuBackend, "run", lambda self, call: None)
+    (found,) = failures(check_kernels(seat_for(Team(), "")))
+    assert "float32" in found.subject and "bias_act" in found.error
+
+
+def test_a_kernel_that_is_wrong_only_in_a_whole_network_fails_in_its_own_dtype(monkeypatch):
+    run = CpuBackend.run
+    monkeypatch.setattr(selfcheck, "check_backend", lambda *_: None)
+    monkeypatch.setattr(CpuBackend, "run", lambda self, call: call.dtype == torch.float16 or run(self, call))
+    sound, spoilt, _ = check_kernels(seat_for(Team(), "--precision fp16"))
+    assert (sound.verdict, spoilt.verdict) == (Verdict.PASSED, Verdict.FAILED) and "float16" in spoilt.subject
+
+
+@pytest.mark.parametrize(
+    ("listed", "verdicts"),
+    [
+        ([(2, 50, 900), (0, 51, 900), (0, 7, 300), (2, 7, 300)], ["PASSED", "PASSED"]),
+        ([(2, 50, 900), (0, 51, 900), (2, 51, 300)], ["PASSED", "FAILED"]),
+        ([(0, 50, 900), (2, 51, 900)], ["FAILED", "FAILED"]),
+        ([(2, 9050, 900), (0, 9051, 900), (0, 7, 300), (1, 9999, 900)], ["PASSED"]),
+        ([(2, 9050, 900), (0, 9051, 900), (2, 9051, 300)], ["FAILED"]),
+        ([(2, 9050, 900), (0, 9051, 900), (0, 9052, 900)], ["UNCHECKED"]),
+        ([(2, 50, 900)], ["UNCHECKED"]),
+        ([], ["UNCHECKED"]),
+    ],
+    ids=["sound", "stray", "swapped", "container", "stray in a container", "a newcomer", "half a list", "WSL"],
+)
+def test_contexts_pass_only_where_the_list_shows_it(listed, verdicts):
+    assert [finding.verdict.name for finding in judge_contexts(listed, [50, 51], [2, 0], {7})] == verdicts
+
+
+def test_a_stray_context_is_read_from_nvml(monkeypatch):
+    monkeypatch.setattr("gpu_planner.nvml.read_processes", lambda: [(2, os.getpid(), 900), (0, os.getpid(), 300)])
+    (found,) = failures(check_contexts(seat_for(Team(), cards=CARDS[:1])))
+    assert (found.measured, found.limit) == ("card 2 (900 MiB), card 0 (300 MiB)", "card 2 only")
+
+
+@pytest.mark.parametrize("collective", ["sum_", "copy_from_master_"])
+def test_one_wrong_value_at_the_end_of_another_ranks_buffer_is_found(monkeypatch, collective):
+    real = getattr(ThreadTeam, collective)
+
+    def faulty(team, tensor):
+        real(team, tensor)
+        tensor[-1] += team.rank
+
+    monkeypatch.setattr(ThreadTeam, collective, faulty)
+    (found,) = failures(on_two_ranks(check_collectives))
+    assert found.measured.startswith("9 wrong")
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8, 64])
+def test_the_shares_are_uneven_and_every_border_cuts_a_group(ranks):
+    shares = straddling_shares(ranks)
+    borders, groups = (set(itertools.accumulate(sizes)) for sizes in (shares, group_sizes(sum(shares), 4)))
+    assert len(shares) == ranks and len(set(shares)) > 1 and borders & groups == {sum(shares)}
+
+
+def test_a_millionth_too_much_of_one_ranks_r1_fails_that_phase_alone(monkeypatch):
+    d_reg = Losses.d_reg
+
+    def faulty(losses, reals, sums, scale):
+        d_reg(losses, reals, sums, scale * (1 + 1e-6 * (losses._schedule.own.start > 0)))
+
+    monkeypatch.setattr(Losses, "d_reg", faulty)
+    found = on_two_ranks(check_gradients, "--kernels off --precision fp64")
+    assert [finding.subject for finding in failures(found)] == ["Dreg, shares 5/3, float64"]
+
+
+def test_a_card_that_is_wrong_in_the_same_way_on_any_split_fails_against_the_cpu_and_float64(monkeypatch):
+    take = FlatAdam.take_gradient
+
+    def faulty(optimiser, passengers):
+        on_the_card = dispatch.backend_for(CPU, passengers.dtype) is not None
+        return take(optimiser, passengers) * ({torch.float64: 1.01, torch.float32: 1.2}[passengers.dtype] if on_the_card else 1)
+
+    monkeypatch.setattr(selfcheck, "check_backend", lambda *_: None)
+    monkeypatch.setattr(FlatAdam, "take_gradient", faulty)
+    found = [finding.subject for finding in failures(check_gradients(seat_for(Team(), "")))]
+    assert found == ["rank 0 against plain CPU, float64", "rank 0, float32 against float64"]
+
+
+def test_one_bit_of_another_ranks_optimiser_is_found(monkeypatch):
+    checksum, calls = seats.State.checksum, itertools.count()
+
+    def faulty(state):
+        state.d_optimiser.second_moment[-1:].view(torch.int32).add_(next(calls))
+        return checksum(state)
+
+    monkeypatch.setattr(seats.State, "checksum", faulty)
+    monkeypatch.setattr(Seat, "trained", property(Seat._train))  # before Python 3.12 the cache has one lock for all
+    assert [finding.measured for finding in failures(on_two_ranks(check_updates))] == ["ranks [1] differ"]
+
+
+def test_a_phase_whose_gradient_is_never_finite_fails(monkeypatch):
+    d_reg = Losses.d_reg
+    monkeypatch.setattr(Losses, "d_reg", lambda losses, reals, sums, scale: d_reg(losses, reals, sums, torch.nan))
+    assert [finding.measured for finding in failures(check_updates(seat_for(Team())))] == ["8 of 10"]
+
+
+@pytest.mark.parametrize(("tensors", "verdict"), [(4300, Verdict.PASSED), (4301, Verdict.FAILED)])
+def test_memory_counts_the_tensors_and_what_lies_outside_torch_but_no_cache(monkeypatch, tensors, verdict):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 9000 * MIB)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((16000 - 9000 - 700) * MIB, 16384 * MIB))
+    seat = seat_for(Team(), cards=CARDS[:1])
+    seat.trained = Trained("", (), [], 8000 * MIB, tensors * MIB)
+    (found,) = check_memory(seat)
+    assert found.verdict is verdict and found.measured.startswith(f"{tensors + 700:,} MiB")
+
+
+def test_runs_that_differ_by_rounding_fail(monkeypatch):
+    (first,) = check_determinism(seat_for(Team()))
+    take = FlatAdam.take_gradient
+    monkeypatch.setattr(FlatAdam, "take_gradient", lambda *arguments: take(*arguments) * (1 + 2e-7))
+    (second,) = check_determinism(seat_for(Team(), earlier_digest=first.measured))
+    assert (first.verdict, second.verdict) == (Verdict.UNCHECKED, Verdict.FAILED)
+
+
+def test_what_a_lone_cpu_cannot_show_does_not_pass():
+    seat = seat_for(Team(), plan=draft("--kernels off").plan)
+    for check in (check_kernels, check_contexts, check_collectives, check_memory):
+        assert [finding.verdict for finding in check(seat)] == [Verdict.UNCHECKED]
