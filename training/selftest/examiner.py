@@ -9,6 +9,7 @@ from training.launch.failure import Cause, Failure
 from training.launch.launcher import Launcher
 from training.launch.nodes import Nodes
 from training.selftest.findings import Check, Finding, Findings, Verdict, failed, unchecked
+from training.selftest.stacks import take_stack
 from training.selftest.task import SelfTest
 
 # Memory comes before the checks that load code which training does not.
@@ -75,6 +76,9 @@ class Examiner:
         if failure.cause is Cause.BAD_INPUT:  # it would name the user's images
             tell(sys.stderr, f"Error: {text}")
             text = "The input was refused. The reason is on the terminal, and is left out here."
+        for rank in self._job.local_ranks:
+            if stack := take_stack(self._job.stack_file(rank)):
+                text += f"\nRank {rank} was at (innermost first):\n{stack}"
         self._add(blamed, failed("it did not finish", text))
         return blamed
 

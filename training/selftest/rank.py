@@ -16,9 +16,11 @@ from training.selftest.findings import Check, Finding
 from training.selftest.gradients import check_gradients
 from training.selftest.kernels import check_kernels
 from training.selftest.seat import Seat
+from training.selftest.stacks import recording_stack
 from training.selftest.steps import check_determinism, check_memory, check_updates
 from training.selftest.task import SelfTest
 
+_SOON, _HANG_SECONDS = 0.8, 300  # a stack is recorded before the launcher would end a rank that hangs
 _CHECKS: dict[Check, Callable[[Seat], Iterator[Finding]]] = {
     Check.KERNELS: check_kernels,
     Check.CONTEXTS: check_contexts,
@@ -46,9 +48,10 @@ def run_checks(job: SelfTest, rank: int, loader: Loader | None, mailbox: Mailbox
     for check in job.checks:
         pulse.beat()
         found: list[Finding] = []
-        for finding in _CHECKS[check](seat):
-            found.append(finding)
-            job.post_answer(check, rank, (found, False))
+        with recording_stack(job.stack_file(rank), _SOON * (job.hang_seconds or _HANG_SECONDS)):
+            for finding in _CHECKS[check](seat):
+                found.append(finding)
+                job.post_answer(check, rank, (found, False))
         job.post_answer(check, rank, (found, True))
         pulse.arrive()  # a rank that hangs in a check is then behind the others
     if job.checks != (Check.KERNELS,):  # which is all that is asked of ranks that cannot meet

@@ -17,6 +17,9 @@ class SelfTest(Job):
     earlier_pids: frozenset[int] = frozenset()  # that NVML listed before the ranks started
     earlier_digest: str = ""  # of the first deterministic run
 
+    def stack_file(self, rank: int) -> Path:
+        return self.answers / f"stack-{rank}"
+
     def post_answer(self, topic: Check | str, rank: int, value: object) -> None:
         """Each rank answers by itself and at once, so that a later crash loses nothing."""
         with atomic_write(self.answers / f"{topic}-{rank}") as file:

@@ -137,8 +137,8 @@ def test_a_card_that_is_wrong_in_the_same_way_on_any_split_fails_against_the_cpu
     take = FlatAdam.take_gradient
 
     def faulty(optimiser, passengers):
-        on_the_card = dispatch.backend_for(CPU, passengers.dtype) is not None
-        return take(optimiser, passengers) * ({torch.float64: 1.01, torch.float32: 1.2}[passengers.dtype] if on_the_card else 1)
+        error = {torch.float64: 0.01, torch.float32: 0.2}[passengers.dtype]
+        return take(optimiser, passengers) * (1 + error if dispatch.backend_for(CPU, passengers.dtype) else 1)
 
     monkeypatch.setattr(selfcheck, "check_backend", lambda *_: None)
     monkeypatch.setattr(FlatAdam, "take_gradient", faulty)

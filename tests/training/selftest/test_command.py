@@ -19,6 +19,7 @@ from training.launch.launcher import Launcher
 from training.planning import planner
 from training.planning.workload import TrainingWorkload
 from training.selftest.findings import Check, Finding, Verdict
+from training.selftest.stacks import take_stack
 
 CHECKS = ["Kernels", "Contexts", "Collectives", "Gradients", "Updates", "Memory", "Determinism"]
 
@@ -169,3 +170,19 @@ def test_with_no_free_card_it_ends_as_training_does(self_test, tmp_path):
     with pytest.raises(NoCardError, match="min-free"):
         self_test("--rig p100 --min-free 20GiB")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("fault", "seconds"), [("os.abort()", 60), ("wait_for_the_record(); os._exit(1)", 0.3)])
+def test_a_crash_and_a_hang_leave_the_place_where_they_happened(tmp_path, fault, seconds):
+    script = f"""
+import os, pathlib, resource, sys, time
+from training.selftest.stacks import recording_stack
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+path = pathlib.Path(sys.argv[1])
+def wait_for_the_record():
+    while "<module>" not in path.read_text(): time.sleep(0.1)
+def the_faulty_one(): {fault}
+with recording_stack(path, {seconds}): the_faulty_one()
+"""
+    python("-c", script, tmp_path / "stack", timeout=60)
+    assert "in the_faulty_one" in take_stack(tmp_path / "stack")
