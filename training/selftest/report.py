@@ -58,16 +58,12 @@ def write_up(job: Job, versions: dict[str, object], findings: Findings, scrubber
 
 
 def _listed(findings: Findings) -> list[tuple[Check, Finding]]:
-    unreached = {check: [unchecked("the self-test ended before it")] for check in Check if check is not Check.ENDING}
-    return [
-        (check, finding)
-        for check in Check
-        for finding in sorted(findings.get(check) or unreached.get(check, []), key=_is_unchecked)
-    ]
-
-
-def _is_unchecked(finding: Finding) -> bool:
-    return finding.verdict is Verdict.UNCHECKED
+    listed = []
+    for check in Check:
+        unreached = [] if check is Check.ENDING else [unchecked("the self-test ended before it")]
+        found = sorted(findings.get(check) or unreached, key=lambda finding: finding.verdict is Verdict.UNCHECKED)
+        listed += [(check, finding) for finding in found]
+    return listed
 
 
 def _counts(findings: Findings) -> Counter[Verdict]:
