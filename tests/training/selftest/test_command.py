@@ -167,9 +167,11 @@ def test_flags_that_it_has_no_use_for_are_refused(self_test, tmp_path, flags):
 
 
 def test_with_no_free_card_it_ends_as_training_does(self_test, tmp_path):
-    with pytest.raises(NoCardError, match="min-free"):
-        self_test("--rig p100 --min-free 20GiB")
-    assert not any(tmp_path.iterdir())
+    rig = tmp_path / "rig.json"
+    rig.write_text('{"cards": [{"name": "Tesla P40", "memory_mib": 24576, "used_mib": 24000}]}')
+    with pytest.raises(NoCardError, match="busy"):
+        self_test(f"--rig {rig}")
+    assert list(tmp_path.iterdir()) == [rig]
 
 
 @pytest.mark.parametrize(("fault", "seconds"), [("os.abort()", 60), ("wait_for_the_record(); os._exit(1)", 0.3)])
