@@ -1,0 +1,133 @@
+"""Runs the commands that the manual shows, and checks its links, flags, quoted messages and picture of a plan.
+
+Each page's sh and python blocks run in order, in a scratch folder with tiny versions of the files that they name. Cards
+are stand-ins, and the metrics' weights are random. Each command is listed with what was added to it, or why it did not run.
+"""
+
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from tools import plan_picture
+from tools.manual import ROOT
+from tools.manual.commands import SCRIPTS, SETTINGS, flags_of
+from tools.manual.pages import FLAG, Page
+from tools.manual.scratch import Scratch, machines, random_weights
+
+_Line = Sequence[str]  # the command, its outcome, and a note
+
+_WORKERS = 2
+_BLOCK_SECONDS = 900
+_NEEDS_WEIGHTS = re.compile(r"metrics|project")
+# Bash does the quoting, variables and jobs. With an empty PATH it finds no program, and hands each over.
+_HAND_OVER = f"""set -e
+command_not_found_handle() {{ {shlex.quote(sys.executable)} -m tools.manual.commands "$@"; }}
+source() {{ command_not_found_handle source "$@"; }}
+.() {{ source "$@"; }}
+PATH=/dev/null
+"""
+
+
+@click.command(help=__doc__)
+@click.argument("paths", metavar="[PAGE]...", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def main(paths: Sequence[Path]) -> None:
+    manual = [Page(path) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+    pages = [Page(path.resolve()) for path in paths] or manual
+    flags, counts = _known_flags([*manual, *pages]), Counter[str]()
+    with tempfile.TemporaryDirectory(prefix="sg2-docs-") as folder, _offline() as proxies:
+        with ThreadPoolExecutor(_WORKERS) as pool:
+            runner = _Runner(Path(folder), proxies)
+            if any(_NEEDS_WEIGHTS.search(_code(page)) for page in pages):
+                runner.weights = pool.submit(random_weights, Path(folder, "weights"))
+            for page, lines in zip(pages, pool.map(runner.run, pages), strict=True):
+                lines += [(fault, "FAILED", "") for fault in page.faults(flags)]
+                click.echo(os.path.relpath(page.path))
+                for command, outcome, note in lines:
+                    click.echo(f"  {outcome:8}{command}{f'  [{note}]' if note else ''}")
+                    counts[outcome] += 1
+    click.echo(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    sys.exit(bool(counts["FAILED"]))
+
+
+class _Runner:
+    def __init__(self, folder: Path, proxies: dict[str, str]) -> None:
+        self._folder, self._machines = folder, machines()
+        self._environment = {
+            "SG2_CACHE_DIR": str(folder / "cache"),
+            **{name: value for name, value in os.environ.items() if not name.startswith(("CUDA_", "BASH_ENV"))},
+            **self._machines["bare"],
+            **proxies,
+            "PYTHONPATH": str(ROOT),
+            "OMP_NUM_THREADS": "1",
+            "SG2_WEIGHTS_DIR": str(folder / "weights"),
+        }
+        self._scratch = Scratch(folder / "made", self._environment)
+        self.weights: Future[None] | None = None
+
+    def run(self, page: Page) -> list[_Line]:
+        home = Path(tempfile.mkdtemp(dir=self._folder))
+        self._scratch.furnish(home, _code(page))
+        if self.weights and _NEEDS_WEIGHTS.search(_code(page)):
+            self.weights.result()
+        lines = [line for block in page.blocks("sh", "python") for line in self._block(block.info, block.content, home)]
+        if f"pictures/{plan_picture.PICTURE.name})" in page.text and not plan_picture.is_current():
+            lines.append(("the picture of a plan is out of date", "FAILED", "python -m tools.plan_picture redraws it"))
+        return lines
+
+    def _block(self, language: str, code: str, home: Path) -> list[_Line]:
+        ledger, path = home / ".ledger", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        ledger.write_text("")
+        settings = json.dumps({"ledger": str(ledger), "path": path, "rig": self._machines["rig"]})
+        script = code if language == "sh" else f"python -c {shlex.quote(code)}"
+        # A program that is named by its path needs no PATH, so it is caught by name.
+        named = re.findall(r"(?m)^\s*([\w.-]*/[\w./-]+)", code if language == "sh" else "")
+        catches = "".join(f'{name}() {{ command_not_found_handle {name} "$@"; }}\n' for name in named)
+        result = subprocess.run(
+            ["bash", "-c", f"{_HAND_OVER}{catches}{script}\nwait"],
+            cwd=home,
+            env=self._environment | {SETTINGS: settings, "GPU_PLANNER_LOCK_DIR": str(home / ".claims")},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_BLOCK_SECONDS,
+        )
+        lines = [json.loads(line) for line in ledger.read_text().splitlines()]
+        if result.returncode and all(outcome != "FAILED" for _, outcome, _ in lines):
+            lines.append((code.partition("\n")[0], "FAILED", result.stderr.strip()))
+        return lines
+
+
+def _code(page: Page) -> str:
+    return "".join(block.content for block in page.blocks("sh", "python"))
+
+
+def _known_flags(pages: Sequence[Page]) -> set[str]:
+    """Other programs' flags count if some block shows them, since the blocks are checked by running."""
+    ours = (flag for target in (*SCRIPTS.values(), "benchmarks", "tools.soak") for flag in flags_of(target))
+    return {"--help", *ours, *(flag for page in pages for flag in FLAG.findall(_code(page)))}
+
+
+@contextmanager
+def _offline() -> Iterator[dict[str, str]]:
+    """Variables that send every download to a port of this process's own, which refuses it."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": ""}
+        yield variables | {name.upper(): value for name, value in variables.items()}
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Reads a page of the manual, and checks what needs no running: its links, its flags and the messages it quotes."""
+
+import ast
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+
+from tools.manual import ROOT
+
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9]*(?:-[a-z0-9]+)*")
+
+_LANGUAGES = ("sh", "python", "json", "text", "")  # any other could be commands that nothing runs
+_SOURCES = ("run.py", *(f"{name}/**/*.py" for name in ("dnnlib", "gpu_planner", "metrics", "torch_utils", "training")))
+
+
+class Page:
+    def __init__(self, path: Path) -> None:
+        self.path, self.text = path, path.read_text(encoding="utf-8")
+        self._tokens = MarkdownIt().enable("table").parse(self.text)
+
+    def blocks(self, *languages: str) -> list[Token]:
+        return [token for token in self._tokens if token.type == "fence" and token.info in languages]
+
+    def faults(self, flags: Collection[str]) -> Iterator[str]:
+        for token in self._tokens:
+            if token.type == "fence" and token.info not in _LANGUAGES:
+                yield f"a block of {token.info} is not checked; call it sh, python, json or text"
+            for child in token.children or ():
+                if (link := child.attrs.get("href") or child.attrs.get("src")) and not self._resolves(str(link)):
+                    yield f"{link} leads nowhere"
+        yield from (f"no command has {flag}" for flag in sorted(set(FLAG.findall(self.text)) - set(flags)))
+        if self.path.name == "troubleshooting.md":
+            source = _strings_in_source()
+            yield from (f"nothing prints '{words}'" for words in self._quoted_messages() if words not in source)
+
+    def _resolves(self, link: str) -> bool:
+        url = urlsplit(link)
+        if url.scheme:
+            return True
+        target = self.path.parent / unquote(url.path) if url.path else self.path
+        return target.exists() and (not url.fragment or url.fragment in Page(target)._anchors())
+
+    def _anchors(self) -> list[str]:
+        """As GitHub makes them."""
+        return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in self._text_after("heading_open", 1)]
+
+    def _quoted_messages(self) -> list[str]:
+        """The code in each table's first column."""
+        return [words for cell in self._text_after("tr_open", 2) for words in re.findall(r"`(.+?)`", cell)]
+
+    def _text_after(self, kind: str, distance: int) -> list[str]:
+        return [self._tokens[n + distance].content for n, token in enumerate(self._tokens) if token.type == kind]
+
+
+def _strings_in_source() -> str:
+    trees = (ast.parse(path.read_bytes()) for pattern in _SOURCES for path in ROOT.glob(pattern))
+    return "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))

@@ -1,0 +1,104 @@
+"""Makes the files that the manual's commands name, and the machine that they run on."""
+
+import importlib
+import io
+import pickle
+import shutil
+import subprocess
+import sys
+import tarfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tools.manual import ROOT
+from tools.manual.commands import TINY_RUN
+
+_RUN = "training-runs/00003-faces"
+_SNAPSHOT = "network-snapshot-000200.pkl"
+
+
+class Scratch:
+    """Each file is made once, when a page first needs it, and copied for every page that names it."""
+
+    def __init__(self, folder: Path, environment: dict[str, str]) -> None:
+        self._folder, self._environment = folder, environment
+        self._makers: dict[str, Callable[[Path], object]] = {
+            "photos": _photos,
+            "animals": lambda path: [_photos(path / kind) for kind in ("cats", "dogs")],
+            "me.jpg": lambda path: _noise(50, 70).save(path),
+            "faces.zip": self._dataset,
+            "cats.zip": self._dataset,
+            "cifar-10-python.tar.gz": _cifar,
+            "my_script.py": lambda path: path.write_text("import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"),
+            _RUN: self._run,
+            **dict.fromkeys((_SNAPSHOT, "ffhq.pkl", "ffhq256", "theirs.pkl"), self._snapshot),
+        }
+        self._locks = {name: threading.Lock() for name in self._makers}
+
+    def furnish(self, folder: Path, commands: str) -> None:
+        for name in self._makers:
+            if name in commands:
+                made = self._made(name)
+                (shutil.copytree if made.is_dir() else shutil.copy)(made, folder / name)
+
+    def _made(self, name: str) -> Path:
+        path = self._folder / name
+        with self._locks[name]:
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self._makers[name](path)
+        return path
+
+    def _dataset(self, path: Path) -> None:
+        self._script("dataset_tool.py", f"--source={self._made('photos')}", f"--dest={path}", "--resolution=32")
+
+    def _run(self, path: Path) -> None:
+        self._script("train.py", f"--data={self._made('faces.zip')}", f"--outdir={path.parent}", *TINY_RUN)
+        next(path.parent.iterdir()).rename(path)
+        shutil.copy(next(path.glob("*.pkl")), path / _SNAPSHOT)
+
+    def _snapshot(self, path: Path) -> None:
+        shutil.copy(self._made(_RUN) / _SNAPSHOT, path)
+
+    def _script(self, name: str, *flags: str) -> None:
+        subprocess.check_output([sys.executable, str(ROOT / name), *flags], env=self._environment)
+
+
+def machines() -> dict[str, dict[str, str]]:
+    """The variables under which the stand-in driver shows no card, and those for seven P100s and a P40."""
+    standins = _support("standins")
+    cards = [standins.FakeCard()] * 7
+    cards.insert(3, standins.FakeCard("Tesla P40", 24576, (6, 1)))
+    return {"bare": standins.machine([]), "rig": standins.machine(cards)}
+
+
+def random_weights(folder: Path) -> None:
+    _support("weights").weights_folder(folder)
+
+
+def _support(name: str) -> Any:
+    return importlib.import_module(f"tests.support.{name}")  # untyped, so kept from mypy
+
+
+def _noise(width: int, height: int) -> Image.Image:
+    return Image.fromarray(np.random.default_rng(width).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def _photos(folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for number in range(12):
+        _noise(40 + 5 * number, 60).save(folder / f"{number}.{'png' if number % 3 else 'jpg'}")
+
+
+def _cifar(path: Path) -> None:
+    batch = pickle.dumps({"data": np.zeros((2, 3072), np.uint8), "labels": [0, 1]}, protocol=2)
+    with tarfile.open(path, "w:gz") as archive:
+        for number in range(1, 6):
+            member = tarfile.TarInfo(f"cifar-10-batches-py/data_batch_{number}")
+            member.size = len(batch)
+            archive.addfile(member, io.BytesIO(batch))

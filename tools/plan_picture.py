@@ -1,0 +1,53 @@
+"""Draws the README's picture of a plan, from the output of a dry run."""
+
+import html
+import io
+import re
+import subprocess
+import sys
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+from dnnlib.files import write_text
+from tools.manual import ROOT
+
+PICTURE = ROOT / "docs/pictures/plan.svg"
+
+_FLAGS = "--batch 32 --master-gpu auto --resolution 1024 --dry-run --rig p100,p40,p100"
+_STYLES = {r"^\$.*|^Plan.*": "bold", r"\(simulated\)": "yellow", r"#+": "green", r"^-+$|\.{2,}": "#777777"}
+
+
+def is_current() -> bool:
+    """By its text, since the drawing varies with rich's version."""
+    return _description(_session()) in PICTURE.read_text(encoding="utf-8")
+
+
+def _session() -> str:
+    output = subprocess.check_output([sys.executable, str(ROOT / "train.py"), *_FLAGS.split()], text=True)
+    return f"$ python train.py {_FLAGS}\n\n{output[output.index('Plan for') :].strip()}"
+
+
+def _description(session: str) -> str:
+    return f"<desc>{html.escape(session)}</desc>"
+
+
+def _draw(session: str) -> str:
+    text = Text(session)
+    for pattern, style in _STYLES.items():
+        text.highlight_regex(f"(?m){pattern}", style)
+    console = Console(record=True, width=max(map(len, session.splitlines())), file=io.StringIO())
+    console.print(text)
+    svg = console.export_svg(title="A plan for simulated cards", unique_id="plan")
+    svg = re.sub(r"\s*@font-face \{.*?\}", "", svg, flags=re.DOTALL)  # those fonts come from the network
+    return svg.replace("<style>", f"{_description(session)}\n<style>", 1).strip()
+
+
+@click.command(help=__doc__)
+def main() -> None:
+    write_text(PICTURE, _draw(_session()))
+
+
+if __name__ == "__main__":
+    main()
