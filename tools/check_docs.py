@@ -1,7 +1,8 @@
 """Runs the commands that the manual shows, and checks its links, flags, quoted messages and picture of a plan.
 
-Each page's sh and python blocks run in order, in a scratch folder with tiny versions of the files that they name. Cards
-are stand-ins, and the metrics' weights are random. Each command is listed with what was added to it, or why it did not run.
+Each page's sh and python blocks run in order, in a scratch folder with tiny versions of the files that they name. The
+metrics' weights are random. Training runs on the CPU; if it chooses cards, it is only planned, on stand-ins for seven
+P100s and a P40. Each command is listed with what was added to it, or with why it was only parsed or not run.
 """
 
 import json
@@ -14,7 +15,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,13 +25,12 @@ from tools import plan_picture
 from tools.manual import ROOT
 from tools.manual.commands import SCRIPTS, SETTINGS, flags_of
 from tools.manual.pages import FLAG, Page
-from tools.manual.scratch import Scratch, machines, random_weights
+from tools.manual.scratch import Scratch, machines
 
 _Line = Sequence[str]  # the command, its outcome, and a note
 
 _WORKERS = 2
 _BLOCK_SECONDS = 900
-_NEEDS_WEIGHTS = re.compile(r"metrics|project")
 # Bash does the quoting, variables and jobs. With an empty PATH it finds no program, and hands each over.
 _HAND_OVER = f"""set -e
 command_not_found_handle() {{ {shlex.quote(sys.executable)} -m tools.manual.commands "$@"; }}
@@ -46,17 +46,14 @@ def main(paths: Sequence[Path]) -> None:
     manual = [Page(path) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
     pages = [Page(path.resolve()) for path in paths] or manual
     flags, counts = _known_flags([*manual, *pages]), Counter[str]()
-    with tempfile.TemporaryDirectory(prefix="sg2-docs-") as folder, _offline() as proxies:
-        with ThreadPoolExecutor(_WORKERS) as pool:
-            runner = _Runner(Path(folder), proxies)
-            if any(_NEEDS_WEIGHTS.search(_code(page)) for page in pages):
-                runner.weights = pool.submit(random_weights, Path(folder, "weights"))
-            for page, lines in zip(pages, pool.map(runner.run, pages), strict=True):
-                lines += [(fault, "FAILED", "") for fault in page.faults(flags)]
-                click.echo(os.path.relpath(page.path))
-                for command, outcome, note in lines:
-                    click.echo(f"  {outcome:8}{command}{f'  [{note}]' if note else ''}")
-                    counts[outcome] += 1
+    with tempfile.TemporaryDirectory() as folder, _offline() as proxies, ThreadPoolExecutor(_WORKERS) as pool:
+        runner = _Runner(Path(folder), proxies)
+        for page, lines in zip(pages, pool.map(runner.run, pages), strict=True):
+            lines += [(fault, "FAILED", "") for fault in page.faults(flags)]
+            click.echo(os.path.relpath(page.path))
+            for command, outcome, note in lines:
+                click.echo(f"  {outcome:8}{command}{f'  [{note}]' if note else ''}")
+                counts[outcome] += 1
     click.echo(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     sys.exit(bool(counts["FAILED"]))
 
@@ -66,23 +63,20 @@ class _Runner:
         self._folder, self._machines = folder, machines()
         self._environment = {
             "SG2_CACHE_DIR": str(folder / "cache"),
-            **{name: value for name, value in os.environ.items() if not name.startswith(("CUDA_", "BASH_ENV"))},
+            **{name: value for name, value in os.environ.items() if not name.startswith("CUDA_")},
             **self._machines["bare"],
             **proxies,
             "PYTHONPATH": str(ROOT),
             "OMP_NUM_THREADS": "1",
-            "SG2_WEIGHTS_DIR": str(folder / "weights"),
+            "SG2_WEIGHTS_DIR": str(folder / "made/weights"),
         }
         self._scratch = Scratch(folder / "made", self._environment)
-        self.weights: Future[None] | None = None
 
     def run(self, page: Page) -> list[_Line]:
         home = Path(tempfile.mkdtemp(dir=self._folder))
         self._scratch.furnish(home, _code(page))
-        if self.weights and _NEEDS_WEIGHTS.search(_code(page)):
-            self.weights.result()
         lines = [line for block in page.blocks("sh", "python") for line in self._block(block.info, block.content, home)]
-        if f"pictures/{plan_picture.PICTURE.name})" in page.text and not plan_picture.is_current():
+        if f"pictures/{plan_picture.PICTURE.name})" in page.text and not plan_picture.is_current(self._environment):
             lines.append(("the picture of a plan is out of date", "FAILED", "python -m tools.plan_picture redraws it"))
         return lines
 

@@ -5,6 +5,7 @@ import io
 import re
 import subprocess
 import sys
+from collections.abc import Mapping
 
 import click
 from rich.console import Console
@@ -19,13 +20,14 @@ _FLAGS = "--batch 32 --master-gpu auto --resolution 1024 --dry-run --rig p100,p4
 _STYLES = {r"^\$.*|^Plan.*": "bold", r"\(simulated\)": "yellow", r"#+": "green", r"^-+$|\.{2,}": "#777777"}
 
 
-def is_current() -> bool:
+def is_current(environment: Mapping[str, str]) -> bool:
     """By its text, since the drawing varies with rich's version."""
-    return _description(_session()) in PICTURE.read_text(encoding="utf-8")
+    return _description(_session(environment)) in PICTURE.read_text(encoding="utf-8")
 
 
-def _session() -> str:
-    output = subprocess.check_output([sys.executable, str(ROOT / "train.py"), *_FLAGS.split()], text=True)
+def _session(environment: Mapping[str, str] | None = None) -> str:
+    command = [sys.executable, str(ROOT / "train.py"), *_FLAGS.split()]
+    output = subprocess.check_output(command, env=environment, text=True)
     return f"$ python train.py {_FLAGS}\n\n{output[output.index('Plan for') :].strip()}"
 
 

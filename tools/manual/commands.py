@@ -73,8 +73,7 @@ def _carry_out(words: list[str]) -> Entry:
         case ["python", "-m", target, *flags] | ["python", target, *flags] if target in SCRIPTS.values():
             return _script(target, flags)
         case ["python", "-m", target, *flags] | ["python", target, *flags] if target.startswith(_DEVELOPERS):
-            _parse(target, flags)
-            return Entry("parsed", "a developer's tool, which takes minutes")
+            return _developers_tool(target, flags)
         case ["torchrun", *flags]:
             from torch.distributed.run import parse_args
 
@@ -135,6 +134,16 @@ def _quick_metrics(given: dict[str, Any]) -> list[str]:
     return ["--num-images=10", *(["--metrics=pr50k3_full"] if lacking else [])]
 
 
+def _developers_tool(target: str, flags: list[str]) -> Entry:
+    path = ROOT / target.removesuffix(".py").replace(".", "/")
+    source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
+    if "import click" in source:  # any other would start its work
+        _parse(target, flags)
+    elif flags:
+        raise ValueError(f"{target} takes no flags")
+    return Entry("parsed", "a developer's tool, which takes minutes")
+
+
 def _pip(flags: list[str]) -> Entry:
     _python("-m", "pip", "install", *flags, "--help")
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
@@ -146,8 +155,8 @@ def _pip(flags: list[str]) -> Entry:
 
 def _docker_run(flags: list[str]) -> Entry:
     rest = flags[flags.index("stylegan2-hetero") + 1 :]
-    entry = flags[flags.index("--entrypoint") + 1] if "--entrypoint" in flags else "sg2-train"
-    _parse(SCRIPTS[entry], rest)
+    program, *rest = rest if rest and not rest[0].startswith("-") else ["sg2-train", *rest]
+    _parse(SCRIPTS[program], rest)
     return Entry("parsed", "it needs Docker, whose own flags are not checked")
 
 
@@ -195,6 +204,8 @@ def _main(words: list[str]) -> int:
         entry = Entry("FAILED", error.format_message())
     except (Exception, SystemExit) as error:
         entry = Entry("FAILED", repr(error))
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        words = [f"CUDA_VISIBLE_DEVICES={visible}", *words]
     with open(settings["ledger"], "a", encoding="utf-8") as ledger:
         print(json.dumps([" ".join(words).partition("\n")[0], *entry]), file=ledger)
     return entry.outcome == "FAILED"

@@ -46,7 +46,9 @@ class Page:
 
     def _anchors(self) -> list[str]:
         """As GitHub makes them."""
-        return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in self._text_after("heading_open", 1)]
+        return [
+            re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in self._text_after("heading_open", 1)
+        ]
 
     def _quoted_messages(self) -> list[str]:
         """The code in each table's first column."""

@@ -3,6 +3,7 @@
 import importlib
 import io
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -35,14 +36,17 @@ class Scratch:
             "cats.zip": self._dataset,
             "cifar-10-python.tar.gz": _cifar,
             "my_script.py": lambda path: path.write_text("import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"),
+            "weights": lambda path: _support("weights").weights_folder(path),
             _RUN: self._run,
             **dict.fromkeys((_SNAPSHOT, "ffhq.pkl", "ffhq256", "theirs.pkl"), self._snapshot),
         }
         self._locks = {name: threading.Lock() for name in self._makers}
 
     def furnish(self, folder: Path, commands: str) -> None:
+        if re.search("--metrics|--target", commands):
+            self._made("weights")  # where SG2_WEIGHTS_DIR points
         for name in self._makers:
-            if name in commands:
+            if re.search(rf"(?<![\w-]){re.escape(name)}(?![\w.])", commands):
                 made = self._made(name)
                 (shutil.copytree if made.is_dir() else shutil.copy)(made, folder / name)
 
@@ -75,10 +79,6 @@ def machines() -> dict[str, dict[str, str]]:
     cards = [standins.FakeCard()] * 7
     cards.insert(3, standins.FakeCard("Tesla P40", 24576, (6, 1)))
     return {"bare": standins.machine([]), "rig": standins.machine(cards)}
-
-
-def random_weights(folder: Path) -> None:
-    _support("weights").weights_folder(folder)
 
 
 def _support(name: str) -> Any:
