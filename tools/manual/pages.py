@@ -13,7 +13,7 @@ from tools.manual import ROOT
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9]*(?:-[a-z0-9]+)*")
 
-_LANGUAGES = ("sh", "python", "json", "text", "")  # any other could be commands that nothing runs
+_LANGUAGES = ("sh", "python", "json", "markdown", "text", "")  # any other could be commands that nothing runs
 _SOURCES = ("run.py", *(f"{name}/**/*.py" for name in ("dnnlib", "gpu_planner", "metrics", "torch_utils", "training")))
 
 
@@ -28,7 +28,7 @@ class Page:
     def faults(self, flags: Collection[str]) -> Iterator[str]:
         for token in self._tokens:
             if token.type == "fence" and token.info not in _LANGUAGES:
-                yield f"a block of {token.info} is not checked; call it sh, python, json or text"
+                yield f"a block of {token.info} is not checked; call it sh, python or text"
             for child in token.children or ():
                 if (link := child.attrs.get("href") or child.attrs.get("src")) and not self._resolves(str(link)):
                     yield f"{link} leads nowhere"

@@ -30,7 +30,7 @@ class Scratch:
         self._folder, self._environment = folder, environment
         self._makers: dict[str, Callable[[Path], object]] = {
             "photos": _photos,
-            "animals": lambda path: [_photos(path / kind) for kind in ("cats", "dogs")],
+            "animals": _animals,
             "me.jpg": lambda path: _noise(50, 70).save(path),
             "faces.zip": self._dataset,
             "cats.zip": self._dataset,
@@ -93,6 +93,11 @@ def _photos(folder: Path) -> None:
     folder.mkdir(parents=True)
     for number in range(12):
         _noise(40 + 5 * number, 60).save(folder / f"{number}.{'png' if number % 3 else 'jpg'}")
+
+
+def _animals(folder: Path) -> None:
+    for kind in ("cats", "dogs"):
+        _photos(folder / kind)
 
 
 def _cifar(path: Path) -> None:
