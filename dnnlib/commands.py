@@ -1,18 +1,83 @@
-"""What every command shares: one message and a defined exit status for each failure."""
+"""What every command shares: the form of its help, and one message and a defined exit status for each failure.
 
+Help should appear at once, so a command's module imports NumPy and torch only when the command runs.
+"""
+
+import functools
+import inspect
 import sys
-from typing import NoReturn
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
 import click
 
 from dnnlib.errors import InputError, ReportedError
+from dnnlib.files import user_path
+from dnnlib.spelling import as_typed
 from dnnlib.text import printable_lines
+from dnnlib.version import VERSION
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Command(click.Command):
+    """Its help lists the flags under each `heading`, and ends with the examples: what follows \\b in the docstring."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.help, _, self._examples = inspect.cleandoc(self.help or "").partition("\n\b\n")
+        click.version_option(VERSION, message="stylegan2-hetero %(version)s")(self)
+        vars(self.params[-1])["heading"] = "About"
+
+    def get_help(self, ctx: click.Context) -> str:
+        return as_typed(super().get_help(ctx))
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        title, sections = "Options", dict[str, list[tuple[str, str]]]()
+        for parameter in self.get_params(ctx):
+            title = vars(parameter).get("heading", title)
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                sections.setdefault(title, []).append(row)
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Examples"):
+            formatter.write(self._examples)
+
+
+class Group(click.Group, Command):
+    command_class = Command
+
+
+def heading(title: str) -> Callable[[_Function], _Function]:
+    """Goes above the first flag of a section of the help."""
+
+    def mark(function: _Function) -> _Function:
+        vars(vars(function)["__click_params__"][-1])["heading"] = title
+        return function
+
+    return mark
+
+
+def stacked(*decorators: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
+    """Several flags and headings as one."""
+    return lambda function: functools.reduce(lambda inner, decorator: decorator(inner), reversed(decorators), function)
+
+
+def path_flag(text: str) -> Path:
+    if not text:  # an unset shell variable, which would otherwise mean the current folder
+        raise click.BadParameter("it is empty.")
+    return user_path(text)
 
 
 def run_command(command: click.Command, name: str) -> NoReturn:
-    """Run `command` on the process's arguments, and exit with the status that it returns."""
+    """Run `command` on the process's arguments, and exit with the status that it returns. `name` is the checkout's."""
+    settings: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
     try:
-        sys.exit(command.main(prog_name=name, standalone_mode=False, help_option_names=["-h", "--help"]))
+        sys.exit(command.main(prog_name=as_typed(name), standalone_mode=False, **settings))
     except click.ClickException as error:
         _fail(error.format_message(), InputError.exit_status)
     except ReportedError as error:

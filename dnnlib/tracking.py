@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import TypeVar
 
 from dnnlib.text import duration
@@ -11,12 +11,17 @@ _Item = TypeVar("_Item")
 _LINE_SECONDS = 10
 
 
-def tracked(items: Iterable[_Item], total: int, label: str) -> Iterator[_Item]:
+def tracked(items: Iterable[_Item], total: int, label: str) -> Generator[_Item, None, None]:
+    """The bar stays until the items end or this is closed."""
     if sys.stderr.isatty():
         from rich.console import Console
-        from rich.progress import track
+        from rich.progress import MofNCompleteColumn, Progress
 
-        yield from track(items, label, total, console=Console(stderr=True), transient=True)
+        # What is printed meanwhile passes through the console, and must stay as it is.
+        console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+            yield from bar.track(items, total, description=label)
         return
     started = said = time.monotonic()
     for done, item in enumerate(items, 1):

@@ -1,18 +1,18 @@
 """python -m gpu_planner list | plan | run | watch | doctor"""
 
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
-from dnnlib.commands import run_command
+from dnnlib.commands import Group, heading, run_command
 from dnnlib.text import first_few, printable
 from gpu_planner.api import booked
 from gpu_planner.booking import book
 from gpu_planner.claims import with_holders
 from gpu_planner.discovery import discover
 from gpu_planner.documents import inventory_json, plan_json
-from gpu_planner.flags import BATCH_RANGE, choosing_options, planner_options, rig_option, take_request, window_option
+from gpu_planner.flags import BATCH_RANGE, choosing_options, rig_option, sharing_options, take_request, window_option
 from gpu_planner.plan import share_out
 from gpu_planner.request import parse_seconds
 from gpu_planner.tables import inventory_table, plan_table
@@ -22,36 +22,54 @@ _DEFAULT_BATCH = 32
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 
 
-@click.group(invoke_without_command=True)
+@click.group(cls=Group, invoke_without_command=True)
 @click.pass_context
-def _main(context: click.Context) -> None:
-    """See, choose and claim the NVIDIA cards of this machine."""
+def _planner(context: click.Context) -> None:
+    """See, choose and claim the NVIDIA cards of this machine.
+
+    \b
+      python -m gpu_planner list
+      python -m gpu_planner plan --batch 32 --rig p40,7xp100
+      python -m gpu_planner run --gpus 2 --min-free 10GiB --wait -- python my_script.py
+    """
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
 
 
-@_main.command("list")
+@_planner.command("list")
 @window_option
 @rig_option
 @_json_option
 def _list(load_window: float | None, rig: str | None, as_json: bool) -> None:
-    """Show every card, with nvidia-smi's number and CUDA's."""
+    """Show every card, with nvidia-smi's number and CUDA's.
+
+    \b
+      python -m gpu_planner list
+      python -m gpu_planner list --load-window 5 --json
+    """
     click.echo((inventory_json if as_json else inventory_table)(with_holders(discover(rig, window=load_window))))
 
 
-@_main.command("plan")
-@click.option("--batch", type=BATCH_RANGE, metavar="N", help=f"The batch to share.  [default: {_DEFAULT_BATCH}]")
-@planner_options
+@_planner.command("plan")
+@choosing_options
+@sharing_options
+@click.option("--batch", type=BATCH_RANGE, metavar="N", help=f"The batch to share; {_DEFAULT_BATCH} by default.")
+@heading("Output")
 @_json_option
 def _plan(batch: int | None, rig: str | None, as_json: bool, **flags: Any) -> None:
-    """Choose the cards and their shares, and give the reasons. Claims nothing."""
+    """Choose the cards and their shares, and give the reasons. Claims nothing.
+
+    \b
+      python -m gpu_planner plan --batch 32 --master-gpu auto
+      python -m gpu_planner plan --batch 32 --rig p40,2xp100 --balance speed --json
+    """
     request, workload = take_request(flags), Workload()
     batch = request.settle_batch(batch) or _DEFAULT_BATCH
     chosen = book(lambda: discover(rig, window=request.load_window), request, workload, claim=None)
     click.echo((plan_json if as_json else plan_table)(share_out(chosen, request, batch, workload)))
 
 
-@_main.command("run", context_settings={"allow_interspersed_args": False})
+@_planner.command("run", context_settings={"allow_interspersed_args": False})
 @choosing_options
 @click.argument("command", nargs=-1, required=True)
 def _run(rig: str | None, command: tuple[str, ...], **flags: Any) -> int:
@@ -68,20 +86,29 @@ def _run(rig: str | None, command: tuple[str, ...], **flags: Any) -> int:
         return supervise(command, booking.environment)
 
 
-@_main.command("watch")
+@_planner.command("watch")
 @click.option("--interval", default="1", metavar="SECONDS", help="Between readings; 1 by default.")
 @click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after so many readings.")
 @rig_option
 def _watch(interval: str, count: int | None, rig: str | None) -> None:
-    """Show each card's memory, load and temperature, and the run and rank on it, until Ctrl-C."""
+    """Show each card's memory, load and temperature, and the run and rank on it, until Ctrl-C.
+
+    \b
+      python -m gpu_planner watch
+      python -m gpu_planner watch --interval 60 --count 10
+    """
     from gpu_planner.watch import watch
 
     watch(rig, max(parse_seconds("--interval", interval, 86400), 0.05), count)
 
 
-@_main.command("doctor")
+@_planner.command("doctor")
 def _doctor() -> int:
-    """Check the driver, torch, the numbering, shared memory and stray contexts. The status is 1 on any finding."""
+    """Check the driver, torch, the numbering, shared memory and stray contexts. The status is 1 on any finding.
+
+    \b
+      python -m gpu_planner doctor
+    """
     from gpu_planner.doctor import examine
 
     status = 0
@@ -91,5 +118,9 @@ def _doctor() -> int:
     return status
 
 
+def main() -> NoReturn:
+    run_command(_planner, "python -m gpu_planner")
+
+
 if __name__ == "__main__":
-    run_command(_main, "python -m gpu_planner")
+    main()

@@ -1,10 +1,10 @@
 """The command-line flags for choosing cards, shared by every command that plans."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
+from dnnlib.commands import heading, stacked
 from gpu_planner.request import (
     BALANCES,
     MAX_BATCH,
@@ -15,8 +15,6 @@ from gpu_planner.request import (
     parse_size,
     parse_split,
 )
-
-_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 BATCH_RANGE = click.IntRange(1, MAX_BATCH)
 _MAX_WINDOW_SECONDS = 3600
@@ -33,7 +31,8 @@ window_option = click.option(
     help="Watch load and memory for so long. By default, take the driver's history of the last 10 s.",
 )
 
-_CHOOSING = (
+choosing_options = stacked(
+    heading("Choosing cards"),
     click.option(
         "--gpus",
         default="auto",
@@ -58,7 +57,8 @@ _CHOOSING = (
     window_option,
     rig_option,
 )
-_SHARING = (
+sharing_options = stacked(
+    heading("Sharing the batch"),
     click.option(
         "--balance",
         type=click.Choice(BALANCES),
@@ -70,20 +70,8 @@ _SHARING = (
 )
 
 
-def choosing_options(command: _Command) -> _Command:
-    for option in reversed(_CHOOSING):
-        command = option(command)
-    return command
-
-
-def planner_options(command: _Command) -> _Command:
-    for option in reversed(_SHARING):
-        command = option(command)
-    return choosing_options(command)
-
-
 def take_request(flags: dict[str, Any]) -> Request:
-    """Remove the flags that make a request from `flags`. That is all of `planner_options` but `--rig`."""
+    """Remove the flags that make a request from `flags`. Those are all of the above but `--rig`."""
     split, min_free, wait = (flags.pop(name, None) for name in ("batch_split", "min_free", "wait"))
     return Request(
         gpus=parse_gpus(flags.pop("gpus", "auto")),

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from dnnlib.version import VERSION
+
 __all__: list[str] = []
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 SOURCE_ROOT = Path(__file__).parents[1]  # has all the project's packages: a checkout, or site-packages

@@ -338,7 +338,7 @@ def test_lmdb_that_is_cut_short_or_lacks_its_library_is_refused(tool, lsun, monk
     os.truncate(lsun / "data.mdb", (lsun / "data.mdb").stat().st_size - 1)
     assert_refused(tool(f"--source {lsun}"), "cut short")
     monkeypatch.setitem(sys.modules, "lmdb", None)
-    assert_refused(tool(f"--source {lsun}"), 'pip install ".[lmdb]"')
+    assert_refused(tool(f"--source {lsun}"), f"{sys.executable} -m pip install lmdb")
 
 
 def test_other_peoples_files_convert_alike_alone_and_mixed(tool, tmp_path):

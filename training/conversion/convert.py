@@ -46,9 +46,7 @@ class Conversion:
     background: Colour
 
     @classmethod
-    def suiting(
-        cls, items: Iterable[Item], shape: Shape | None, background: Colour, advance: Callable[[], None]
-    ) -> "Conversion":
+    def suiting(cls, items: Iterable[Item], shape: Shape | None, background: Colour) -> "Conversion":
         """Reads headers until it is clear whether all are grey, and which size is the usual one."""
         sides, grey = collections.Counter[int](), True
         for item in items:
@@ -57,7 +55,6 @@ class Conversion:
                 grey &= header.grey
                 if header.width == header.height and is_trainable(header.width):
                     sides[header.width] += 1
-            advance()
             if not grey and (shape or sides.total() >= _SIZES_SURVEYED):
                 break
         side = shape.width if shape else max(sides, key=sides.__getitem__, default=None)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dnnlib.errors import InputError
+from dnnlib.spelling import pip_install
 from training.conversion.cifar import read_cifar
 from training.data.archive import Archive, reading
 from training.data.images import MAX_PIXELS, is_image_name, opened
@@ -136,7 +137,7 @@ def _lmdb(path: Path) -> Source:
     try:
         import lmdb
     except ImportError:
-        raise InputError('reading LMDB needs an extra. In the project\'s folder: pip install ".[lmdb]"') from None
+        raise InputError(f"the package lmdb is missing. Install it with: {pip_install('lmdb')}") from None
     with reading("data.mdb"):
         database = lmdb.open(str(path), readonly=True, lock=False)
         # The file is mapped into memory, where reading past its end would kill the process.

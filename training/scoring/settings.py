@@ -4,9 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
-
-import click
 
 from dnnlib.errors import InputError
 from metrics.catalogue import Metric
@@ -14,8 +11,6 @@ from metrics.weights import Weights, find_weights
 from training.data.contents import read_contents
 from training.data.dataset import Dataset
 from training.jobs.task import Task
-
-_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -37,12 +32,6 @@ class ScoringTask(Task):
     verbose: bool
 
     sums_on_cards = False
-
-
-def scoring_options(command: _Command) -> _Command:
-    quick = click.option("--num-images", type=int, metavar="N", help="Quick metrics on N images, under other names.")
-    weights = click.option("--weights", metavar="DIR", help="Take the metrics' networks from here; download none.")
-    return quick(weights(command))
 
 
 def prepare_scoring(

@@ -1,19 +1,20 @@
 """legacy.py as a command."""
 
 import os
-from pathlib import Path
 from typing import NoReturn
 
 import click
 
-from dnnlib.commands import run_command
+from dnnlib.commands import Command, heading, run_command
 from dnnlib.errors import InputError
+from dnnlib.files import user_path
 from dnnlib.text import printable
 from training.tools.drawing import snapshot_file
 from training.tools.pictures import writing_in
 
 
-@click.command()
+@click.command(cls=Command)
+@heading("The snapshot")
 @click.option("--source", required=True, metavar="PATH|URL", help="A snapshot, of this project or of NVIDIA's.")
 @click.option("--dest", required=True, metavar="FILE", help="A name that ends in .safetensors exports the weights.")
 @click.option("--force-fp16", type=bool, default=False, metavar="BOOL", help="Run the 4 largest blocks in 16 bits.")
@@ -24,7 +25,7 @@ def _convert(source: str, dest: str, force_fp16: bool) -> int:
       python legacy.py --source ffhq.pkl --dest ffhq-clean.pkl
       python legacy.py --source network-snapshot-000200.pkl --dest weights.safetensors
     """
-    path = Path(os.path.expanduser(dest))
+    path = user_path(dest)
     if os.path.isdir(path) or dest.endswith("/"):
         raise InputError(f"--dest {dest}: expected the name of a file, not of a folder.")
     original = snapshot_file("--source", source)

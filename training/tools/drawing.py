@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dnnlib.commands import heading, stacked
 from dnnlib.downloads import local_file
 from dnnlib.errors import InputError
 from dnnlib.files import user_path
@@ -47,7 +48,11 @@ def _check_truncation(_: click.Context, __: click.Parameter, value: float) -> fl
 
 
 network_option = click.option("--network", required=True, metavar="PATH|URL", help="The snapshot.")
-outdir_option = click.option("--outdir", required=True, metavar="DIR", type=user_path, help="Where to write.")
+file_options = stacked(
+    heading("Files"),
+    network_option,
+    click.option("--outdir", required=True, metavar="DIR", type=user_path, help="Where to write."),
+)
 class_option = click.option("--class", "label", type=int, metavar="N", help="The class, for a conditional network.")
 truncation_option = click.option(
     "--trunc", default=1.0, metavar="X", callback=_check_truncation, help="0 gives the mean image; 1 by default."
@@ -60,10 +65,10 @@ _batch_option = click.option("--batch-gpu", type=BATCH_RANGE, metavar="N", help=
 
 def card_options(command: Any) -> Any:
     """Training's flags, with the help that suits one card."""
-    options = {option.name: option for option in choosing_options(command).__click_params__}
+    options = {option.name: option for option in choosing_options(_batch_option(command)).__click_params__}
     options["gpus"].help = "auto (the best free card; the default), a card's number (2,) or its UUID (GPU-3f2a)."
     options["master_gpu"].hidden = True
-    return _batch_option(command)
+    return command
 
 
 def snapshot_file(flag: str, source: str) -> Path:

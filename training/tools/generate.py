@@ -1,36 +1,36 @@
 """The command that draws images from seeds, or from projected latents."""
 
-import contextlib
 import math
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from dnnlib.commands import run_command
+from dnnlib.commands import Command, heading, run_command
 from dnnlib.errors import InputError
-from dnnlib.text import counted, printable
+from dnnlib.files import user_path
+from dnnlib.text import counted, printable, printable_lines
 from training.tools import drawing
-from training.tools.latents import Floats, on_loop, read_ws
 from training.tools.pictures import Sheet, save_png, saving, writing_in
 from training.tools.video import check_gif, find_ffmpeg, write_gif, write_mp4
 
 if TYPE_CHECKING:
+    from training.tools.latents import Floats
     from training.tools.painter import Painter
 
-_Keys = Callable[[Sequence[int]], Floats]  # the ws of the images at those places
+_Keys = Callable[[Sequence[int]], "Floats"]  # the ws of the images at those places
 
 
-@click.command()
-@drawing.network_option
-@drawing.outdir_option
+@click.command(cls=Command)
+@drawing.file_options
+@heading("The images")
 @click.option("--seeds", type=drawing.Numbers(), help="An image for each, such as 1,2,3 or 600-605.")
 @click.option("--projected-w", metavar="FILE", help="Draw the latents that projector.py saved instead.")
 @drawing.truncation_option
 @drawing.class_option
 @drawing.noise_option
+@heading("Besides the images")
 @click.option("--grid", type=bool, is_flag=False, flag_value=True, metavar="[BOOL]", help="Also write grid.png.")
 @click.option(
     "--video",
@@ -62,6 +62,8 @@ def _generate(
       python generate.py --network ffhq.pkl --seeds 1-5 --video mp4 --outdir out
       python generate.py --network ffhq.pkl --projected-w out/projected_w.npz --outdir out
     """
+    from training.tools.latents import on_loop, read_ws
+
     if projected_w is not None:
         stored = read_ws(projected_w)
         names = [f"proj{place:02}.png" for place in range(len(stored))]
@@ -92,7 +94,10 @@ def _generate(
                 loop = painter.paint(
                     count * frames, lambda part: on_loop(keys, count, [n / frames for n in part]), noise_mode, "Frames"
                 )
-                write_mp4(film, loop, ffmpeg) if ffmpeg else write_gif(film, loop)
+                if ffmpeg:
+                    write_mp4(film, loop, ffmpeg)
+                else:
+                    write_gif(film, loop)
             click.echo(f"Wrote {printable(str(film))}")
     return 0
 
@@ -102,7 +107,7 @@ def _from_seeds(painter: "Painter", seeds: list[int], label: int | None, truncat
     return lambda places: painter.ws([seeds[place] for place in places], one_hot, truncation)
 
 
-def _from_file(painter: "Painter", ws: Floats) -> _Keys:
+def _from_file(painter: "Painter", ws: "Floats") -> _Keys:
     if ws.shape[1:] != (painter.G.num_ws, painter.G.w_dim):
         wanted = f"[N, {painter.G.num_ws}, {painter.G.w_dim}]"
         raise InputError(f"--projected-w: w has the shape {list(ws.shape)}, and this network takes {wanted}.")
@@ -114,12 +119,13 @@ def _plan_video(video: str, outdir: Path, count: int, frames: int) -> tuple[Path
     if count < 2 or count * frames > drawing.MAX_IMAGES:
         raise InputError(f"--video needs at least 2 seeds, and may have {drawing.MAX_IMAGES:,} frames in all.")
     if video == "auto":
-        with contextlib.suppress(InputError):
+        try:
             return outdir / "video.mp4", find_ffmpeg()
-        click.echo("There is no working ffmpeg, so the video is a GIF. For mp4, install imageio-ffmpeg.", err=True)
-        video = "gif"
+        except InputError as error:
+            click.echo(f"The video will be a GIF. {printable_lines(str(error))}", err=True)
+            video = "gif"
     name = f"video.{video}" if video in ("mp4", "gif") else video
-    path = Path(os.path.expanduser(name)) if "/" in name else outdir / name
+    path = user_path(name) if "/" in name else outdir / name
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise InputError(f"--video {video}: expected mp4, gif, or a file name that ends in .mp4 or .gif.")
     return path, find_ffmpeg() if path.suffix.lower() == ".mp4" else None

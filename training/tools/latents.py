@@ -1,7 +1,6 @@
 """Latents in files, and a smooth path through some."""
 
 import math
-import os
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dnnlib.errors import InputError
-from dnnlib.files import atomic_write
+from dnnlib.files import atomic_write, user_path
 
 Floats = NDArray[np.float32]
 
@@ -27,7 +26,7 @@ def write_ws(path: Path, ws: Floats) -> None:
 def read_ws(name: str) -> Floats:
     """[N, num_ws, w_dim], as `write_ws` saves them."""
     try:
-        with zipfile.ZipFile(os.path.expanduser(name)) as archive, archive.open("w.npy") as member:
+        with zipfile.ZipFile(user_path(name)) as archive, archive.open("w.npy") as member:
             too_large = archive.getinfo("w.npy").file_size > _MAX_BYTES
             ws = None if too_large else np.lib.format.read_array(member, allow_pickle=False)
     except Exception as error:  # zipfile, its decompressors and NumPy each have errors of their own

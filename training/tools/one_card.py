@@ -3,9 +3,9 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from dnnlib.errors import InputError, ReportedError, ran_out_of_memory
 from dnnlib.text import printable
@@ -16,8 +16,6 @@ from gpu_planner.torch_check import check_torch
 
 if TYPE_CHECKING:
     import torch
-
-_Result = TypeVar("_Result")
 
 
 @contextmanager
@@ -56,18 +54,3 @@ def _prepared_device(on_card: bool) -> "torch.device":
     with suppress(KernelError):  # plain PyTorch gives the same pictures
         enable_kernels(device, [torch.float32, torch.float16] if on_card else [torch.float32])
     return device
-
-
-def in_batches(count: int, batch: int, work: Callable[[range], _Result]) -> Iterator[_Result]:
-    """`work` on consecutive parts of `range(count)`, which are halved while it runs out of memory."""
-    done = 0
-    while part := range(done, min(done + batch, count)):
-        try:
-            result = work(part)
-        except (RuntimeError, MemoryError) as error:
-            if len(part) == 1 or not ran_out_of_memory(error):
-                raise
-            batch = len(part) // 2
-        else:
-            done = part.stop
-            yield result

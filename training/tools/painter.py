@@ -1,6 +1,5 @@
 """A snapshot's generator on a device: from seeds to w, and from w to pictures."""
 
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,9 +11,9 @@ from PIL import Image
 
 from dnnlib.errors import InputError
 from dnnlib.tracking import tracked
+from dnnlib.turns import Turns
 from training.networks.generator import Generator
 from training.tools.latents import Floats
-from training.tools.one_card import in_batches
 from training.tools.snapshots import load_file
 
 _BATCH_PIXELS = {"cuda": 1 << 23, "cpu": 1 << 16}  # a card needs work enough, and a core needs it in its cache
@@ -30,7 +29,7 @@ class Painter:
             raise InputError(f"{snapshot} draws {G.img_channels} channels, and only grey and RGB can be saved.")
         self.G: Generator = G.to(device, torch.float32)
         self.device, self.side, self.mode = device, G.img_resolution, "L" if G.img_channels == 1 else "RGB"
-        self._batch = batch or max(1, min(_BATCH_PIXELS[device.type] // self.side**2, _MAX_BATCH))
+        self._turns = Turns(batch or max(1, min(_BATCH_PIXELS[device.type] // self.side**2, _MAX_BATCH)))
 
     def one_hot(self, label: int | None) -> torch.Tensor | None:
         """[1, c_dim] from `--class`."""
@@ -48,6 +47,11 @@ class Painter:
         labels = None if label is None else label.expand(len(z), -1)
         return self.G.mapping(torch.from_numpy(z).to(self.device), labels, truncation).cpu().numpy()
 
+    def as_input(self, picture: Image.Image) -> torch.Tensor:
+        """[1, channels, side, side] in -1..1, as the generator draws."""
+        pixels = torch.from_numpy(np.atleast_3d(np.array(picture))).to(self.device)
+        return pixels.permute(2, 0, 1)[None] / 127.5 - 1
+
     def paint(
         self, count: int, ws_of: Callable[[range], Floats], noise_mode: str = "const", title: str = "Images"
     ) -> Iterator[Image.Image]:
@@ -58,7 +62,7 @@ class Painter:
             pixels = (images * 127.5 + 128).nan_to_num().clamp(0, 255).byte().permute(0, 2, 3, 1).contiguous()
             return [as_picture(one) for one in pixels.cpu().numpy()]
 
-        return tracked(itertools.chain.from_iterable(in_batches(count, self._batch, draw)), count, title)
+        return tracked((one for _, pictures in self._turns.over(range(count), draw) for one in pictures), count, title)
 
 
 def as_picture(pixels: NDArray[np.uint8]) -> Image.Image:

@@ -1,34 +1,33 @@
 """The command that finds a picture's latent."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
-import numpy as np
 from PIL import Image
 
-from dnnlib.commands import run_command
+from dnnlib.commands import Command, heading, run_command
 from dnnlib.errors import InputError, ReportedError
+from dnnlib.files import user_path
 from dnnlib.text import printable, printable_lines
 from dnnlib.tracking import tracked
-from training.data.archive import naming
-from training.data.images import decode, opened
 from training.tools import drawing
-from training.tools.latents import Floats, write_ws
 from training.tools.pictures import Sheet, save_png, writing_in
 from training.tools.video import find_ffmpeg, write_mp4
 
 if TYPE_CHECKING:
+    from training.tools.latents import Floats
     from training.tools.painter import Painter
 
 _MAX_FRAMES = 1000
 
 
-@click.command()
-@drawing.network_option
-@drawing.outdir_option
+@click.command(cls=Command)
+@drawing.file_options
 @click.option("--target", required=True, metavar="FILE", help="The picture. Its middle square is taken.")
+@click.option("--save-video", type=bool, metavar="BOOL", help="Write proj.mp4. By default, if there is an ffmpeg.")
+@click.option("--weights", type=Path, metavar="DIR", help="A folder with LPIPS's weights, instead of a download.")
+@heading("The search")
 @click.option("--num-steps", type=click.IntRange(1, 10**6), default=1000, metavar="N", help="1000 by default.")
 @click.option("--seed", type=click.IntRange(0, drawing.MAX_SEED), default=303, metavar="N", help="303 by default.")
 @click.option(
@@ -43,8 +42,6 @@ _MAX_FRAMES = 1000
     default="search",
     help="Optimise the noise too (the default), or keep the network's, which suits the images of generate.py.",
 )
-@click.option("--save-video", type=bool, metavar="BOOL", help="Write proj.mp4. By default, if there is an ffmpeg.")
-@click.option("--weights", type=Path, metavar="DIR", help="A folder with LPIPS's weights, instead of a download.")
 @drawing.class_option
 @drawing.card_options
 def _project(
@@ -69,22 +66,19 @@ def _project(
     _read_target(target, 1, 1)  # before any wait for a card
     ffmpeg = _encoder(save_video)
     with drawing.open_painter(network, card_flags) as painter:
-        import torch
+        import numpy as np
 
         from metrics.lpips import load_lpips
+        from training.tools.latents import write_ws
         from training.tools.painter import as_picture
         from training.tools.projection import compared, project
 
-        def as_input(picture: Image.Image) -> torch.Tensor:
-            pixels = torch.from_numpy(np.atleast_3d(np.array(picture))).to(painter.device)
-            return pixels.permute(2, 0, 1)[None] / 127.5 - 1
-
         one_hot = painter.one_hot(label)
         wanted = as_picture(_read_target(target, painter.G.img_channels, painter.side))
-        embed = load_lpips(weights).to(painter.device).embed
+        goal, embed = painter.as_input(wanted), load_lpips(weights).to(painter.device).embed
         with writing_in(outdir):
             ways = {"per_layer": space == "w+", "own_noise": noise_mode == "const"}
-            search = project(painter.G, as_input(wanted), embed, label=one_hot, steps=num_steps, seed=seed, **ways)
+            search = project(painter.G, goal, embed, label=one_hot, steps=num_steps, seed=seed, **ways)
             stride = -(-num_steps // _MAX_FRAMES)
             steps = enumerate(tracked(search, num_steps, "Steps"), 1)
             path = np.stack([ws.cpu().numpy() for step, ws in steps if (num_steps - step) % stride == 0])
@@ -94,7 +88,7 @@ def _project(
             (found,) = painter.paint(1, lambda _: path[-1:])
             save_png(found, outdir / "proj.png")
             save_png(wanted, outdir / "target.png")
-            distance = (embed(compared(as_input(found))) - embed(compared(as_input(wanted)))).square().sum()
+            distance = (embed(compared(painter.as_input(found))) - embed(compared(goal))).square().sum()
             click.echo(f"Wrote projected_w.npz, proj.png and target.png in {printable(str(outdir))}")
             click.echo(f"LPIPS to the target: {float(distance):.4f}")
             if ffmpeg:
@@ -104,7 +98,10 @@ def _project(
 
 def _read_target(name: str, channels: int, side: int) -> Any:
     """[side, side, channels]"""
-    with naming("--target"), opened(name, lambda path: open(os.path.expanduser(path), "rb")) as image:
+    from training.data.archive import naming
+    from training.data.images import decode, opened
+
+    with naming("--target"), opened(name, lambda path: user_path(path).open("rb")) as image:
         return decode(image, channels, side).transpose(1, 2, 0)
 
 
@@ -118,7 +115,7 @@ def _encoder(save_video: bool | None) -> str | None:
         return None
 
 
-def _write_video(painter: "Painter", target: Image.Image, path: Floats, file: Path, ffmpeg: str) -> None:
+def _write_video(painter: "Painter", target: Image.Image, path: "Floats", file: Path, ffmpeg: str) -> None:
     """The target, and beside it the search."""
 
     def beside_target(picture: Image.Image) -> Image.Image:

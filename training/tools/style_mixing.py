@@ -4,21 +4,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import click
-import numpy as np
 
-from dnnlib.commands import run_command
+from dnnlib.commands import Command, heading, run_command
 from dnnlib.errors import InputError
 from dnnlib.text import counted, printable
 from training.tools import drawing
-from training.tools.latents import Floats
 from training.tools.pictures import Sheet, save_png, saving, writing_in
 
 _DEFAULT_STYLES = 7
 
 
-@click.command()
-@drawing.network_option
-@drawing.outdir_option
+@click.command(cls=Command)
+@drawing.file_options
+@heading("The images")
 @click.option("--rows", type=drawing.Numbers(), required=True, help="The seeds that keep their other styles.")
 @click.option("--cols", type=drawing.Numbers(), required=True, help="The seeds that give --styles.")
 @click.option(
@@ -45,6 +43,10 @@ def _mix(
       python style_mixing.py --network ffhq.pkl --rows 85,100,75 --cols 55,821,1789 --outdir out
       python style_mixing.py --network ffhq.pkl --rows 1-3 --cols 4-7 --styles 8-17 --outdir out
     """
+    import numpy as np
+
+    from training.tools.latents import Floats
+
     if len(rows) * len(cols) > drawing.MAX_IMAGES:
         raise InputError(f"--rows and --cols make more than {drawing.MAX_IMAGES:,} images.")
     places: dict[tuple[int, int], list[tuple[int, int]]] = {}  # in the grid, of each pair of seeds

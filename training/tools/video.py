@@ -3,10 +3,8 @@
 import contextlib
 import importlib
 import itertools
-import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +13,7 @@ from PIL import Image
 
 from dnnlib.errors import InputError, ReportedError
 from dnnlib.files import atomic_write
+from dnnlib.spelling import pip_install
 
 _FRAMES_A_SECOND = 25  # a GIF counts hundredths of a second
 _MAX_GIF_PIXELS = 1 << 30  # Pillow holds all the frames
@@ -33,8 +32,7 @@ def find_ffmpeg() -> str:
             return program
         except (ReportedError, OSError) as error:
             problem = f"{program} does not work: {error}"
-    install = f"{shlex.quote(sys.executable)} -m pip install imageio-ffmpeg"
-    raise InputError(f"{problem} Install one with: {install}")
+    raise InputError(f"{problem} Install one with: {pip_install('imageio-ffmpeg')}")
 
 
 def write_mp4(path: Path, frames: Iterable[Image.Image], ffmpeg: str) -> None:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image, ImageSequence
 
-from tests.support import REFERENCE, ROOT
+from tests.support import REFERENCE
 from tests.support.commands import assert_refused, python
 from tests.support.drawn import CONDITIONAL, RGB, generator, levels_apart, mp4_frames, pixels, seed_ws
 from training.tools.latents import on_loop
@@ -31,12 +31,6 @@ def test_seed_85_is_within_one_level_of_nvidias_picture(tmp_path):
     assert result.returncode == 0, result.stderr
     assert os.listdir(tmp_path) == ["seed0085.png"]
     assert levels_apart(tmp_path / "seed0085.png", np.load(REFERENCE / "rgb.npz")["img_seed85_psi07"]) <= 1
-
-
-@pytest.mark.parametrize("script", ["generate.py", "style_mixing.py", "projector.py", "legacy.py"])
-def test_help_has_examples_and_does_without_torch(script):
-    result = python("-X", "importtime", ROOT / script, "--help")
-    assert f"  python {script} --" in result.stdout and " torch\n" not in result.stderr
 
 
 def test_a_class_gives_the_recorded_grey_picture_in_any_batch(generate):

@@ -1,0 +1,43 @@
+"""Commands that a message tells the user to run, as they are typed here. Needs only the standard library."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+TORCH_INDEX = "https://download.pytorch.org/whl"
+
+_INSTALLED_NAMES = {
+    "train.py": "sg2-train",
+    "dataset_tool.py": "sg2-dataset",
+    "generate.py": "sg2-generate",
+    "style_mixing.py": "sg2-mix",
+    "projector.py": "sg2-project",
+    "calc_metrics.py": "sg2-metrics",
+    "legacy.py": "sg2-convert",
+    "-m gpu_planner": "gpu-planner",
+}
+_IN_CHECKOUT = (Path(__file__).parents[1] / "dataset_tool.py").exists()
+
+
+def as_typed(text: str) -> str:
+    """`text` names commands as a checkout has them. Give it none of the user's words, which it might change."""
+    if _IN_CHECKOUT and os.path.basename(sys.argv[0]) not in _INSTALLED_NAMES.values():
+        return text
+    scripts = "|".join(map(re.escape, _INSTALLED_NAMES))
+    return re.sub(rf"(?:python )?({scripts})", lambda found: _INSTALLED_NAMES[found[1]], text)
+
+
+def pip_install(*arguments: str) -> str:
+    """For the running Python, whose environment need not be active."""
+    return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
+
+
+def keeping_torch() -> list[str]:
+    """pip's arguments for a package that needs torchvision, which would otherwise bring a torch of its own."""
+    from importlib import metadata  # takes 30 ms
+
+    version = metadata.version("torch")
+    build = re.search(r"\+(cpu|cu\d+)$", version)
+    return [f"torch=={version}", *(["--extra-index-url", f"{TORCH_INDEX}/{build[1]}"] if build else [])]

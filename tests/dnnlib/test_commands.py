@@ -1,0 +1,91 @@
+"""The help of every command, and the commands that messages name."""
+
+import re
+import shlex
+import sys
+
+import pytest
+
+from dnnlib import spelling
+from gpu_planner import __main__ as planner
+from tests.support.commands import python
+from training import cli
+from training.tools import calc_metrics, convert, dataset_tool, generate, projector, style_mixing
+
+COMMANDS = [
+    (cli, "python train.py", "sg2-train"),
+    (dataset_tool, "python dataset_tool.py", "sg2-dataset"),
+    (generate, "python generate.py", "sg2-generate"),
+    (style_mixing, "python style_mixing.py", "sg2-mix"),
+    (projector, "python projector.py", "sg2-project"),
+    (calc_metrics, "python calc_metrics.py", "sg2-metrics"),
+    (convert, "python legacy.py", "sg2-convert"),
+    (planner, "python -m gpu_planner", "gpu-planner"),
+]
+
+
+@pytest.fixture
+def output(monkeypatch, capsys):
+    def run(module, *argv):
+        monkeypatch.setattr(sys, "argv", list(argv))
+        with pytest.raises(SystemExit) as stop:
+            module.main()
+        assert stop.value.code == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(("module", "script", "installed"), COMMANDS)
+def test_the_help_names_the_command_as_it_was_started(output, module, script, installed):
+    for started, name in ("script.py", script), (f"/env/bin/{installed}", installed):
+        text = output(module, started, "--help")
+        examples = text.partition("\nExamples:\n")[2].splitlines()
+        assert text.startswith(f"Usage: {name} ") and examples
+        assert all(line.startswith(f"  {name} ") for line in examples)
+    assert ".py" not in text.replace("my_script.py", "")
+    assert re.fullmatch(r"stylegan2-hetero \d+\.\d+\.\d+\n", output(module, installed, "--version"))
+
+
+@pytest.mark.parametrize(
+    ("module", "words", "title", "flags"),
+    [
+        (cli, [], "Augmentation", "--aug --p --target --augpipe"),
+        (cli, [], "Sharing the batch", "--balance --batch-split --batch-gpu"),
+        (generate, [], "Besides the images", "--grid --video --frames"),
+        (planner, ["plan"], "Output", "--json"),
+    ],
+)
+def test_flags_stand_under_their_heading(output, module, words, title, flags):
+    section = output(module, "script.py", *words, "-h").partition(f"\n{title}:\n")[2].partition("\n\n")[0]
+    assert re.findall(r"^  (--\S+)", section, re.MULTILINE) == flags.split()
+
+
+@pytest.mark.parametrize(("module", "script", "installed"), COMMANDS)
+def test_the_help_waits_for_no_large_library(module, script, installed):
+    result = python("-X", "importtime", *script.split()[1:], "--help")
+    imported = {line.rpartition(" ")[2] for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "click" in imported
+    assert not imported & ({"torch"} if module is cli else {"torch", "numpy"})
+
+
+def test_an_installed_copy_names_its_own_commands(monkeypatch):
+    hint = "Try dataset_tool.py, then python -m gpu_planner watch"
+    assert spelling.as_typed(hint) == hint
+    monkeypatch.setattr(spelling, "_IN_CHECKOUT", False)
+    assert spelling.as_typed(hint) == "Try sg2-dataset, then gpu-planner watch"
+
+
+@pytest.mark.parametrize(
+    ("version", "pins"),
+    [
+        ("2.8.0a0+git5228986", "torch==2.8.0a0+git5228986"),
+        ("2.7.1", "torch==2.7.1"),
+        ("2.14.1+cu126", "torch==2.14.1+cu126 --extra-index-url https://download.pytorch.org/whl/cu126"),
+    ],
+)
+def test_an_install_line_is_for_the_running_python_and_keeps_its_torch(monkeypatch, version, pins):
+    monkeypatch.setattr(sys, "executable", "/my env/bin/python")
+    monkeypatch.setattr("importlib.metadata.version", lambda name: version)
+    line = spelling.pip_install("lpips", *spelling.keeping_torch())
+    assert shlex.split(line) == ["/my env/bin/python", "-m", "pip", "install", "lpips", *pins.split()]

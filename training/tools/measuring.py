@@ -1,0 +1,105 @@
+"""The work of calc_metrics.py: a snapshot's metrics, on ranks of their own. This process stays off the cards."""
+
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dnnlib.errors import InputError
+from dnnlib.spelling import as_typed
+from dnnlib.text import tell
+from gpu_planner.booking import book
+from gpu_planner.cards import Card
+from gpu_planner.claims import Claim
+from gpu_planner.discovery import discover
+from gpu_planner.host import read_host
+from gpu_planner.plan import share_out
+from gpu_planner.request import Request
+from gpu_planner.torch_check import check_torch
+from gpu_planner.workload import Workload
+from metrics.catalogue import Metric
+from training.data.dataset import SAMPLE, Dataset, open_dataset
+from training.jobs.task import Computing
+from training.launch.failure import Failure
+from training.launch.launcher import Launcher
+from training.launch.nodes import Nodes
+from training.planning.resources import threads_for
+from training.planning.workload import CONTEXT_MIB
+from training.scoring.settings import Scoring, ScoringTask, prepare_scoring
+from training.tools.snapshots import load_file
+
+_BATCH_FOR_A_CARD = 32
+_BYTES_FOR_A_PIXEL = 640  # a generous guess at the generator's activations; a batch that does not fit is halved
+
+
+class _Inference(Workload):
+    def __init__(self, scoring: Scoring, generator_bytes: int, resolution: int) -> None:
+        self._metrics, self._fixed, self._each = scoring.weights, generator_bytes, _BYTES_FOR_A_PIXEL * resolution**2
+
+    def need_mib(self, card: Card, share: int, micro_batch: int, master: bool) -> int:
+        extractor = max(metric.card_bytes(micro_batch) for metric in self._metrics)
+        return CONTEXT_MIB + (self._fixed + micro_batch * self._each + extractor) // 2**20
+
+
+def measure(snapshot: Path, metrics: Sequence[Metric], request: Request, flags: dict[str, Any]) -> int:
+    """Returns the exit status."""
+    scoring, workload = _prepare(snapshot, metrics, flags)
+    with Nodes() as nodes, Claim() as claim:
+        if nodes.count > 1:
+            raise InputError(as_typed("calc_metrics.py runs on one machine, without torchrun."))
+        chosen = book(lambda: discover(flags["rig"], window=request.load_window), request, workload, claim)
+        check_torch(cards := () if chosen.simulated else chosen.cards)
+        batch = _BATCH_FOR_A_CARD * max(len(chosen.cards), 1)
+        plan = share_out(chosen, dataclasses.replace(request, balance="speed"), batch, workload)
+        claim.keep({card: rank for rank, card in enumerate(plan.cards)})
+        task = ScoringTask(
+            computing=Computing(nobench=True),
+            plan=dataclasses.replace(plan, notes=chosen.notes),  # the others speak of train.py's flags
+            cards=tuple(plan.cards) if cards else (),
+            threads=threads_for(read_host(), len(plan.ranks), bool(cards)),
+            scoring=scoring,
+            snapshot=snapshot,
+            run_folder=snapshot.parent if (snapshot.parent / "training_options.json").exists() else None,
+            verbose=flags["verbose"],
+        )
+        if task.verbose:
+            tell(sys.stderr, task.summary)
+        launcher = Launcher(nodes, functools.partial(tell, sys.stderr))
+        if isinstance(outcome := launcher.launch(task), Failure):
+            raise outcome.error()
+        return outcome or int(bool(launcher.result))
+
+
+def _prepare(snapshot: Path, metrics: Sequence[Metric], flags: dict[str, Any]) -> tuple[Scoring, Workload]:
+    contents = load_file(snapshot)
+    if (G := contents.get("G_ema")) is None:
+        raise InputError(f"--network {snapshot}: the snapshot has no G_ema.")
+    trained_on = contents["training_set_kwargs"] or {}
+
+    def open_reals() -> Dataset | None:
+        if not (G.c_dim or any(metric.min_reals for metric in metrics)):
+            return None
+        data = flags["data"] or _training_data(trained_on.get("path"))
+        reals = open_dataset(data, cond=G.c_dim > 0, resolution=G.img_resolution)
+        if (width := reals.labels.width) != G.c_dim:
+            raise InputError(f"--data {data}: its labels have width {width}, and the snapshot's {G.c_dim}.")
+        return reals
+
+    mirror = bool(trained_on.get("xflip")) if flags["mirror"] is None else flags["mirror"]
+    seed = trained_on.get("random_seed")
+    seed = seed if isinstance(seed, int) and 0 <= seed < 2**32 else 0
+    scoring = prepare_scoring(metrics, flags["weights"], open_reals, mirror, seed)
+    return scoring, _Inference(scoring, sum(tensor.nbytes for tensor in G.state_dict().values()), G.img_resolution)
+
+
+def _training_data(stored: object) -> Path:
+    if not isinstance(stored, str):
+        raise InputError("The snapshot does not say what it was trained on. Give the real images with --data.")
+    if Path(stored).parts[-3:] == SAMPLE.parts[-3:]:  # of another copy of the project
+        return SAMPLE
+    if not os.path.exists(stored):
+        raise InputError(f"The snapshot was trained on {stored}, which is not here. Give its place with --data.")
+    return Path(stored)
