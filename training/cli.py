@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import click
 
-from dnnlib.commands import run_command
+from dnnlib.commands import Command, run_command
 from dnnlib.errors import InputError
 from dnnlib.text import printable, printable_lines
 from gpu_planner.claims import Claim
@@ -28,7 +28,7 @@ from training.planning.planner import Planner
 from training.records.run_folder import RunFolder, check_outdir
 
 
-@click.command()
+@click.command(cls=Command)
 @training_options
 def _train(dry_run: bool, benchmark: bool, as_json: bool, **flags: Any) -> int:
     """Train StyleGAN2-ADA on cards that may differ. The largest is rank 0, and the batch is shared by memory.
