@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from dnnlib.errors import ReportedError
+from dnnlib.spelling import as_typed
 from dnnlib.text import counted, first_few, printable_lines
 from gpu_planner import nvml
 from gpu_planner.cards import MIG_PROBLEM, PROHIBITED_PROBLEM, Inventory
@@ -103,7 +104,9 @@ def _contexts(inventory: Inventory) -> Iterator[Finding]:
                 strays[index].append(
                     f"{_process_name(pid)} ({mib} MiB; it works on card {max(cards, key=cards.__getitem__)})"
                 )
-    cure = "Have each process call torch.cuda.set_device first, or show it its own card only: python -m gpu_planner run"
+    cure = as_typed(
+        "Have each process call torch.cuda.set_device first, or show it its own card only: python -m gpu_planner run"
+    )
     for index, names in sorted(strays.items()):
         yield Finding(
             "Contexts", f"card {index} holds {counted(len(names), 'stray context')}: {first_few(names, 8)}.", cure

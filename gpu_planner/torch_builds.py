@@ -1,14 +1,12 @@
 """Which build of PyTorch suits which cards. Needs only the standard library, so that set-up can use it."""
 
 import re
-import shlex
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from dnnlib.errors import InputError
+from dnnlib.spelling import TORCH_INDEX, pip_install
 from gpu_planner.cards import Capability
-
-_PYTORCH_INDEX = "https://download.pytorch.org/whl"
 
 
 @dataclass(frozen=True)
@@ -18,17 +16,15 @@ class Build:
 
     @property
     def install_line(self) -> str:
-        return shlex.join(["pip", "install", *self.sources[0]])
+        return pip_install(*self.sources[0])
 
 
 # A wheelhouse or mirror that pip is set up with comes first. PyPI's own wheel, last, is a CUDA download.
-CPU = Build(
-    "cpu", (("torch==2.13.0+cpu",), ("torch==2.13.0", "--index-url", f"{_PYTORCH_INDEX}/cpu"), ("torch==2.13.0",))
-)
+CPU = Build("cpu", (("torch==2.13.0+cpu",), ("torch==2.13.0", "--index-url", f"{TORCH_INDEX}/cpu"), ("torch==2.13.0",)))
 # The last builds with code for Pascal and Volta: 2.14.1 on PyTorch's index, 2.7.1 on PyPI.
-_CUDA_126 = Build("cu126", (("torch==2.14.1+cu126", "--index-url", f"{_PYTORCH_INDEX}/cu126"), ("torch==2.7.1",)))
+_CUDA_126 = Build("cu126", (("torch==2.14.1+cu126", "--index-url", f"{TORCH_INDEX}/cu126"), ("torch==2.7.1",)))
 _CUDA_128 = Build("cu128", (("torch==2.9.1",),))
-_CUDA_130 = Build("cu130", (("torch==2.14.1+cu130", "--index-url", f"{_PYTORCH_INDEX}/cu130"), ("torch==2.14.1",)))
+_CUDA_130 = Build("cu130", (("torch==2.14.1+cu130", "--index-url", f"{TORCH_INDEX}/cu130"), ("torch==2.14.1",)))
 
 _MAXWELL, _TURING, _BLACKWELL = (5, 0), (7, 5), (10, 0)
 

@@ -4,7 +4,6 @@ import importlib.metadata
 import importlib.util
 import os
 import pickle
-import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from dnnlib.downloads import local_file
 from dnnlib.errors import InputError, ran_out_of_memory
 from dnnlib.files import file_digest
 from dnnlib.memo import Memo
+from dnnlib.spelling import keeping_torch, pip_install
 from metrics.catalogue import Extractor, Metric
 
 FOLDER_VARIABLE = "SG2_WEIGHTS_DIR"
@@ -86,10 +86,8 @@ def first_line(error: BaseException) -> str:
 def _package_folder(package: str) -> Path:
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
-        raise InputError(
-            f"the package {package} is missing. In the project's folder, run: {shlex.quote(sys.executable)} -m pip "
-            "install -e '.[metrics]' (docs/metrics.md says how to keep your build of torch)."
-        )
+        install = pip_install(package, *(keeping_torch() if package in ("lpips", "torch_fidelity") else ()))
+        raise InputError(f"the package {package} is missing. Install it with: {install}")
     return Path(spec.origin).parent
 
 

@@ -54,7 +54,7 @@ def test_a_file_missing_from_the_folder_is_named_with_its_source(tmp_path):
 @pytest.mark.parametrize(("name", "package"), [("fid50k", "torch_fidelity"), ("ppl_wend", "lpips")])
 def test_a_missing_package_gets_the_install_line(tmp_path, monkeypatch, name, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(InputError, match=rf"{name}: the package {package} is missing.*pip install -e '\.\[metrics]'"):
+    with pytest.raises(InputError, match=f"{name}: the package {package} is missing.*pip install {package} torch=="):
         find_weights(METRICS[name], tmp_path)
 
 

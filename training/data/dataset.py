@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dnnlib.errors import InputError
+from dnnlib.spelling import as_typed
 from dnnlib.text import counted, first_few
 from training.data.archive import Archive, naming
 from training.data.images import Header, decode, header_of, is_image_name, opened
@@ -21,7 +22,8 @@ MIN_RESOLUTION, MAX_RESOLUTION = 8, 4096
 TRAINABLE = f"a power of two from {MIN_RESOLUTION} to {MAX_RESOLUTION}"
 _HEADERS_CHECKED = 5000  # before training, evenly spread; any others are checked when they are read
 _MAX_UNREADABLE_SHARE, _MAX_UNREADABLE = 0.01, 10  # whichever is more, but under half of the images
-_RESOLUTION_HINT = "Give --resolution N to crop and resize them while loading, or convert them with dataset_tool.py"
+_TOOL = as_typed("dataset_tool.py")
+_RESOLUTION_HINT = f"Give --resolution N to crop and resize them while loading, or convert them with {_TOOL}"
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Dataset:
         if not self.resize and (header.width, header.height) != (self.resolution, self.resolution):
             raise InputError(f"{name} is {header.width}x{header.height}, unlike the others. {_RESOLUTION_HINT}")
         if self.channels == 1 and not header.grey:
-            raise InputError(f"{name} is in colour, unlike the others. dataset_tool.py makes them all RGB")
+            raise InputError(f"{name} is in colour, unlike the others. {_TOOL} makes them all RGB")
 
 
 def open_dataset(
@@ -148,7 +150,7 @@ def _label_table(archive: Archive, listing: str | None, names: list[str]) -> Lab
     labels = read_labels(archive, listing, names) if listing else None
     if labels is None:
         lack = "dataset.json lists no labels" if listing else "there is no dataset.json"
-        raise InputError(f"--cond needs labels, and {lack}. dataset_tool.py --labels-from-folders makes them")
+        raise InputError(f"--cond needs labels, and {lack}. {_TOOL} --labels-from-folders makes them")
     return LabelTable.of(labels)
 
 
@@ -168,7 +170,7 @@ def _tolerate(unreadable: dict[str, str], images: int) -> None:
     if len(unreadable) > limit:
         raise InputError(
             f"too many images cannot be used, where {limit:,} could be replaced: "
-            f"{first_few(list(unreadable.values()))}. dataset_tool.py lists them all"
+            f"{first_few(list(unreadable.values()))}. {_TOOL} lists them all"
         )
 
 

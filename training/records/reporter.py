@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from dnnlib.files import append, write_text
+from dnnlib.spelling import as_typed
 from dnnlib.text import duration
 from gpu_planner.documents import plan_json
 from metrics.catalogue import Metric
@@ -154,7 +155,7 @@ class Reporter:
             for rank, factor in self._slowdowns.slowed(work, steps).items():
                 yield (
                     f"Warning: {self._job.name_rank(rank)} takes {factor:.1f} times as long as it did. "
-                    "See whether it is hot or shared: python -m gpu_planner watch"
+                    + as_typed("See whether it is hot or shared: python -m gpu_planner watch")
                 )
         if counts := ", ".join(f"{count} of {phase}" for phase, count in self._progress.not_finite.items()):
             yield f"Warning: gradients that were not finite in this tick: {counts}. NaN counted as 0."
