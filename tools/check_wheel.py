@@ -29,7 +29,7 @@ _IMPORT_ALL = "import importlib, sys; [importlib.import_module(name) for name in
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="sg2-wheel-") as name:
         folder = Path(name)
-        sources = _run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+        sources = _run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=_ROOT).split("\0")
         sources = [source for source in sources if (_ROOT / source).is_file()]
         library = _install(_build(sources, folder), folder)
 
