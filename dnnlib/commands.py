@@ -1,6 +1,6 @@
 """What every command shares: the form of its help, and one message and a defined exit status for each failure.
 
-Help should appear at once, so a command's module imports NumPy and torch only when the command runs.
+Help should appear at once, so a command's module imports torch, and if it can NumPy, only when the command runs.
 """
 
 import functools

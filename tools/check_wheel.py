@@ -22,7 +22,6 @@ from dnnlib.version import VERSION
 _ROOT = Path(__file__).resolve().parents[1]
 _PACKAGES = ("dnnlib", "gpu_planner", "metrics", "torch_utils", "training")
 _COMMANDS = "gpu-planner sg2-train sg2-dataset sg2-generate sg2-mix sg2-project sg2-metrics sg2-convert"
-_SNAPSHOT = "training-runs/*/network-snapshot-000000.pkl"
 _IMPORT_ALL = "import importlib, sys; [importlib.import_module(name) for name in sys.argv[1:]]"
 
 
@@ -39,10 +38,8 @@ def main() -> None:
         _require(not wrong, f"The wheel lacks or alters {wrong}.")
 
         _become_a_user(folder)
-        modules = [
-            source[:-3].replace("/", ".").removesuffix(".__init__") for source in shipped if source[-3:] == ".py"
-        ]
-        _run("python", "-I", "-c", _IMPORT_ALL, *modules)
+        modules = [source.removesuffix(".py").replace("/", ".") for source in shipped if source.endswith(".py")]
+        _run("python", "-I", "-c", _IMPORT_ALL, *modules)  # so every library that they need is declared
         _use_the_commands()
         _require(_digests(library) == installed, "The commands wrote in the installed copy.")
     print("The wheel works.")
@@ -104,7 +101,7 @@ def _use_the_commands() -> None:
         _use(f"{command} --help", says=f"Examples:\n  {command} ")
     _use("env -u CUDA_VISIBLE_DEVICES gpu-planner plan --batch 32 --rig p40,2xp100", says="Tesla P40")
     _use("sg2-train --batch 32 --master-gpu auto --kimg 0.064 --kernels on", makes="training-runs/*/report.html")
-    network = next(Path().glob(_SNAPSHOT))
+    network = next(Path().glob("training-runs/*/*.pkl"))
 
     os.environ["CXX"] = "no-such-compiler"
     _use(f"sg2-convert --source {network} --dest weights.safetensors", makes="weights.safetensors")
