@@ -92,7 +92,7 @@ def _become_a_user(folder: Path) -> None:
     for name in "PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "SG2_WEIGHTS_DIR":
         os.environ.pop(name, None)
     os.environ["PATH"] = f"{folder / 'venv' / 'bin'}{os.pathsep}{os.environ['PATH']}"
-    os.environ.update(SG2_CACHE_DIR=str(folder / "cache"), CUDA_VISIBLE_DEVICES="")
+    os.environ.update(SG2_CACHE_DIR=str(folder / "cache"), CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
 
 
 def _use_the_commands() -> None:
