@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import click
 
-from dnnlib.commands import run_command
+from dnnlib.commands import Command, run_command
 from dnnlib.errors import InputError
 from dnnlib.text import printable, printable_lines
 from gpu_planner.claims import Claim
@@ -29,7 +29,7 @@ from training.records.run_folder import RunFolder, check_outdir
 from training.selftest.command import run_self_test
 
 
-@click.command()
+@click.command(cls=Command)
 @training_options
 @click.option("--self-test", is_flag=True, help="Check this rig in a few minutes, and write a report in --outdir.")
 def _train(**flags: Any) -> int:
