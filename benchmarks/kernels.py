@@ -30,7 +30,7 @@ from training.learning.pacing import choose_pacing
 from training.learning.state import State, new_networks
 from training.learning.step import Trainer
 from training.learning.timing import Stopwatch
-from training.rank.tuning import usual_numerics
+from training.rank.precision import usual_numerics
 
 _CONVOLUTIONS = "dense convolutions"
 

@@ -37,7 +37,7 @@ def learning(outdir: Path, pictures: Path | None) -> None:
     if not importlib.util.find_spec("matplotlib"):
         raise click.ClickException(f"The curves need matplotlib: {sys.executable} -m pip install matplotlib")
     dataset = open_dataset(SAMPLE)
-    reals = _pixel_moments(torch.from_numpy(dataset.read(np.arange(len(dataset)))) / 127.5 - 1)
+    reals = _pixel_moments(torch.from_numpy(dataset.read(range(len(dataset)))) / 127.5 - 1)
     snapshots = {seed: _train(seed, outdir / f"seed{seed}") for seed in _RIGS}
     curves = {seed: {kimg: _score(path, reals) for kimg, path in paths.items()} for seed, paths in snapshots.items()}
 

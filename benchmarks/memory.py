@@ -18,7 +18,7 @@ from training.learning.pacing import choose_pacing
 from training.learning.state import State, new_networks
 from training.learning.step import Trainer
 from training.planning.memory_model import MemoryModel
-from training.rank.tuning import usual_numerics
+from training.rank.precision import usual_numerics
 from training.recipe import Recipe, RecipeFlags, make_recipe
 
 _CPU = torch.device("cpu")

@@ -14,7 +14,7 @@ class ReportedError(Exception):
     """A failure whose message says all that the user needs."""
 
     exit_status = 1
-    passing = False  # whether trying again later can help
+    transient = False  # whether trying again later can help
 
 
 class InputError(ReportedError, ValueError):
@@ -27,7 +27,7 @@ class NoCardError(ReportedError):
     """The request is sound, but no card can serve it now."""
 
     exit_status = 75  # EX_TEMPFAIL
-    passing = True
+    transient = True
 
 
 def ran_out_of_memory(error: BaseException) -> bool:

@@ -25,7 +25,7 @@ def book(look: Callable[[], Inventory], request: Request, workload: Workload, cl
             return _choose_and_claim(inventory, request, workload, claim)
         except NoCardError as error:
             waited = time.monotonic() - started
-            if not request.wait or not error.passing:
+            if not request.wait or not error.transient:
                 raise
             if waited >= request.wait:
                 raise NoCardError(f"After waiting {duration(waited)}: {error}") from None

@@ -169,7 +169,7 @@ def _too_few(
         and _would_fit(workload, card, _IN_TURNS)
     ]
     error = NoCardError(f"{shortage}: {first_few(reasons, _CARDS_IN_A_MESSAGE)}.{_ways_out(request, hopes)}")
-    error.passing = len(chosen) + len(hopes) >= count
+    error.transient = len(chosen) + len(hopes) >= count
     return error
 
 
@@ -194,7 +194,7 @@ def _usable(request: Request, card: Card, flag: str) -> Card:
     """A card that the user asks for may be busy. Nothing else may stand in its way."""
     if card.problem:
         error = NoCardError(f"{flag}: {card} is {card.problem}.")
-        error.passing = False
+        error.transient = False
         raise error
     if card.claim and not request.share_gpus:
         raise NoCardError(f"{flag}: {card} is {card.claim}.{'' if request.wait else ' Add --wait, or --share-gpus.'}")

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from dnnlib.files import atomic_write
-from torch_utils import portable_networks
-from torch_utils.skeletons import holding, skeleton
-from torch_utils.stored_module import StoredModule
+from torch_utils.snapshots import portable_networks
+from torch_utils.snapshots.skeletons import holding, skeleton
+from torch_utils.snapshots.stored_module import StoredModule
 
 _PORTABLE_TEXT = inspect.getsource(portable_networks)  # now, since the checkout may change during a run
 

@@ -105,5 +105,6 @@ training_options = stacked(
     heading("Instead of training"),
     click.option("-n", "--dry-run", is_flag=True, help="Show the settings and the plan, and stop."),
     click.option("--benchmark", is_flag=True, help="Time three 16-step cycles, or --kimg's worth, and write no files."),
+    click.option("--self-test", is_flag=True, help="Check this rig in a few minutes, and write a report in --outdir."),
     click.option("--json", "as_json", is_flag=True, help="Print only the plan (--dry-run) or the timings, as JSON."),
 )

@@ -66,7 +66,7 @@ def test_the_help_waits_for_no_large_library(module, script, installed):
     result = python("-X", "importtime", *script.split()[1:], "--help")
     imported = {line.rpartition(" ")[2] for line in result.stderr.splitlines()}
     assert result.returncode == 0 and "click" in imported
-    assert not imported & ({"torch"} if module is cli else {"torch", "numpy"})
+    assert not imported & {"torch", "numpy"}
 
 
 def test_an_installed_copy_names_its_own_commands(monkeypatch):

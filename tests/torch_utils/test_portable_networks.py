@@ -14,8 +14,8 @@ import legacy
 from tests.support import REFERENCE, ROOT
 from tests.support.backends import relative_error
 from tests.support.commands import python
-from torch_utils import portable_networks
 from torch_utils.persistence import write_snapshot
+from torch_utils.snapshots import portable_networks
 
 
 def load(path, **options):

@@ -98,7 +98,7 @@ time.sleep(0.3)
 try:
     next(loader.read([numpy.arange(4)]))
 except Exception as error:
-    print(error, error.passing)
+    print(error, error.transient)
 """
     assert re.match("A loader worker died.* True", python("-c", script, timeout=60).stdout)
 

@@ -27,7 +27,7 @@ Defines = tuple[tuple[str, int | str], ...]
 class KernelError(ReportedError):
     """The kernels cannot be built, loaded or launched, or they compute wrongly."""
 
-    passing = True  # a launch also fails on a card that has been lost
+    transient = True  # a launch also fails on a card that has been lost
 
 
 class Number(ctypes.Structure):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from dnnlib.errors import InputError, ReportedError
+from dnnlib.files import nearest_existing
 from training.data.labels import LISTING, Label
 
 _Store = Callable[[str, IO[bytes]], None]
@@ -54,7 +55,7 @@ def check_vacant(dest: Path) -> None:
 def new_dataset(dest: Path, class_names: Sequence[str]) -> Iterator[Output]:
     """Built in a hidden folder on the same file system. That lies within an empty `dest`, which may be a mount."""
     with _writing(dest, InputError):
-        nearest = next(filter(os.path.lexists, [dest, *dest.absolute().parents]))
+        nearest = nearest_existing(dest)
         scratch = tempfile.TemporaryDirectory(prefix=".dataset-", suffix=".tmp", dir=nearest)
     with _writing(dest, ReportedError), scratch:
         draft = Path(scratch.name, "draft")

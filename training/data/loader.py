@@ -49,7 +49,7 @@ class Loader:
                 yield self._collect(pending.popleft())
         except BrokenProcessPool:
             error = ReportedError("A loader worker died, perhaps for lack of memory. Fewer --workers need less.")
-            error.passing = True
+            error.transient = True
             raise error from None
 
     def close(self) -> None:

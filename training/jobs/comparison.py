@@ -72,7 +72,7 @@ def _setting(manifest: dict[str, Any], step: int) -> dict[str, Any]:
 
 
 def _distance(first: Path, second: Path, kimg: float) -> str | None:
-    from torch_utils.snapshot_reader import read_snapshot  # and torch, on the CPU only
+    from torch_utils.snapshots.reader import read_snapshot  # and torch, on the CPU only
 
     try:
         with first.open("rb") as one, second.open("rb") as other:

@@ -48,7 +48,7 @@ def _classify(error: Exception) -> tuple[Cause, str]:
     if isinstance(error, InputError):
         return Cause.BAD_INPUT, text
     if isinstance(error, ReportedError):
-        return Cause.FAULT if error.passing else Cause.FINAL, text
+        return Cause.FAULT if error.transient else Cause.FINAL, text
     if "NCCL" in text:  # its "out of memory" is seldom about the batch
         return Cause.FAULT, f"{text}\nNCCL_DEBUG=INFO shows more. In Docker, NCCL needs --shm-size=1g."
     if "Connection" in text and "peer" in text:  # Gloo's words

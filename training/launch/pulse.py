@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _LAYOUT = struct.Struct("<QQ?")
-_LEAST_SECONDS, _SLOWER = 300, 5  # by default a hang is so long, and so many times the longest wait before it
+HANG_SECONDS, _SLOWER = 300, 5  # by default a hang is so long, and so many times the longest wait before it
 _PATIENT_SECONDS = 1500  # under Gloo's own limit
 _FROZEN_SECONDS = 30  # where a process is known to be stopped
 
@@ -67,7 +67,7 @@ class HangWatch:
             if any(reading.arrivals for reading in self._readings.values()):
                 self._longest = max(self._longest, self.quiet_seconds)
             self._readings, self.quiet_seconds = readings, 0
-        limit = self._limit or max(_LEAST_SECONDS, _SLOWER * self._longest)
+        limit = self._limit or max(HANG_SECONDS, _SLOWER * self._longest)
         if frozen:
             return list(frozen) if self.quiet_seconds > min(limit, _FROZEN_SECONDS) else []
         if any(reading.patient for reading in readings.values()):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted
-from torch_utils.snapshot_reader import read_snapshot
+from torch_utils.snapshots.reader import read_snapshot
 from training.data.dataset import Dataset
 from training.learning.state import Networks, new_networks
 from training.networks.sizes import block_widths

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from dnnlib.errors import InputError
 from dnnlib.text import first_few
-from torch_utils.skeletons import holding, skeleton
-from torch_utils.stored_module import STYLEGAN3, StoredModule
+from torch_utils.snapshots.skeletons import holding, skeleton
+from torch_utils.snapshots.stored_module import STYLEGAN3, StoredModule
 from training.augment.pipe import AugmentPipe
 from training.augment.transforms import TRANSFORMS
 from training.networks.discriminator import Discriminator

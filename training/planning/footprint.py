@@ -23,7 +23,7 @@ from training.learning.pacing import Pacing
 from training.learning.state import State, new_networks
 from training.learning.step import Trainer
 from training.networks.numerics import Numerics
-from training.rank.tuning import usual_numerics, weight_dtype
+from training.rank.precision import usual_numerics, weight_dtype
 from training.recipe import Recipe
 from training.records.grids import generate
 

@@ -25,7 +25,7 @@ from training.planning.memory_model import MemoryModel
 from training.planning.trial_result import Trial
 from training.planning.workload import NCCL_MIB
 from training.rank.device import open_device, prepare_device
-from training.rank.tuning import TENSOR_CORES, usual_numerics, weight_dtype
+from training.rank.precision import TENSOR_CORES, usual_numerics, weight_dtype
 from training.rank.workclock import WorkClock
 
 _WORTHWHILE = 1.25  # how much slower 16-bit convolutions must be, to give up their saving of memory

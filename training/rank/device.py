@@ -12,7 +12,7 @@ from torch_utils.ops.calls import KernelError
 from torch_utils.ops.dispatch import disable_kernels, enable_kernels
 from training.jobs.task import Computing, Task
 from training.networks.numerics import Numerics
-from training.rank.tuning import usual_numerics, weight_dtype
+from training.rank.precision import usual_numerics, weight_dtype
 
 _CPU = torch.device("cpu")
 _HEADROOM_BYTES = 384 * 2**20  # for the code that CUDA loads on first use, and NCCL's buffers

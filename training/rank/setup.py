@@ -26,7 +26,7 @@ from training.rank.benchmark_report import benchmark_document, benchmark_tables
 from training.rank.device import open_device, prepare_device
 from training.rank.joining import join_team
 from training.rank.loop import Loop, Wish
-from training.rank.tuning import describe_numerics, weight_dtype
+from training.rank.precision import describe_numerics, weight_dtype
 from training.rank.workclock import WorkClock
 from training.records.archivist import Archivist
 from training.records.log import Log

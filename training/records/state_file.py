@@ -1,6 +1,6 @@
 """The file from which a run continues: safetensors, with a JSON document and a checksum in its metadata.
 
-docs/resuming.md describes the format. Nothing here needs torch.
+docs/formats.md describes the format. Nothing here needs torch.
 """
 
 import hashlib

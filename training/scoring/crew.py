@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from torch import Tensor
 
 from dnnlib.errors import ReportedError, ran_out_of_memory
+from dnnlib.turns import Turns
 from gpu_planner.shares import apportion
 from metrics.catalogue import MetricCancelled, MetricError
 from metrics.weights import first_line
@@ -37,7 +38,8 @@ class Crew:
     """Within a stage the only collective is the meeting. All are alike, so a rank may come to one from anywhere."""
 
     def __init__(self, name: str, team: Team, shares: Sequence[int], batch: int, progress: Progress) -> None:
-        self._name, self._team, self._shares, self._batch, self._progress = name, team, shares, batch, progress
+        self._name, self._team, self._shares, self._progress = name, team, shares, progress
+        self._turns = Turns(batch)
         self.total = 0  # of the samples in all stages. Until it is set, there is no progress to tell
         self._receive: Callable[[Any], None] = _ignore
         self._arrived: list[Any] = []
@@ -73,17 +75,8 @@ class Crew:
     def turns(self, samples: Sequence[int], compute: Callable[[Samples], Tensor]) -> Iterator[tuple[int, Tensor]]:
         """Computes this rank's share in batches, which halve when memory runs out. Yields where each starts too."""
         own = consecutive(apportion(len(samples), self._shares))[self._team.rank]
-        while own:
-            turn = own[: self._batch]
-            try:
-                rows = compute(tuple(samples[turn.start : turn.stop]))
-            except Exception as error:
-                if len(turn) == 1 or not ran_out_of_memory(error):
-                    raise
-                self._batch = len(turn) // 2
-                continue
+        for turn, rows in self._turns.over(own, lambda part: compute(tuple(samples[part.start : part.stop]))):
             yield turn.start, rows
-            own = own[len(turn) :]
             self._own_done += len(turn)
             self.pause()
 

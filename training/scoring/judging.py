@@ -14,7 +14,7 @@ from rich.progress import Progress
 from dnnlib.text import printable_lines
 from metrics.catalogue import Metric, MetricCancelled, MetricError
 from torch_utils.collectives import Team
-from torch_utils.snapshot_reader import read_snapshot
+from torch_utils.snapshots.reader import read_snapshot
 from training.jobs.task import Task
 from training.launch.mailbox import Mailbox
 from training.launch.pulse import Pulse

@@ -16,7 +16,7 @@ from training.learning.schedule import consecutive
 from training.learning.state import State
 from training.learning.step import Trainer
 from training.networks.numerics import Numerics
-from training.rank.tuning import weight_dtype
+from training.rank.precision import weight_dtype
 from training.recipe import RecipeFlags, make_recipe
 from training.selftest.findings import Finding, unchecked, within
 from training.selftest.rounding import difference, dtype_name, half_the_digits

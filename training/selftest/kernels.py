@@ -11,7 +11,7 @@ from torch_utils.ops.dispatch import enable_kernels, using
 from training.networks.generator import Generator
 from training.networks.numerics import Numerics
 from training.rank.device import device_numerics
-from training.rank.tuning import weight_dtype
+from training.rank.precision import weight_dtype
 from training.selftest.findings import Finding, failed, unchecked, within
 from training.selftest.rounding import difference, dtype_name, half_the_digits
 from training.selftest.seat import Seat

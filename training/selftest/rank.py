@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from torch_utils.collectives import Team
 from training.data.loader import Loader
 from training.launch.mailbox import Mailbox
-from training.launch.pulse import Pulse
+from training.launch.pulse import HANG_SECONDS, Pulse
 from training.rank import provenance
 from training.rank.device import open_device
 from training.rank.joining import join_team
@@ -20,7 +20,7 @@ from training.selftest.stacks import recording_stack
 from training.selftest.steps import check_determinism, check_memory, check_updates
 from training.selftest.task import SelfTest
 
-_SOON, _HANG_SECONDS = 0.8, 300  # a stack is recorded before the launcher would end a rank that hangs
+_SOON = 0.8  # a stack is recorded before the launcher would end a rank that hangs
 _CHECKS: dict[Check, Callable[[Seat], Iterator[Finding]]] = {
     Check.KERNELS: check_kernels,
     Check.CONTEXTS: check_contexts,
@@ -48,7 +48,7 @@ def run_checks(job: SelfTest, rank: int, loader: Loader | None, mailbox: Mailbox
     for check in job.checks:
         pulse.beat()
         found: list[Finding] = []
-        with recording_stack(job.stack_file(rank), _SOON * (job.hang_seconds or _HANG_SECONDS)):
+        with recording_stack(job.stack_file(rank), _SOON * (job.hang_seconds or HANG_SECONDS)):
             for finding in _CHECKS[check](seat):
                 found.append(finding)
                 job.post_answer(check, rank, (found, False))

@@ -18,7 +18,7 @@ from training.learning.state import Networks, State, new_networks
 from training.learning.step import Trainer
 from training.networks.numerics import Numerics
 from training.rank.device import prepare_device, take_peak_memory
-from training.rank.tuning import weight_dtype
+from training.rank.precision import weight_dtype
 from training.recipe import Recipe
 from training.selftest.task import SelfTest
 

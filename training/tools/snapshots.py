@@ -10,7 +10,7 @@ from torch import nn
 from dnnlib.errors import InputError
 from dnnlib.files import atomic_write
 from torch_utils.persistence import own_tensors
-from torch_utils.snapshot_reader import read_snapshot
+from torch_utils.snapshots.reader import read_snapshot
 from training.networks.restore import with_fp16
 
 

@@ -57,7 +57,7 @@ def self_test(tmp_path, monkeypatch):
         return cli._train.main(["--self-test", "--outdir", str(tmp_path), *flags.split()], standalone_mode=False)
 
     run.launches = []
-    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(TrainingWorkload, "need_mib", lambda *_: 1000)
     monkeypatch.setattr(TrainingWorkload, "exchange_seconds", lambda *_: 0)
     return run

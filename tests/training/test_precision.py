@@ -9,7 +9,7 @@ from training.jobs.task import Computing
 from training.launch.environment import rank_environment
 from training.networks.numerics import Numerics
 from training.planning import trial
-from training.rank import device, tuning
+from training.rank import device, precision
 
 NCHW, NHWC, CPU, GIB = torch.contiguous_format, torch.channels_last, torch.device("cpu"), 2**30
 
@@ -28,7 +28,7 @@ NCHW, NHWC, CPU, GIB = torch.contiguous_format, torch.channels_last, torch.devic
     ],
 )
 def test_precision_and_layout_suit_the_card_unless_flags_say_otherwise(flags, capability, expected):
-    assert tuning.usual_numerics(Computing(**flags), capability) == Numerics(*expected)
+    assert precision.usual_numerics(Computing(**flags), capability) == Numerics(*expected)
 
 
 @pytest.mark.parametrize(
