@@ -141,6 +141,8 @@ def test_nothing_outlives_a_killed_launcher(tmp_path):
         assert [[(holder.pid, holder.rank) for holder in card.holders] for card in cards] == [
             [(launcher.pid, n)] for n in (1, 0, 2)
         ]
+        (lock,) = tmp_path.resolve().glob("runs/*/.lock")  # so that nobody continues the run while a rank may write
+        assert all(str(lock) in [file.path for file in rank.open_files()] for rank in ranks)
         ranks[0].children()[0].suspend()  # such processes cannot end themselves
         ranks[1].suspend()
         launcher.kill()

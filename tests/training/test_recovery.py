@@ -127,6 +127,12 @@ def test_gradients_that_are_not_finite_are_counted_and_stop_the_run_if_they_pers
     assert [path.name[-14:-12] for path in state_files(folder)] == ["05", "04"]
 
 
+def test_weights_that_are_not_finite_never_replace_the_last_good_state(tmp_path):
+    result, folder = struck(tmp_path, ["0 2 spoil_weights"])
+    assert_refused(result, "The weights are no longer finite", "training-state-000000002", status=1)
+    assert all(np.isfinite(array).all() for array in newest_state(folder)[0].arrays().values())
+
+
 def test_drift_is_repaired_and_a_p_held_at_1_gets_one_warning(tmp_path):
     result, _ = struck(tmp_path, ["1 2 drift", "0 4 saturate", "1 4 saturate"], *PAIR)
     assert result.returncode == 0 and result.stdout.count("had drifted") == result.stdout.count("held at 1") == 1

@@ -162,6 +162,19 @@ def test_a_rank_that_drifts_by_one_bit_takes_the_masters_state():
     assert drifted == [2] and torch.equal(masters, repaired)
 
 
+def test_every_tensor_reaches_the_other_ranks_even_of_frozen_layers():
+    def work(team):
+        state = Bench(small_recipe(2, frozen_layers=2), [1, 1], 1, team).state
+        for name, tensor in state.tensors().items():
+            if team.rank == 0 and "resample_filter" not in name:  # only rank 0 reads a state or a snapshot
+                tensor.fill_(0.25)
+        state.take_masters(team)
+        return state.tensors()
+
+    masters, others = on_ranks(2, work)
+    torch.testing.assert_close(others, masters, rtol=0, atol=0)
+
+
 def test_each_gradient_travels_while_the_other_network_works():
     def work(team):
         bench, events = Bench(small_recipe(8, pl_weight=0, gamma=0), [4, 4], 4, team), []

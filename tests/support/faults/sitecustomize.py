@@ -69,6 +69,10 @@ def drift(trainer):
     trainer.state.g_optimiser.weights[5] += 1
 
 
+def spoil_weights(trainer):
+    trainer.state.ema_weights[0] = float("nan")
+
+
 def saturate(trainer):
     trainer.state.augment_pipe.p.fill_(1)
 
