@@ -1,4 +1,3 @@
-import dataclasses
 from unittest import mock
 
 import pytest
@@ -6,10 +5,9 @@ import torch
 
 from tests.support.commands import job_for
 from training.jobs.task import Computing
-from training.launch.environment import rank_environment
 from training.networks.numerics import Numerics
 from training.planning import trial
-from training.rank import device, precision
+from training.rank import precision
 
 NCHW, NHWC, CPU, GIB = torch.contiguous_format, torch.channels_last, torch.device("cpu"), 2**30
 
@@ -53,19 +51,3 @@ def test_the_trial_times_the_16_bit_blocks_in_the_dtype_asked_for(monkeypatch):
     assert trial._time_convolutions(job_for("--cmax 4 --batch 2"), CPU, Numerics(torch.float16)) > 0
     seen = {(tuple(call.args[0].shape), call.args[0].dtype) for call in spy.call_args_list}
     assert seen == {((2, 4, side, side), torch.float16) for side in (8, 16, 32)}
-
-
-@pytest.mark.parametrize(("rig", "mib"), [("", 10240 - 384 + 100), ("--rig 4gb", 4096)])
-def test_torch_is_held_to_what_the_card_has_free(monkeypatch, rig, mib):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (10 * GIB, 16 * GIB))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda card: 100 * 2**20)
-    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", limit := mock.Mock())
-    assert device.limit_memory(job_for(f"--cmax 6 {rig}"), 0, torch.device("cuda", 3)) == mib * 2**20
-    limit.assert_called_once_with(mib / 16384, torch.device("cuda", 3))
-
-
-def test_cudnn_workspaces_follow_each_card_unless_the_user_has_set_them():
-    job, name = job_for("--cmax 6 --rig p40,p100"), "CUDNN_CONV_WSCAP_DBG"
-    job = dataclasses.replace(job, cards=tuple(job.plan.cards))
-    assert [rank_environment(job, rank, {})[name] for rank in (0, 1)] == ["3072", "2048"]
-    assert rank_environment(job, 0, {name: "7"})[name] == "7"

@@ -9,6 +9,7 @@ import re
 import runpy
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -185,7 +186,11 @@ def _parse(target: str, flags: list[str]) -> dict[str, Any]:
 
 def _click_command(target: str) -> click.Command:
     """That of a script or a module, caught as it starts."""
-    with mock.patch.object(click.Command, "main", autospec=True, side_effect=SystemExit) as main:
+    with (
+        mock.patch.object(click.Command, "main", autospec=True, side_effect=SystemExit) as main,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", ".* found in sys.modules", RuntimeWarning)  # the tests have imported it
         try:
             runpy.run_module(target.removesuffix(".py").replace("/", "."), run_name="__main__")
         except SystemExit:

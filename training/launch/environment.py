@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from gpu_planner.cards import visible_devices
 from training.jobs.task import Task, Transport
 
+WORKSPACE_VARIABLE = "CUDNN_CONV_WSCAP_DBG"
+
 _LEAST_WORKSPACE_MIB = 256
 
 # For the CPU. glibc would hand each large tensor back to the system, and the next would start with page faults.
@@ -35,7 +37,7 @@ def rank_environment(task: Task, rank: int, inherited: Mapping[str, str]) -> dic
         # In MiB. Left alone, cuDNN's autotuner tries workspaces several times as large as the step's own peak.
         # The cap bears on which algorithm is chosen, so in a deterministic run it ignores other users.
         memory_mib = own.memory_mib if task.computing.deterministic else own.free_mib
-        defaults["CUDNN_CONV_WSCAP_DBG"] = str(max(memory_mib // 8, _LEAST_WORKSPACE_MIB))
+        defaults[WORKSPACE_VARIABLE] = str(max(memory_mib // 8, _LEAST_WORKSPACE_MIB))
     else:
         defaults |= ALLOCATOR_SETTINGS
     return {**defaults, **inherited, "CUDA_VISIBLE_DEVICES": visible_devices(task.cards)}

@@ -12,6 +12,7 @@ from torch_utils.ops.calls import KernelError
 from torch_utils.ops.dispatch import disable_kernels, enable_kernels
 from training.jobs.task import Computing, Task
 from training.networks.numerics import Numerics
+from training.planning.workload import CONTEXT_MIB
 from training.rank.precision import usual_numerics, weight_dtype
 
 _CPU = torch.device("cpu")
@@ -58,9 +59,16 @@ def limit_memory(task: Task, rank: int, device: torch.device, held_back: int = 0
     free, total = torch.cuda.mem_get_info(device)
     budget = max(free - _HEADROOM_BYTES - held_back, free // 2) + torch.cuda.memory_reserved(device)
     if task.plan.simulated and (stand_in := task.plan.ranks[rank].card):
-        budget = min(budget, stand_in.memory_mib * 2**20)
+        budget = min(budget, min(stand_in.memory_mib, _part_of_shared_card(task, rank)) * 2**20)
     torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), device)
     return budget
+
+
+def _part_of_shared_card(task: Task, rank: int) -> int:
+    """In MiB, by need. No stand-in can free the blocks that another's allocator keeps."""
+    needs = {mate: task.plan.ranks[mate].predicted_mib or 1 for mate in task.local_ranks}
+    part = task.cards[0].free_mib * needs[rank] // sum(needs.values())
+    return max(part - CONTEXT_MIB, part // 2)
 
 
 def _agree_on_kernels(task: Task, device: torch.device, dtypes: Iterable[torch.dtype], team: Team) -> str:

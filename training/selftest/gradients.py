@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_utils.collectives import Team
-from torch_utils.ops.dispatch import using
+from torch_utils.ops.dispatch import backend_for, using
 from training.data.labels import LabelTable
 from training.learning.losses import Reals
 from training.learning.pacing import Pacing
@@ -18,7 +18,7 @@ from training.learning.step import Trainer
 from training.networks.numerics import Numerics
 from training.rank.precision import weight_dtype
 from training.recipe import RecipeFlags, make_recipe
-from training.selftest.findings import Finding, unchecked, within
+from training.selftest.findings import Finding, failed, unchecked, within
 from training.selftest.rounding import difference, dtype_name, half_the_digits
 from training.selftest.seat import AUGMENT_P, Seat, lively_networks
 
@@ -41,6 +41,8 @@ def check_gradients(seat: Seat) -> Iterator[Finding]:
     whole = [sum(shares)]
 
     numerics = seat.prepare("fp64")
+    if computing.kernels != "off" and not backend_for(device, torch.float64):  # the rows below would hide that
+        yield failed("the kernels in float64", "They were not used. --precision fp64 shows why, under Kernels.")
     split = _gradients(shares, team, device, torch.float64, numerics, in_turns=team.rank == 0)
     alone = _gradients(whole, Team(), device, torch.float64, numerics)
     how = f"shares {'/'.join(map(str, shares))}" if team.size > 1 else "in turns"

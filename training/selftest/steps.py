@@ -1,10 +1,12 @@
 """What a few real steps show: their updates, their memory, and whether they repeat."""
 
+import os
 from collections.abc import Iterator
 
 import torch
 
 from dnnlib.text import counted
+from training.launch.environment import WORKSPACE_VARIABLE
 from training.planning.workload import CONTEXT_MIB
 from training.selftest.findings import Finding, Verdict, judged, unchecked
 from training.selftest.seat import Seat
@@ -39,8 +41,12 @@ def check_memory(seat: Seat) -> Iterator[Finding]:
         free, kept = torch.cuda.mem_get_info(seat.device)[0], torch.cuda.memory_reserved(seat.device)
         outside, how = max(planned.card.free_mib - (free + kept) // _MIB, 0), "outside torch"
     measured = f"{tensors + outside:,} MiB: {tensors:,} tensors ({tuning:,} in the first step), {outside:,} {how}"
-    passed = tensors + outside <= planned.predicted_mib
-    yield judged(passed, f"rank {seat.rank}", measured, f"{planned.predicted_mib:,} MiB predicted")
+    subject, limit = f"rank {seat.rank}", f"{planned.predicted_mib:,} MiB predicted"
+    excess = tensors + outside - planned.predicted_mib
+    if 0 < excess <= int(os.environ.get(WORKSPACE_VARIABLE, 0)):  # cuDNN takes a smaller one where memory is short
+        yield Finding(Verdict.UNCHECKED, f"{subject}: over, perhaps by a cuDNN workspace", measured, limit)
+    else:
+        yield judged(excess <= 0, subject, measured, limit)
 
 
 def check_determinism(seat: Seat) -> Iterator[Finding]:

@@ -146,6 +146,12 @@ def test_a_card_that_is_wrong_in_the_same_way_on_any_split_fails_against_the_cpu
     assert found == ["rank 0 against plain CPU, float64", "rank 0, float32 against float64"]
 
 
+def test_gradients_do_not_pass_on_plain_pytorch_when_the_float64_kernels_fail(monkeypatch):
+    monkeypatch.setattr(CpuBackend, "run", lambda self, call: None)
+    found = failures(check_gradients(seat_for(Team(), "--precision fp64")))
+    assert [finding.subject for finding in found] == ["the kernels in float64"]
+
+
 def test_one_bit_of_another_ranks_optimiser_is_found(monkeypatch):
     checksum, calls = seats.State.checksum, itertools.count()
 
@@ -164,8 +170,12 @@ def test_a_phase_whose_gradient_is_never_finite_fails(monkeypatch):
     assert [finding.measured for finding in failures(check_updates(seat_for(Team())))] == ["8 of 10"]
 
 
-@pytest.mark.parametrize(("tensors", "verdict"), [(4300, Verdict.PASSED), (4301, Verdict.FAILED)])
-def test_memory_counts_the_tensors_and_what_lies_outside_torch_but_no_cache(monkeypatch, tensors, verdict):
+@pytest.mark.parametrize(
+    ("tensors", "workspace", "verdict"),
+    [(4300, 0, Verdict.PASSED), (4301, 0, Verdict.FAILED), (4800, 500, Verdict.UNCHECKED), (4801, 500, Verdict.FAILED)],
+)
+def test_memory_counts_the_tensors_and_what_lies_outside_torch_but_no_cache(monkeypatch, tensors, workspace, verdict):
+    monkeypatch.setenv("CUDNN_CONV_WSCAP_DBG", str(workspace))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 9000 * MIB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((16000 - 9000 - 700) * MIB, 16384 * MIB))
     seat = seat_for(Team(), cards=CARDS[:1])
