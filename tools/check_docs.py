@@ -22,10 +22,10 @@ from pathlib import Path
 import click
 
 from tools import plan_picture
-from tools.manual import ROOT
 from tools.manual.commands import SCRIPTS, SETTINGS, flags_of
 from tools.manual.pages import FLAG, Page
 from tools.manual.scratch import Scratch, machines
+from training import SOURCE_ROOT
 
 _Line = Sequence[str]  # the command, its outcome, and a note
 
@@ -43,7 +43,7 @@ PATH=/dev/null
 @click.command(help=__doc__)
 @click.argument("paths", metavar="[PAGE]...", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def main(paths: Sequence[Path]) -> None:
-    manual = [Page(path) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+    manual = [Page(path) for path in (SOURCE_ROOT / "README.md", *sorted(SOURCE_ROOT.glob("docs/*.md")))]
     pages = [Page(path.resolve()) for path in paths] or manual
     flags, counts = _known_flags([*manual, *pages]), Counter[str]()
     with tempfile.TemporaryDirectory() as folder, _offline() as proxies, ThreadPoolExecutor(_WORKERS) as pool:
@@ -66,7 +66,7 @@ class _Runner:
             **{name: value for name, value in os.environ.items() if not name.startswith("CUDA_")},
             **self._machines["bare"],
             **proxies,
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": str(SOURCE_ROOT),
             "OMP_NUM_THREADS": "1",
             "SG2_WEIGHTS_DIR": str(folder / "made/weights"),
         }

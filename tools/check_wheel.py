@@ -18,8 +18,8 @@ from pathlib import Path
 
 from dnnlib.files import file_digest
 from dnnlib.version import VERSION
+from training import SOURCE_ROOT
 
-_ROOT = Path(__file__).resolve().parents[1]
 _PACKAGES = ("dnnlib", "gpu_planner", "metrics", "torch_utils", "training")
 _COMMANDS = "gpu-planner sg2-train sg2-dataset sg2-generate sg2-mix sg2-project sg2-metrics sg2-convert"
 _IMPORT_ALL = "import importlib, sys; [importlib.import_module(name) for name in sys.argv[1:]]"
@@ -28,13 +28,15 @@ _IMPORT_ALL = "import importlib, sys; [importlib.import_module(name) for name in
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="sg2-wheel-") as name:
         folder = Path(name)
-        sources = _run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=_ROOT).split("\0")
-        sources = [source for source in sources if (_ROOT / source).is_file()]
+        sources = _run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=SOURCE_ROOT).split(
+            "\0"
+        )
+        sources = [source for source in sources if (SOURCE_ROOT / source).is_file()]
         library = _install(_build(sources, folder), folder)
 
         shipped = [source for source in sources if source.partition("/")[0] in (*_PACKAGES, "legacy.py")]
         installed = _digests(library)
-        wrong = [source for source in shipped if installed.get(source) != file_digest(_ROOT / source)]
+        wrong = [source for source in shipped if installed.get(source) != file_digest(SOURCE_ROOT / source)]
         _require(not wrong, f"The wheel lacks or alters {wrong}.")
 
         _become_a_user(folder)
@@ -49,7 +51,7 @@ def _build(sources: list[str], folder: Path) -> Path:
     """From a copy, since the checkout's egg-info would make up for files that pyproject.toml forgets."""
     for source in sources:
         (folder / "source" / source).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(_ROOT / source, folder / "source" / source)
+        shutil.copy(SOURCE_ROOT / source, folder / "source" / source)
     _run(sys.executable, "-m", "pip", "install", "--target", folder / "builder", "build")
     _run(sys.executable, "-m", "build", folder / "source", "--outdir", folder / "dist", cwd=folder / "builder")
     shutil.rmtree(folder / "source")

@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.text import Text
 
 from dnnlib.files import write_text
-from tools.manual import ROOT
+from training import SOURCE_ROOT
 
-PICTURE = ROOT / "docs/pictures/plan.svg"
+PICTURE = SOURCE_ROOT / "docs/pictures/plan.svg"
 
 _FLAGS = "--batch 32 --master-gpu auto --resolution 1024 --dry-run --rig p100,p40,p100"
 _STYLES = {r"^\$.*|^Plan.*": "bold", r"\(simulated\)": "yellow", r"#+": "green", r"^-+$|\.{2,}": "#777777"}
@@ -26,7 +26,7 @@ def is_current(environment: Mapping[str, str]) -> bool:
 
 
 def _session(environment: Mapping[str, str] | None = None) -> str:
-    command = [sys.executable, str(ROOT / "train.py"), *_FLAGS.split()]
+    command = [sys.executable, str(SOURCE_ROOT / "train.py"), *_FLAGS.split()]
     output = subprocess.check_output(command, env=environment, text=True)
     return f"$ python train.py {_FLAGS}\n\n{output[output.index('Plan for') :].strip()}"
 

@@ -56,6 +56,7 @@ def rig(tmp_path):
         ("8xp100", {"gpus": "2,"}, [(2, 32)]),
         ("8xp100", {"gpus": stand_in_uuid(6)[:9].lower()}, [(6, 32)]),
         ("8xp100", {"gpus": "2,3", "visible": "4,5,6,7"}, [(6, 16), (7, 16)]),
+        ("8xp100", {"gpus": "0,1", "visible": "7,2,4"}, [(7, 16), (2, 16)]),
         ("8xp100", {"gpus": "3", "visible": "4,5,6,7", "master_gpu": "3"}, [(7, 11), (4, 11), (5, 10)]),
         ("80gb,2x1gb", {"batch": 4}, [(0, 2), (1, 1), (2, 1)]),
         ("p100-12,p100,p40", {"batch": 2}, [(2, 1), (1, 1)]),
@@ -71,6 +72,10 @@ def rig(tmp_path):
 )
 def test_cards_and_shares(spec, options, expected):
     assert shares(plan(spec, **options)) == expected
+
+
+def test_the_largest_card_is_the_master_even_when_a_smaller_has_more_free(rig):
+    assert shares(plan(rig({}, {"memory_mib": 24576, "used_mib": 11000}))) == [(1, 19), (0, 13)]
 
 
 def test_the_document_has_the_promised_keys():

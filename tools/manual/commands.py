@@ -18,7 +18,7 @@ from unittest import mock
 import click
 
 from metrics.catalogue import parse_metrics
-from tools.manual import ROOT
+from training import SOURCE_ROOT
 
 SETTINGS = "CHECK_DOCS"  # the variable: JSON with the `ledger`, the real `path` and the stand-in `rig`
 SCRIPTS = {
@@ -60,7 +60,7 @@ def _carry_out(words: list[str]) -> Entry:
         case ["python", "run.py", "python", *rest]:
             return _carry_out(["python", *rest])
         case ["python", "run.py", "test", *flags]:
-            _python("-m", "pytest", "--markers", *flags, cwd=ROOT)
+            _python("-m", "pytest", "--markers", *flags, cwd=SOURCE_ROOT)
             return Entry("parsed", "CI runs the tests by itself")
         case ["python", "run.py", "lint"]:
             return Entry("not run", "CI runs it by itself")
@@ -136,7 +136,7 @@ def _quick_metrics(given: dict[str, Any]) -> list[str]:
 
 
 def _developers_tool(target: str, flags: list[str]) -> Entry:
-    path = ROOT / target.removesuffix(".py").replace(".", "/")
+    path = SOURCE_ROOT / target.removesuffix(".py").replace(".", "/")
     source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
     if "import click" in source:  # any other would start its work
         _parse(target, flags)
@@ -147,7 +147,7 @@ def _developers_tool(target: str, flags: list[str]) -> Entry:
 
 def _pip(flags: list[str]) -> Entry:
     _python("-m", "pip", "install", *flags, "--help")
-    project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    project = (SOURCE_ROOT / "pyproject.toml").read_text(encoding="utf-8")
     for extras in re.findall(r"\[(.+?)\]", " ".join(flags)):
         if unknown := [extra for extra in extras.split(",") if f"\n{extra} = [" not in project]:
             raise ValueError(f"there is no extra '{unknown[0]}'")
@@ -162,7 +162,7 @@ def _docker_run(flags: list[str]) -> Entry:
 
 
 def _run(target: str, flags: list[str], added: list[str], on_rig: bool = False) -> Entry:
-    program = [str(ROOT / target)] if target.endswith(".py") else ["-m", target]
+    program = [str(SOURCE_ROOT / target)] if target.endswith(".py") else ["-m", target]
     try:
         _python(*program, *flags, *added, on_rig=on_rig)
     except subprocess.CalledProcessError as error:

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from tools.manual import ROOT
+from training import SOURCE_ROOT
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9]*(?:-[a-z0-9]+)*")
 
@@ -59,5 +59,5 @@ class Page:
 
 
 def _strings_in_source() -> str:
-    trees = (ast.parse(path.read_bytes()) for pattern in _SOURCES for path in ROOT.glob(pattern))
+    trees = (ast.parse(path.read_bytes()) for pattern in _SOURCES for path in SOURCE_ROOT.glob(pattern))
     return "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))

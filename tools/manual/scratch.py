@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tools.manual import ROOT
 from tools.manual.commands import TINY_RUN
+from training import SOURCE_ROOT
 
 _RUN = "training-runs/00003-faces"
 _SNAPSHOT = "network-snapshot-000200.pkl"
@@ -70,7 +70,7 @@ class Scratch:
         shutil.copy(self._made(_RUN) / _SNAPSHOT, path)
 
     def _script(self, name: str, *flags: str) -> None:
-        subprocess.check_output([sys.executable, str(ROOT / name), *flags], env=self._environment)
+        subprocess.check_output([sys.executable, str(SOURCE_ROOT / name), *flags], env=self._environment)
 
 
 def machines() -> dict[str, dict[str, str]]:
