@@ -58,13 +58,14 @@ def _main(arguments: "list[str]") -> int:
 
 
 def _check_platform() -> None:
+    """glibc comes first: where both are too old, a newer Python would not help."""
+    library, version = platform.libc_ver()
+    if library == "glibc" and [int(part) for part in version.split(".")[:2]] < [2, 28]:
+        raise ValueError(f"torch needs glibc 2.28, and this system has {version}. Upgrade it, {_DOCKER}.")
     if tuple(sys.version_info) < (3, 10):
         raise ValueError(
             f"torch needs Python 3.10 or newer, and this is {platform.python_version()}. Get one, {_DOCKER}."
         )
-    library, version = platform.libc_ver()
-    if library == "glibc" and [int(part) for part in version.split(".")[:2]] < [2, 28]:
-        raise ValueError(f"torch needs glibc 2.28, and this system has {version}. Upgrade it, {_DOCKER}.")
 
 
 def _choose_build() -> "Build":

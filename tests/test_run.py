@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -47,9 +49,12 @@ def test_when_no_build_fits_it_says_why(monkeypatch, capabilities, settings, mes
         choose(monkeypatch, capabilities, **settings)
 
 
-def test_an_old_glibc_is_pointed_to_docker(monkeypatch, capsys):
+def test_ubuntu_18_04_is_pointed_to_docker_and_not_to_a_newer_python(monkeypatch, capsys):
     monkeypatch.setattr(run.platform, "libc_ver", lambda: ("glibc", "2.27"))
-    assert run._main(["train"]) == 2 and "Dockerfile" in capsys.readouterr().err
+    monkeypatch.setattr(run, "sys", SimpleNamespace(version_info=(3, 6, 9), stderr=sys.stderr))
+    assert run._main(["train"]) == 2
+    message = capsys.readouterr().err
+    assert "Dockerfile" in message and "Python" not in message
 
 
 def test_installing_tries_each_source_and_repeats_only_what_failed(tmp_path, monkeypatch):
