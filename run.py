@@ -52,6 +52,10 @@ def _main(arguments: "list[str]") -> int:
         return 2
     if extra:
         os.chdir(_ROOT)
+    else:
+        from dnnlib.spelling import RUN_PY_VARIABLE
+
+        os.environ[RUN_PY_VARIABLE] = "1"
     if any([subprocess.call([python, *command]) for command in earlier]):  # noqa: C419 (a list, so that all run)
         return 1
     os.execv(python, [python, *last, *arguments[1:]])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from dnnlib.spelling import RUN_PY_VARIABLE
 from tests.support import standins
 
 settings.register_profile(
@@ -25,6 +26,7 @@ def private_cache(tmp_path_factory):
     os.environ["SG2_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
     os.environ["SG2_WEIGHTS_DIR"] = str(base / "no weights")  # so that nothing is downloaded
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.pop(RUN_PY_VARIABLE, None)  # it changes how messages spell commands
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes compiles the project again
 
 

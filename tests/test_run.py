@@ -9,6 +9,7 @@ import pytest
 
 import run
 from gpu_planner.torch_builds import CPU, has_code_for
+from tests.support.commands import python
 from tests.support.standins import FakeCard, machine
 
 
@@ -92,3 +93,11 @@ def test_installing_tries_each_source_and_repeats_only_what_failed(tmp_path, mon
 )
 def test_code_runs_within_its_major_version_and_ptx_on_anything_later(architectures, capability, runs):
     assert has_code_for(architectures.split(), capability) == runs
+
+
+@pytest.mark.parametrize("typed", ["train", "python generate.py", "python -m gpu_planner watch"])
+def test_the_help_names_a_command_as_it_was_typed(typed):
+    script = "import run, sys; run._environment = lambda *_: sys.executable; run._main(sys.argv[1:])"
+    text = python("-c", script, *typed.split(), "--help").stdout
+    assert text.startswith(f"Usage: python3 run.py {typed} [OPTIONS]")
+    assert f"Examples:\n  python3 run.py {typed}" in text
