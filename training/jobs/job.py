@@ -50,6 +50,10 @@ class Job(Task):
         return name.replace(f"Rank {rank}", "The trial", 1) if self.trial else name
 
     @property
+    def saves_when_stopped(self) -> bool:
+        return self.folder is not None and not self.trial
+
+    @property
     def asked_metrics(self) -> tuple[Metric, ...] | None:
         """None if the flags leave it to the default."""
         names, count = self.options["metrics"], self.options["num_images"]

@@ -57,6 +57,10 @@ class Task:
         return [number for number, rank in enumerate(self.plan.ranks) if rank.node == self.node]
 
     @property
+    def saves_when_stopped(self) -> bool:
+        return False
+
+    @property
     def summary(self) -> str:
         return "\n".join([*map(printable, self.notes), "", plan_table(self.plan), ""])
 

@@ -13,7 +13,7 @@ import psutil
 from rich.console import Console
 
 from dnnlib.processes import die_with_parent, private_folder
-from dnnlib.text import duration
+from dnnlib.text import duration, tell
 from training import SOURCE_ROOT
 from training.jobs.task import Task
 from training.launch.environment import rank_environment
@@ -87,7 +87,11 @@ class RankProcesses:
 
     def until_finished(self, nodes: Nodes | None = None) -> Failure | None:
         """Or until one has failed: the others would wait for it for many minutes."""
+        owes_notice = self._task.saves_when_stopped
         while True:
+            if self.signal and owes_notice:
+                tell(sys.stdout, "\nStopping after this step, to save the run. A second Ctrl-C would end it unsaved.")
+                owes_notice = False
             ended = self._all_ended()
             if failure := self._trouble(nodes):
                 if failure.cause in (Cause.DIED, Cause.LOST_PEER):

@@ -3,11 +3,13 @@
 import dataclasses
 import json
 import os
+import shlex
 from datetime import datetime, timezone
 from typing import Any
 
 import numpy as np
 
+from dnnlib.spelling import as_typed
 from gpu_planner.documents import plan_json
 from torch_utils.persistence import write_snapshot
 from training.jobs.job import Job
@@ -100,7 +102,7 @@ class Archivist:
             f"\n{'Finished' if finished else 'Stopped'} at {kimg:g} kimg: {self._folder / self.snapshot_name}"
         )
         if not finished:
-            self._log.say("--resume with its folder continues it.")
+            self._log.say(f"To continue: {as_typed('python train.py')} --resume {shlex.quote(str(self._folder))}")
 
     @property
     def snapshot_name(self) -> str:
