@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from dnnlib.errors import NoCardError
-from dnnlib.text import duration, printable
+from dnnlib.text import duration, printable_lines
 from gpu_planner.cards import Inventory
 from gpu_planner.claims import Claim, with_holders
 from gpu_planner.request import Request
@@ -33,7 +33,7 @@ def book(look: Callable[[], Inventory], request: Request, workload: Workload, cl
                 claim.release()  # two runs that each held some cards could wait for ever
             if str(error) != said and waited - said_at >= _REMINDER_SECONDS:
                 said, said_at = str(error), waited
-                print(f"Waiting for cards. {printable(said)}", file=sys.stderr, flush=True)
+                print(f"Waiting for cards. {printable_lines(said)}", file=sys.stderr, flush=True)
             time.sleep(min(_POLL_SECONDS, request.wait - waited))
 
 

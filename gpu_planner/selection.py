@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dnnlib.errors import InputError, NoCardError, ReportedError
-from dnnlib.text import counted, first_few
+from dnnlib.text import counted, first_few, printable
 from gpu_planner.cards import HIDDEN, Card, Inventory, gib, with_uuid_prefix
 from gpu_planner.request import CardName, Request, spell
 from gpu_planner.workload import Workload, room_mib
@@ -168,16 +168,23 @@ def _too_few(
         and card.best_free_mib >= (request.min_free_mib or 0)
         and _would_fit(workload, card, _IN_TURNS)
     ]
-    error = NoCardError(f"{shortage}: {first_few(reasons, _CARDS_IN_A_MESSAGE)}.{_ways_out(request, hopes)}")
+    error = NoCardError(f"{shortage}:{_one_to_a_line(reasons)}{_ways_out(request, hopes)}")
     error.transient = len(chosen) + len(hopes) >= count
     return error
+
+
+def _one_to_a_line(reasons: list[str]) -> str:
+    """Each has commas and colons of its own."""
+    rest = len(reasons) - _CARDS_IN_A_MESSAGE
+    lines = [*reasons[:_CARDS_IN_A_MESSAGE], *([f"and {rest:,} more"] if rest > 0 else [])]
+    return "".join(f"\n  {printable(line)}" for line in lines)
 
 
 def _ways_out(request: Request, hopes: list[Card]) -> str:
     if request.wait or not hopes:
         return ""
     merely_busy = not request.min_free_mib and any(card.busyness and not card.holders for card in hopes)
-    return f" Add --wait to wait{', or name a busy card in --gpus to use it anyway' if merely_busy else ''}."
+    return f"\nAdd --wait to wait{', or name a busy card in --gpus to use it anyway' if merely_busy else ''}."
 
 
 def _find(inventory: Inventory, request: Request, name: CardName, flag: str) -> Card:

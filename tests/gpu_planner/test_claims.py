@@ -99,8 +99,8 @@ def test_a_run_says_what_it_waits_for_and_starts_when_the_holder_is_killed():
         late = planner("run --gpus 2 --wait 0.2 true")
         assert late.returncode == 75 and "Error: After waiting" in late.stderr
         with started("--gpus 2 --wait") as waiter:
-            line = waiter.stderr.readline()
-            assert line.startswith("Waiting for cards. --gpus 2: only 1 free") and f"pid {holder.pid}" in line
+            assert waiter.stderr.readline() == "Waiting for cards. --gpus 2: only 1 free:\n"
+            assert f"pid {holder.pid}" in waiter.stderr.readline()
             holder.kill()
             assert holder.stdout.read() == ""  # its command has died with it
             assert waiter.stdout.readline().startswith(stand_in_uuid(2))

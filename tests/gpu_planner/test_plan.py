@@ -156,3 +156,15 @@ def test_shares_sum_to_the_batch_and_stay_within_one_of_their_quota(weights, spa
         a >= b for a, wa in zip(served, weights, strict=True) for b, wb in zip(served, weights, strict=True) if wa > wb
     )
     assert served == plain or 0 in plain
+
+
+def test_each_card_that_is_not_free_has_a_line_of_its_own(rig):
+    with pytest.raises(NoCardError) as refusal:
+        plan(rig({"name": "A\nB", "utilization": 90}, *[{"used_mib": 12288}] * 17))
+    lines = str(refusal.value).splitlines()
+    assert lines[:3] == [
+        "No card is free:",
+        "  card 0 (A\\nB) is busy: 90% load",
+        "  card 1 (Card) is busy: 12 of 16 GiB in use",
+    ]
+    assert lines[17:] == ["  and 2 more", "Add --wait to wait, or name a busy card in --gpus to use it anyway."]
