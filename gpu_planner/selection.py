@@ -191,6 +191,11 @@ def _find(inventory: Inventory, request: Request, name: CardName, flag: str) -> 
     visible = inventory.visible
     matches = with_uuid_prefix(visible, name) if isinstance(name, str) else [c for c in visible if c.number == name]
     if not matches:
+        if meant := next((card for card in visible if card.index == name), None):
+            raise InputError(
+                f"{flag}: under CUDA_VISIBLE_DEVICES a number is a position in that list, and nvidia-smi's card {name} "
+                f"is at {meant.position}. {_on_offer(inventory)}"
+            )
         raise InputError(f"{flag}: there is no card {name}. {_on_offer(inventory)}")
     if len(matches) > 1:
         raise InputError(f"{flag}: {name} could be {first_few([str(card.uuid) for card in matches])}.")

@@ -3,7 +3,8 @@
 import re
 
 from dnnlib.tables import text_table
-from gpu_planner.cards import Card, Inventory, gib
+from dnnlib.text import counted
+from gpu_planner.cards import HIDDEN, Card, Inventory, gib
 from gpu_planner.documents import capability_text, status
 from gpu_planner.plan import Plan, Rank
 
@@ -34,7 +35,9 @@ def watch_table(inventory: Inventory, narrow: bool) -> str:
 def plan_table(plan: Plan) -> str:
     positions = any(card.position is not None for card in plan.cards)
     rows = [_rank_row(number, rank, positions) for number, rank in enumerate(plan.ranks)]
-    notes = [*plan.notes, *(f"Left out {card}: {reason}." for card, reason in plan.skipped)]
+    notes = [*plan.notes, *(f"Left out {card}: {reason}." for card, reason in plan.skipped if reason != HIDDEN)]
+    if hidden := sum(reason == HIDDEN for _, reason in plan.skipped):
+        notes.append(f"Left out {counted(hidden, 'card')} {HIDDEN}.")
     if estimates := [heading for heading in ("Predicted memory", "Waiting") if heading in rows[0]]:
         verdict = "are estimates" if len(estimates) > 1 else "is an estimate"
         notes.insert(0, f"{' and '.join(estimates).capitalize()} {verdict}.")

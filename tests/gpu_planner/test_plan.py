@@ -14,6 +14,7 @@ from gpu_planner.plan import share_out
 from gpu_planner.selection import shortlist
 from gpu_planner.shares import apportion, apportion_at_least_one
 from gpu_planner.workload import Workload
+from tests.support.commands import python
 
 DEFAULTS = {"gpus": "auto", "master_gpu": "auto", "balance": "vram", "batch_split": None, "batch_gpu": None}
 
@@ -168,3 +169,17 @@ def test_each_card_that_is_not_free_has_a_line_of_its_own(rig):
         "  card 1 (Card) is busy: 12 of 16 GiB in use",
     ]
     assert lines[17:] == ["  and 2 more", "Add --wait to wait, or name a busy card in --gpus to use it anyway."]
+
+
+def test_under_a_scheduler_nvidia_smis_number_is_refused_with_the_position_that_was_meant():
+    with pytest.raises(InputError, match="nvidia-smi's card 5 is at 1"):
+        plan("8xp100", visible="4,5,6,7", gpus="5,6")
+
+
+def test_the_cards_that_a_scheduler_hides_take_one_line():
+    flags = ("--rig", "8xp100", "--batch", "32", "--gpus", "0,1,2")
+    table = python("-m", "gpu_planner", "plan", *flags, env={"CUDA_VISIBLE_DEVICES": "4,5,6,7"}).stdout
+    assert [line for line in table.splitlines() if line.startswith("Left out")] == [
+        "Left out card 7 (Tesla P100-PCIE-16GB, position 3): not chosen by --gpus.",
+        "Left out 4 cards hidden by CUDA_VISIBLE_DEVICES.",
+    ]
