@@ -58,7 +58,9 @@ class Claim:
 
     def __init__(self, command: Iterable[str] = ()) -> None:
         words = list(command) or [os.path.basename(sys.argv[0]), *sys.argv[1:]]
-        self._command, self._scope = shlex.join(words)[:_MAX_COMMAND], ""
+        line = shlex.join(words)
+        self._command = line if len(line) <= _MAX_COMMAND else f"{line[: _MAX_COMMAND - 3]}..."
+        self._scope = ""
         self._held: _Held | None = None
 
     @property

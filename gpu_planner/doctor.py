@@ -1,6 +1,7 @@
 """Looks for what commonly breaks or slows a run on this machine, and gives the cure for each finding."""
 
 import os
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,7 +33,7 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         head = f"{'ok     ' if self.cure is None else 'PROBLEM'}  {self.topic}: {self.text}"
-        return printable_lines(f"{head}\n         {self.cure}" if self.cure else head)
+        return printable_lines(f"{head}\n{textwrap.indent(self.cure, ' ' * 9)}" if self.cure else head)
 
 
 def examine() -> Iterator[Finding]:

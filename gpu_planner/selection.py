@@ -119,7 +119,7 @@ def _would_fit(workload: Workload, card: Card, share: int) -> bool:
 
 
 def _listed(inventory: Inventory, request: Request, names: tuple[CardName, ...], master: Card | None) -> list[Card]:
-    flag = f"--gpus {spell(names)}"
+    flag = f"--gpus {spell(names)}{',' if len(names) == 1 and isinstance(names[0], int) else ''}"
     chosen = [_find(inventory, request, name, flag) for name in names]
     if len(set(chosen)) < len(chosen):
         raise InputError(f"{flag} names a card twice.")

@@ -239,3 +239,9 @@ def test_the_example_learns_the_same_on_any_split():
     env = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     alone, split = (python("examples/uneven_split.py", *rig, env=env).stdout for rig in ([], ["p40,p100"]))
     assert alone.startswith("shares [32], mean weight 0.") and split == alone.replace("[32]", "[19, 13]")
+
+
+def test_a_refusal_quotes_one_card_with_its_comma_and_marks_a_shortened_command():
+    with started("--gpus 2,") as holder:
+        holder.stdout.readline()
+        assert_refused(planner("run --gpus 2, true"), "--gpus 2,: card 2", "...). Add --wait", status=75)

@@ -40,6 +40,7 @@ def test_each_finding_comes_with_its_cure():
         "torch.cuda.set_device",
     ):
         assert words in text
+    assert all(line.startswith(("ok ", "PROBLEM ", " " * 9)) for line in text.splitlines())
 
 
 def test_a_missing_or_mismatched_driver_is_a_finding():
