@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from dnnlib.text import duration
@@ -13,6 +14,16 @@ _LINE_SECONDS = 10
 
 def tracked(items: Iterable[_Item], total: int, label: str) -> Generator[_Item, None, None]:
     """The bar stays until the items end or this is closed."""
+    with tracking(label) as advance:
+        advance(0, total)
+        for done, item in enumerate(items, 1):
+            yield item
+            advance(done, total)
+
+
+@contextmanager
+def tracking(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function that takes how many are done, and of how many."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
@@ -21,11 +32,15 @@ def tracked(items: Iterable[_Item], total: int, label: str) -> Generator[_Item, 
         console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-            yield from bar.track(items, total, description=label)
+            line = bar.add_task(label, total=None)
+            yield lambda done, total: bar.update(line, completed=done, total=total)
         return
     started = said = time.monotonic()
-    for done, item in enumerate(items, 1):
-        yield item
-        if (now := time.monotonic()) - said >= _LINE_SECONDS and done < total:
+
+    def advance(done: int, total: int) -> None:
+        nonlocal said
+        if (now := time.monotonic()) - said >= _LINE_SECONDS and 0 < done < total:
             said, left = now, duration((now - started) * (total - done) / done)
             print(f"{label}: {done:,} of {total:,}, {left} to go", file=sys.stderr, flush=True)
+
+    yield advance

@@ -4,14 +4,13 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 
 from dnnlib.text import printable_lines
+from dnnlib.tracking import tracking
 from metrics.catalogue import Metric, MetricCancelled, MetricError
 from torch_utils.collectives import Team
 from torch_utils.snapshots.reader import read_snapshot
@@ -82,9 +81,9 @@ def score_snapshot(task: ScoringTask, rank: int, mailbox: Mailbox) -> None:
     judge = Judge(task, task.scoring, team, numerics, Pulse(mailbox.pulse_file(rank)))
     with task.snapshot.open("rb") as file:
         G = read_snapshot(file, str(task.snapshot))["G_ema"].to(device, torch.float32)
-    failed, shown = 0, rank == 0 and task.verbose and sys.stderr.isatty()
+    failed, shown = 0, rank == 0 and task.verbose
     for metric in task.scoring.weights:
-        outcome = _with_bar(judge, G, metric, shown)
+        outcome = _with_progress(judge, G, metric, shown)
         failed += bool(outcome.problem)
         if rank == 0:
             _tell(task, outcome)
@@ -93,10 +92,9 @@ def score_snapshot(task: ScoringTask, rank: int, mailbox: Mailbox) -> None:
     team.leave()
 
 
-def _with_bar(judge: Judge, G: Generator, metric: Metric, shown: bool) -> Outcome:
-    with Progress(console=Console(stderr=True), transient=True, disable=not shown) as bar:
-        line = bar.add_task(metric.name, total=None)
-        (outcome,) = judge.outcomes(G, [metric], lambda _, done, total: bar.update(line, completed=done, total=total))
+def _with_progress(judge: Judge, G: Generator, metric: Metric, shown: bool) -> Outcome:
+    with tracking(metric.name) if shown else nullcontext(lambda done, total: None) as advance:
+        (outcome,) = judge.outcomes(G, [metric], lambda _, done, total: advance(done, total))
     return outcome
 
 
