@@ -102,7 +102,8 @@ class Archivist:
             f"\n{'Finished' if finished else 'Stopped'} at {kimg:g} kimg: {self._folder / self.snapshot_name}"
         )
         if not finished:
-            self._log.say(f"To continue: {as_typed('python train.py')} --resume {shlex.quote(str(self._folder))}")
+            command = f"{as_typed('python train.py')} --resume {shlex.quote(str(self._folder))}"
+            self._log.say(f"To continue, on cards chosen afresh: {command}")
 
     @property
     def snapshot_name(self) -> str:
