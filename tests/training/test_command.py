@@ -41,6 +41,7 @@ def test_the_run_folder_is_upstreams(tmp_path):
         r"cpumem \S+  gpumem \S+  augment \S+  \(simulated\)"
     )
     assert re.findall(line, log) == [("0", "0.1"), ("1", "0.6"), ("2", "1.1"), ("3", "1.2")]
+    assert "\nNumerics: fp32 NHWC.\n" in log  # once, since the ranks agree
     assert len(re.findall(r"\n  by rank  GiB \d\.\d\d \d\.\d\d  waiting \d+% \d+%\n", log)) == 4
     assert "Rank 0 is card 1 (Tesla P40)" in log and "Kernels: C++" in log and "drifted" not in log
 

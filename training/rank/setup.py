@@ -74,7 +74,8 @@ def run_rank(job: Job, rank: int, loader: Loader | None, mailbox: Mailbox, stop:
         with closing(Log(job)) as log:
             loop.reporter = Reporter(job, state, progress, numerics, loader, log)
             loop.archivist = Archivist(job, state, log, setting)
-            log.say(f"{kernel_note}\nNumerics{' by rank' if team.size > 1 else ''}: {', '.join(choices)}.")
+            label, shown = ("Numerics by rank", choices) if len(set(choices)) > 1 else ("Numerics", choices[:1])
+            log.say(f"{kernel_note}\n{label}: {', '.join(shown)}.")
             log.say(f"Run folder: {job.folder}\n")
             loop.train()
     else:
