@@ -2,11 +2,14 @@
 
 import os
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 
 import run
 from gpu_planner.torch_builds import CPU, has_code_for
+from tests.support.commands import python
 from tests.support.standins import FakeCard, machine
 
 
@@ -47,9 +50,12 @@ def test_when_no_build_fits_it_says_why(monkeypatch, capabilities, settings, mes
         choose(monkeypatch, capabilities, **settings)
 
 
-def test_an_old_glibc_is_pointed_to_docker(monkeypatch, capsys):
+def test_ubuntu_18_04_is_pointed_to_docker_and_not_to_a_newer_python(monkeypatch, capsys):
     monkeypatch.setattr(run.platform, "libc_ver", lambda: ("glibc", "2.27"))
-    assert run._main(["train"]) == 2 and "Dockerfile" in capsys.readouterr().err
+    monkeypatch.setattr(run, "sys", SimpleNamespace(version_info=(3, 6, 9), stderr=sys.stderr))
+    assert run._main(["train"]) == 2
+    message = capsys.readouterr().err
+    assert "Dockerfile" in message and "Python" not in message
 
 
 def test_installing_tries_each_source_and_repeats_only_what_failed(tmp_path, monkeypatch):
@@ -87,3 +93,11 @@ def test_installing_tries_each_source_and_repeats_only_what_failed(tmp_path, mon
 )
 def test_code_runs_within_its_major_version_and_ptx_on_anything_later(architectures, capability, runs):
     assert has_code_for(architectures.split(), capability) == runs
+
+
+@pytest.mark.parametrize("typed", ["train", "python generate.py", "python -m gpu_planner watch"])
+def test_the_help_names_a_command_as_it_was_typed(typed):
+    script = "import run, sys; run._environment = lambda *_: sys.executable; run._main(sys.argv[1:])"
+    text = python("-c", script, *typed.split(), "--help").stdout
+    assert text.startswith(f"Usage: python3 run.py {typed} [OPTIONS]")
+    assert f"Examples:\n  python3 run.py {typed}" in text

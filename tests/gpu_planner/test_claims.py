@@ -99,8 +99,8 @@ def test_a_run_says_what_it_waits_for_and_starts_when_the_holder_is_killed():
         late = planner("run --gpus 2 --wait 0.2 true")
         assert late.returncode == 75 and "Error: After waiting" in late.stderr
         with started("--gpus 2 --wait") as waiter:
-            line = waiter.stderr.readline()
-            assert line.startswith("Waiting for cards. --gpus 2: only 1 free") and f"pid {holder.pid}" in line
+            assert waiter.stderr.readline() == "Waiting for cards. --gpus 2: only 1 free:\n"
+            assert f"pid {holder.pid}" in waiter.stderr.readline()
             holder.kill()
             assert holder.stdout.read() == ""  # its command has died with it
             assert waiter.stdout.readline().startswith(stand_in_uuid(2))
@@ -239,3 +239,9 @@ def test_the_example_learns_the_same_on_any_split():
     env = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     alone, split = (python("examples/uneven_split.py", *rig, env=env).stdout for rig in ([], ["p40,p100"]))
     assert alone.startswith("shares [32], mean weight 0.") and split == alone.replace("[32]", "[19, 13]")
+
+
+def test_a_refusal_quotes_one_card_with_its_comma_and_marks_a_shortened_command():
+    with started("--gpus 2,") as holder:
+        holder.stdout.readline()
+        assert_refused(planner("run --gpus 2, true"), "--gpus 2,: card 2", "...). Add --wait", status=75)
