@@ -1,6 +1,7 @@
 """What a rank's step would take on a card, counted on meta tensors through the real step."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -61,8 +62,11 @@ def count_lines(
     The phase runs in one turn or in several. `name` may also be "joint" (Dmain with shared passes), "grid" (the
     master's sample sheet), "head" (R1's, by members), or "gradients" (their size).
     """
-    # Any size of turn makes the same allocations in the same order, so two sizes give each moment's line.
-    small, large = (_timeline(name, size, several, recipe, dataset, computing, capability) for size in _SIZES)
+    with warnings.catch_warnings():
+        # Autograd asks CUDA how many cards there are, which makes no context. `check_torch` explains a failure.
+        warnings.filterwarnings("ignore", "CUDA initialization")
+        # Any size of turn makes the same allocations in the same order, so two sizes give each moment's line.
+        small, large = (_timeline(name, size, several, recipe, dataset, computing, capability) for size in _SIZES)
     if len(small) != len(large):  # in some torch an op may work otherwise; the line through the peaks is still close
         small, large = [max(small)], [max(large)]
     slopes = [(more - less) / (_SIZES[1] - _SIZES[0]) for less, more in zip(small, large, strict=True)]
