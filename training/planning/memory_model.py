@@ -6,6 +6,7 @@ amount for each sample, and the peak is the largest such sum. Counts are cached.
 
 import dataclasses
 import functools
+import sys
 from typing import NamedTuple
 
 from dnnlib.imports import lasting_imports
@@ -94,7 +95,9 @@ class MemoryModel:
 
 @functools.cache
 def _load_torch() -> None:
-    """A plan from the cache does without it."""
+    """A plan from the cache does without it. Counting takes some seconds, so whoever watches is told."""
+    if sys.stderr.isatty() and "torch" not in sys.modules:
+        print("Counting the step's memory, once for each recipe.", file=sys.stderr, flush=True)
     with lasting_imports():
         import torch._dynamo  # noqa: F401 (the first operation on a meta tensor would import it)
 
