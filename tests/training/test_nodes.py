@@ -32,6 +32,7 @@ def on_two_nodes(tmp_path, *nodes, meanwhile=lambda processes: None, faults=()):
                 "-m",
                 "torch.distributed.run",
                 *torchrun.split(),
+                "--",  # or the torchrun of 2.14 takes --p for a flag of its own
                 "train.py",
                 *FLAGS,
                 *flags.split(),
