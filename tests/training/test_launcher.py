@@ -92,7 +92,7 @@ def finish(launcher):
     return subprocess.CompletedProcess([], launcher.returncode, *output)
 
 
-@pytest.mark.parametrize(("rank", "card"), [(0, "card 1 (Tesla P40)"), (2, "card 2 (Tesla T4)")])
+@pytest.mark.parametrize(("rank", "card"), [(0, "card 1 (Tesla P40)"), thorough(2, "card 2 (Tesla T4)")])
 def test_without_restarts_when_a_rank_dies_the_rest_stop_and_its_card_is_named(tmp_path, rank, card):
     with training(tmp_path) as (launcher, ranks):
         ranks[1].suspend()  # as if stuck in a collective
@@ -113,7 +113,7 @@ def test_only_rank_0_has_workers_and_the_death_of_one_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.killpg), (signal.SIGTERM, os.kill)]
+    ("number", "send"), [(signal.SIGINT, os.killpg), thorough(signal.SIGTERM, os.killpg), (signal.SIGTERM, os.kill)]
 )
 def test_a_signal_ends_the_run_with_a_state_and_a_snapshot(tmp_path, number, send):
     with training(tmp_path, "p100,p40") as (launcher, _):
@@ -166,6 +166,7 @@ def test_bad_links_fall_back_and_say_so(tmp_path, faults, warnings):
     assert log.count("failed its check") == len(warnings) and all(re.search(warning, log) for warning in warnings)
 
 
+@pytest.mark.thorough
 def test_balance_speed_times_the_stand_ins_and_the_log_has_each_ranks_figures(tmp_path):
     folder = train(tmp_path, *TINY, "--batch", "32", "--kimg", "0.1", "--rig", "p40,p100", "--balance", "speed")
     log = (folder / "log.txt").read_text()
