@@ -79,7 +79,7 @@ def _carry_out(words: list[str]) -> Entry:
             from torch.distributed.run import parse_args
 
             parsed = parse_args(flags)
-            _parse(parsed.training_script, parsed.training_script_args)
+            _parse(SCRIPTS.get(parsed.training_script, parsed.training_script), parsed.training_script_args)
             return Entry("parsed", "it needs a second machine")
         case ["docker", "run", *flags]:
             return _docker_run(flags)
