@@ -9,7 +9,7 @@ from pathlib import Path
 TORCH_INDEX = "https://download.pytorch.org/whl"
 RUN_PY_VARIABLE = "_SG2_RUN_PY"  # set by run.py, whose user has no `python` with the project in it
 
-_INSTALLED_NAMES = {
+INSTALLED_NAMES = {
     "train.py": "sg2-train",
     "dataset_tool.py": "sg2-dataset",
     "generate.py": "sg2-generate",
@@ -24,9 +24,9 @@ _IN_CHECKOUT = (Path(__file__).parents[1] / "dataset_tool.py").exists()
 
 def as_typed(text: str) -> str:
     """`text` names commands as a checkout has them. Give it none of the user's words, which it might change."""
-    scripts = "|".join(map(re.escape, _INSTALLED_NAMES))
-    if not _IN_CHECKOUT or os.path.basename(sys.argv[0]) in _INSTALLED_NAMES.values():
-        return re.sub(rf"(?:python )?({scripts})", lambda found: _INSTALLED_NAMES[found[1]], text)
+    scripts = "|".join(map(re.escape, INSTALLED_NAMES))
+    if not _IN_CHECKOUT or os.path.basename(sys.argv[0]) in INSTALLED_NAMES.values():
+        return re.sub(rf"(?:python )?({scripts})", lambda found: INSTALLED_NAMES[found[1]], text)
     if RUN_PY_VARIABLE in os.environ:
         text = re.sub(rf"(?<!run\.py )(?=python (?:{scripts}))", "python3 run.py ", text)
         return text.replace("run.py python train.py", "run.py train")

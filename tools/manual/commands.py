@@ -17,20 +17,12 @@ from unittest import mock
 
 import click
 
+from dnnlib.spelling import INSTALLED_NAMES
 from metrics.catalogue import parse_metrics
 from training import SOURCE_ROOT
 
 SETTINGS = "CHECK_DOCS"  # the variable: JSON with the `ledger`, the real `path` and the stand-in `rig`
-SCRIPTS = {
-    "sg2-train": "train.py",
-    "sg2-dataset": "dataset_tool.py",
-    "sg2-generate": "generate.py",
-    "sg2-mix": "style_mixing.py",
-    "sg2-project": "projector.py",
-    "sg2-metrics": "calc_metrics.py",
-    "sg2-convert": "legacy.py",
-    "gpu-planner": "gpu_planner",
-}
+SCRIPTS = {name: script.removeprefix("-m ") for script, name in INSTALLED_NAMES.items()}
 TINY_RUN = ("--cbase=128", "--cmax=8", "--workers=1", "--resolution=32", "--kimg=0.064")
 
 _CARD_FLAGS = {"--gpus", "--min-free", "--balance", "--batch-split"}
