@@ -6,6 +6,7 @@ from benchmarks.conversion import conversion
 from benchmarks.convolutions import convolutions
 from benchmarks.counts import counts
 from benchmarks.estimates import estimates
+from benchmarks.fakes import fakes
 from benchmarks.following import following
 from benchmarks.host import host
 from benchmarks.kernels import kernels
@@ -24,6 +25,7 @@ click.Group(
         convolutions,
         counts,
         estimates,
+        fakes,
         following,
         host,
         kernels,

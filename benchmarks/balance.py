@@ -7,12 +7,17 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import click
 
 from benchmarks.workloads import sec_per_kimg
 from dnnlib.tables import text_table
+from training.config.run_config import RunConfig
+from training.launch.nodes import Nodes
+from training.planning.planner import Planner
+from training.runs.preparation import find_inputs
 
 # A micro-batch's fixed cost, which the slow card pays three times, is a large part of a small batch on the CPU.
 _MODEL = "--resolution 32 --cbase 1024 --cmax 64 --batch 128"
@@ -31,6 +36,13 @@ def _answer_seconds(*arguments: str) -> str:
         return time.perf_counter() - start
 
     return f"{sorted(once() for _ in range(5))[2]:.2f}"
+
+
+def _planning_seconds(cards: int) -> float:
+    """Returns the median time of a dry run's planning, once the memory has been counted."""
+    config = RunConfig(resolution=1024, batch=4 * cards, rig=f"{cards // 8}xp40,{7 * cards // 8}xp100", dry_run=True)
+    inputs = find_inputs(config, Nodes())
+    return statistics.median(timeit.repeat(lambda: Planner(inputs, Nodes(), None).place(), number=1, repeat=5))
 
 
 @click.command(help=__doc__)
@@ -57,3 +69,6 @@ def balance(rounds: int, model: str) -> None:
         }
         rows = [{"Command": name, "Seconds": _answer_seconds(*words)} for name, words in commands.items()]
         click.echo(text_table("\nThe whole process, median of five", rows, words={"Command"}))
+
+    rows = [{"Cards": str(cards), "Seconds": f"{_planning_seconds(cards):.2f}"} for cards in (8, 64, 512)]
+    click.echo(text_table("\nPlanning and pricing a run at 1024 px, with a P40 to every seven P100s", rows))

@@ -1,7 +1,8 @@
-"""Times a run under `--balance speed` while one of two simulated GPUs drops to a third of its speed, and recovers.
+"""Times runs that rebalance while one of two simulated GPUs drops to a third of its speed, and recovers.
 
-The networks are tiny, and each rank sleeps for the time that its card would work. Real work would not do: two ranks on
-one CPU slow each other by more than the differences that are to be measured.
+The networks are tiny, and each rank sleeps for each sample that its discriminator sees. Real work would not do: two
+ranks on one CPU slow each other by more than the differences that are to be measured. The sleeps differ from the
+planner's costs for the passes, so this also shows how well it follows a card with a wrong model.
 """
 
 import json
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import click
 
+from benchmarks.workloads import shares_by_pass
 from dnnlib.source import SOURCE_ROOT
 from dnnlib.tables import text_table
 from training.inputs import CYCLE_STEPS
@@ -23,9 +25,10 @@ _BATCH = 64
 _SAMPLE_SECONDS = 0.002
 _SLOW = 1 / 3
 _DROP_STEP = 33
-_RECOVERY_STEP = 129
-_LAST_STEP = 225
-_GRACE_STEPS = 48  # Ticks end after steps 1, 17, 33 and so on, so this is the most whole ticks within 50 steps.
+_RECOVERY_STEP = 209
+_LAST_STEP = 385
+_FIRST_MOVE_STEPS = 3 * CYCLE_STEPS  # A change of speed must last three cycles.
+_SECOND_MOVE_STEPS = 7 * CYCLE_STEPS  # The cycle after a move is not counted.
 _SLOW_SHARES = 14, 16, 18  # of the fixed splits
 
 
@@ -56,29 +59,29 @@ def _mean(ticks: dict[int, float], after: int, until: int) -> float:
 
 @click.command(help=__doc__)
 def following() -> None:
+    ticks = {}
+    fixed = {}
     with tempfile.TemporaryDirectory(prefix="sg2-following-") as name:
-        folder = Path(name)
-        ticks = _train(folder / "speed", _LAST_STEP, "--balance speed", (_DROP_STEP, _SLOW), (_RECOVERY_STEP, 1))
-        plans = json.loads((folder / "speed/run/manifest.json").read_text())["plans"]
-        fixed = {}
+        for balance in ("vram", "speed"):
+            folder = Path(name, balance)
+            flags = f"--balance {balance}"
+            ticks[flags] = _train(folder, _LAST_STEP, flags, (_DROP_STEP, _SLOW), (_RECOVERY_STEP, 1))
+            plans = json.loads((folder / "run/manifest.json").read_text())["plans"]
+            rows = [{"From step": plan["step"], **shares_by_pass(plan["plan"]["ranks"])} for plan in plans]
+            title = f"With {flags}, while rank 1 is slow from step {_DROP_STEP} to {_RECOVERY_STEP} (simulated)"
+            click.echo(f"{text_table(title, rows)}\n")
         for share in _SLOW_SHARES:
             split = f"{_BATCH - share},{share}"
-            fixed[split] = _mean(_train(folder / split, 33, f"--batch-split {split}", (0, _SLOW)), 1, 33)
+            fixed[split] = _mean(_train(Path(name, split), 33, f"--batch-split {split}", (0, _SLOW)), 1, 33)
 
-    rows = [{"From step": plan["step"], "Shares": [rank["batch"] for rank in plan["plan"]["ranks"]]} for plan in plans]
-    click.echo(text_table(f"Rank 1 is slow from step {_DROP_STEP} to {_RECOVERY_STEP} (simulated)", rows))
-    before = _mean(ticks, 1, _DROP_STEP)
-    slow = _mean(ticks, _DROP_STEP + _GRACE_STEPS, _RECOVERY_STEP)
-    after = _mean(ticks, _RECOVERY_STEP + _GRACE_STEPS, _LAST_STEP)
-    times = {
-        "Before the drop": before,
-        f"From {_GRACE_STEPS} steps after it": slow,
-        **{f"Slow, with --batch-split {split}": seconds for split, seconds in fixed.items()},
-        f"From {_GRACE_STEPS} steps after the recovery": after,
-    }
-    notes = [
-        f"While the card is slow, the run is at {min(fixed.values()) / slow:.0%} of the best fixed split.",
-        f"Afterwards it is at {before / after:.0%} of its first speed.",
+    periods = {"Before the drop": (1, _DROP_STEP)}
+    for change, step, end in (("drop", _DROP_STEP, _RECOVERY_STEP), ("recovery", _RECOVERY_STEP, _LAST_STEP)):
+        first, second = step + _FIRST_MOVE_STEPS, step + _SECOND_MOVE_STEPS
+        periods[f"{_FIRST_MOVE_STEPS} to {_SECOND_MOVE_STEPS} steps after the {change}"] = first, second
+        periods[f"From {_SECOND_MOVE_STEPS} steps after the {change}"] = second, end
+    rows = [
+        {"When": when, **{flags: f"{_mean(run, *period):.2f}" for flags, run in ticks.items()}}
+        for when, period in periods.items()
     ]
-    rows = [{"When": when, "s/kimg": f"{seconds:.2f}"} for when, seconds in times.items()]
-    click.echo(text_table("", rows, notes, words={"When"}))
+    notes = [f"With the slow card, --batch-split {split} takes {seconds:.2f}." for split, seconds in fixed.items()]
+    click.echo(text_table("s/kimg", rows, notes, words={"When"}))

@@ -22,7 +22,7 @@ from training.worker.grids import generate
 Curve = dict[int, float]  # the score at each kimg
 
 _RECIPE = "--cfg auto --batch 32 --cbase 512 --cmax 32 --gamma 0.5 --fp32 1 --kimg 60 --snap 1"
-_RIGS = {0: "", 1: "", 2: "--rig p40,p100 --gpus all --batch-gpu 11"}  # by seed; shares of 19 and 13
+_RIGS = {0: "", 1: "", 2: "--rig p40,p100 --gpus all --batch-gpu 11 --balance-fakes 0"}  # by seed
 # Recorded from NVlabs/stylegan2-ada-pytorch with the same recipe, for three seeds.
 _UPSTREAM = {20: (33.1, 32.1, 29.5), 40: (13.9, 9.9, 10.1), 60: (9.8, 6.5, 8.5)}
 _LIMIT = 10  # for the median at the end

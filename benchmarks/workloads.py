@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -33,7 +34,12 @@ def workload_flags(resolution: int) -> list[str]:
 
 
 def sec_per_kimg(*runs: list[str], root: Path = SOURCE_ROOT) -> float:
-    """Benchmarks train.py with each list of flags at once, one thread a rank, and returns the slowest's s/kimg."""
+    """Returns the s/kimg of the slowest of `benchmark_reports`."""
+    return max(report["sec_per_kimg"]["median"] for report in benchmark_reports(*runs, root=root))
+
+
+def benchmark_reports(*runs: list[str], root: Path = SOURCE_ROOT) -> list[dict[str, Any]]:
+    """Benchmarks train.py with each list of flags at once, one thread a rank."""
     command = [sys.executable, str(root / "train.py"), "--benchmark", "--json", "--workers", "1"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "0,1"}
     processes = [
@@ -43,4 +49,10 @@ def sec_per_kimg(*runs: list[str], root: Path = SOURCE_ROOT) -> float:
     outputs = [process.communicate() for process in processes]
     if any(process.returncode for process in processes):
         raise click.ClickException("".join(errors for _, errors in outputs))
-    return max(json.loads(report)["sec_per_kimg"]["median"] for report, _ in outputs)
+    return [json.loads(report) for report, _ in outputs]
+
+
+def shares_by_pass(ranks: list[dict[str, Any]]) -> dict[str, str]:
+    """Returns a table's cells for the ranks of a plan's JSON."""
+    rows = [{"Reals": rank["batch"], **rank["fakes"]} for rank in ranks]
+    return {name: "/".join(str(row[name]) for row in rows) for name in rows[0]}

@@ -1,4 +1,4 @@
-"""The policies of `--balance`, which split a batch among the chosen cards."""
+"""The policies of `--balance`, which split a batch of reals among the chosen cards. passes.py shares the fakes."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from gpu_planner.workload import Workload, largest_micro_batch
 
 Shares = dict[Card, int]  # samples per step, for the cards that get any, in rank order
 
-_DROP_GAIN = 1.25  # a card is left out if the run is so much faster without it
+DROP_GAIN = 1.25  # a card is left out if the run is so much faster without it
 _ALIKE = 1.1  # cards within this factor in speed are dropped or kept together
 # What a second pass costs is the least certain part of a step's time, so shares without one may seem this much slower.
 _ONE_PASS = 1.07
@@ -45,10 +45,10 @@ class Balancer:
         """Splits the batch as `in_proportion` does, after dropping the cards that would hold the others up."""
         best = self.in_proportion(by_memory)
         best_seconds = self.slowest(best)
-        for cards in self._without_the_slowest():
+        for cards in self.without_the_slowest():
             shares = self.in_proportion(by_memory, cards)
             seconds = self.slowest(shares)
-            if best_seconds > _DROP_GAIN * seconds and len(cards) >= least:
+            if best_seconds > DROP_GAIN * seconds and len(cards) >= least:
                 best = shares
                 best_seconds = seconds
         return best
@@ -58,16 +58,12 @@ class Balancer:
 
         With `least`, at least that many cards get a share, and so does any other unless it would hold them up.
         """
-        fastest = self._fastest(self.timers, least)
+        fastest = self._fastest([functools.partial(self.seconds, card) for card in self.cards], least)
         if all(share <= self._micro_batch(card) for card, share in fastest.items()):
             return fastest
         simpler = self._fastest([functools.partial(self._in_one_pass, card) for card in self.cards], least)
         fits = all(share <= self._micro_batch(card) for card, share in simpler.items())
         return simpler if fits and self.step_seconds(simpler) < _ONE_PASS * self.step_seconds(fastest) else fastest
-
-    @property
-    def timers(self) -> list[Timer]:
-        return [functools.partial(self.seconds, card) for card in self.cards]
 
     def seconds(self, card: Card, share: int) -> float:
         return self._workload.seconds(card, share, self._micro_batch(card))
@@ -78,11 +74,6 @@ class Balancer:
 
     def step_seconds(self, shares: Shares) -> float:
         return self.slowest(shares) + self._workload.exchange_seconds(len(shares))
-
-    def waiting(self, shares: Shares) -> dict[Card, float]:
-        """Returns the fraction of a step that each card spends waiting for the others."""
-        step = self.step_seconds(shares)
-        return {card: 1 - self.seconds(card, share) / step for card, share in shares.items()}
 
     def top_speed(self, card: Card) -> float:
         """Returns the most samples a second that the card could do by itself."""
@@ -102,7 +93,7 @@ class Balancer:
     def _in_one_pass(self, card: Card, share: int) -> float:
         return self.seconds(card, share) * (1 if share <= self._micro_batch(card) else _PROHIBITIVE)
 
-    def _without_the_slowest(self) -> Iterator[list[Card]]:
+    def without_the_slowest(self) -> Iterator[list[Card]]:
         """Yields ever fewer cards, dropping the slowest at an equal share. The master stays, and so do the fastest."""
         share = math.ceil(self._batch / len(self.cards))
         pace = {card: self.seconds(card, share) for card in self.cards}

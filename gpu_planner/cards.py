@@ -1,5 +1,6 @@
 """What is known of one card, and of all the cards of a machine."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,10 +9,18 @@ Capability = tuple[int, int]
 
 MIG_PROBLEM = "split by MIG, which is not supported"
 PROHIBITED_PROBLEM = "closed by its compute mode, Prohibited"
+LOST_PROBLEM = "lost: it fell off the bus"
+RESET_PROBLEM = "unfit: the driver asks for a reset"
+REBOOT_PROBLEM = "unfit: the driver asks for a reboot"
+DRAIN_PROBLEM = "unfit: the driver asks for its peer-to-peer traffic to stop"
+REMAP_PROBLEM = "unfit: it failed to remap a faulty row of its memory"
 HIDDEN = "hidden by CUDA_VISIBLE_DEVICES"
 
 _BUSY_UTILIZATION = 50
 _EMPTY_MIB = 512  # the driver's own reserve counts as used
+# These chips have no memory of their own: the GB10 and those of the Jetsons. No other card has their capabilities.
+_INTEGRATED_NAMES = re.compile(r"\b(GB10|Jetson|Tegra|Xavier|Orin|Thor|nvgpu)\b", re.IGNORECASE)
+_INTEGRATED_CAPABILITIES = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0), (12, 1)}
 
 
 def gib(mib: float) -> str:
@@ -62,6 +71,10 @@ class Card:
     def number(self) -> int:
         """The number by which `--gpus` and `--master-gpu` name this card."""
         return self.index if self.position is None else self.position
+
+    @property
+    def shares_host_memory(self) -> bool:
+        return self.capability in _INTEGRATED_CAPABILITIES or bool(_INTEGRATED_NAMES.search(self.name))
 
     @property
     def used_mib(self) -> int:

@@ -13,7 +13,15 @@ from dnnlib.files import nearest_existing
 from dnnlib.spelling import as_typed
 from dnnlib.text import counted, first_few, printable_lines
 from gpu_planner import nvml
-from gpu_planner.cards import MIG_PROBLEM, PROHIBITED_PROBLEM, Inventory
+from gpu_planner.cards import (
+    DRAIN_PROBLEM,
+    MIG_PROBLEM,
+    PROHIBITED_PROBLEM,
+    REBOOT_PROBLEM,
+    REMAP_PROBLEM,
+    RESET_PROBLEM,
+    Inventory,
+)
 from gpu_planner.claims import with_holders
 from gpu_planner.discovery import discover
 from gpu_planner.host import NCCL_SHM_MIB_PER_RANK, read_host
@@ -25,6 +33,10 @@ _BARE_CONTEXT_MIB = 1300  # a process that holds less has little more than a con
 _CURES = {
     MIG_PROBLEM: "Turn MIG off: sudo nvidia-smi -i {} -mig 0",
     PROHIBITED_PROBLEM: "Open it: sudo nvidia-smi -i {} -c DEFAULT",
+    RESET_PROBLEM: "End the programs that use it, then reset it, or reboot if that fails: sudo nvidia-smi -i {} -r",
+    REBOOT_PROBLEM: "Reboot the machine. A reset of the card is not enough.",
+    DRAIN_PROBLEM: "End the programs that use it with other cards, then see what the driver asks: nvidia-smi -i {} -q",
+    REMAP_PROBLEM: "A reset does not cure that. Show its vendor the output of: nvidia-smi -i {} -q -d ROW_REMAPPER",
 }
 
 

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from gpu_planner.cards import HIDDEN, Card, Inventory
+from gpu_planner.links import Link
 from gpu_planner.plan import Estimate, Plan, Price
 
 
@@ -42,6 +43,7 @@ def plan_json(plan: Plan) -> str:
             **_identity(rank.card),
             **_if_known(node=rank.node),
             "batch": rank.share,
+            **_if_known(fakes=dict(rank.fakes) or None),
             "micro_batch": rank.micro_batch,
             **_if_known(predicted_mib=rank.predicted_mib),
             **_if_known(estimated_waiting=None if rank.waiting is None else round(rank.waiting, 3)),
@@ -66,7 +68,17 @@ def _estimate(estimate: Estimate) -> dict[str, Any]:
         return {name: float(f"{value:.4g}") for name, value in values.items()}
 
     better = [{"flags": flags, **figures(price)} for flags, price in estimate.better]
-    return {**figures(estimate.price), "measured": estimate.measured, "better": better}
+    document = {**figures(estimate.price), "measured": estimate.measured, "better": better}
+    if estimate.link:
+        document["link"] = link_document(estimate.link)
+    if estimate.fewer_machines:
+        nodes, price = estimate.fewer_machines
+        document["fewer_machines"] = {"nodes": nodes, **figures(price)}
+    return document
+
+
+def link_document(link: Link) -> dict[str, Any]:
+    return {"gb_per_sec": float(f"{link.bytes_per_sec / 1e9:.3g}"), "measured": link.measured}
 
 
 def _identity(card: Card | None) -> dict[str, Any]:

@@ -100,7 +100,15 @@ class CardSettings:
         form="list",
     )
 
-    balance: str | None = _sharing(BALANCES, "Share the batch by memory (the default), by speed, or equally.", "afresh")
+    balance: str | None = _sharing(
+        BALANCES, "Share the real images by memory (the default), by speed, or equally.", "remembered"
+    )
+    balance_fakes: bool | None = _sharing(
+        bool,
+        "Generate each pass's fakes on the cards that would otherwise wait. On by default, but for --balance even "
+        "and --batch-split.",
+        "remembered",
+    )
     batch_split: str | None = _sharing(
         _split, "Shares by hand, in rank order. Implies --batch.", "afresh", metavar="N,N,...", form="list"
     )
@@ -125,6 +133,7 @@ def request_of(settings: CardSettings) -> Request:
         gpus=parse_gpus(str(settings.gpus or "auto")),
         master=None if settings.master_gpu is None else parse_master(str(settings.master_gpu)),
         balance=settings.balance or "vram",
+        balance_fakes=settings.balance_fakes,
         split=parse_split(settings.batch_split) if settings.batch_split else None,
         max_micro_batch=settings.batch_gpu,
         min_free_mib=parse_size(settings.min_free) if settings.min_free else None,

@@ -11,8 +11,19 @@ from typing import Any
 import pynvml
 
 from dnnlib.errors import NoCardError
-from gpu_planner.cards import MIG_PROBLEM, PROHIBITED_PROBLEM, Card, Inventory
+from gpu_planner.cards import (
+    DRAIN_PROBLEM,
+    LOST_PROBLEM,
+    MIG_PROBLEM,
+    PROHIBITED_PROBLEM,
+    REBOOT_PROBLEM,
+    REMAP_PROBLEM,
+    RESET_PROBLEM,
+    Card,
+    Inventory,
+)
 from gpu_planner.catalogue import Readings, is_listed, with_hardware
+from gpu_planner.host import integrated_memory
 
 _MIB = 1 << 20
 _IDLE_UTILIZATION = 5
@@ -26,6 +37,16 @@ _MOST_PROCESSES = 1024
 _NO_DRIVER = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver is installed",
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
+}
+# These errors are about the whole card, whichever query returns them.
+_CARD_ERRORS = {pynvml.NVML_ERROR_GPU_IS_LOST: LOST_PROBLEM, pynvml.NVML_ERROR_RESET_REQUIRED: RESET_PROBLEM}
+# The fields are given by number, because older bindings have no names for them. Each maps its values to problems.
+_RECOVERY_FIELDS = {
+    # This is NVML_FI_DEV_GET_GPU_RECOVERY_ACTION. Its value 5 is about an IMEX domain, and not about the card.
+    230: {1: RESET_PROBLEM, 2: REBOOT_PROBLEM, 3: DRAIN_PROBLEM, 4: RESET_PROBLEM, 6: RESET_PROBLEM, 7: REBOOT_PROBLEM},
+    # It replaced these two, NVML_FI_DEV_RESET_STATUS and NVML_FI_DEV_DRAIN_AND_RESET_STATUS.
+    226: {1: RESET_PROBLEM},
+    227: {1: RESET_PROBLEM},
 }
 
 
@@ -134,15 +155,19 @@ def _settled_cards() -> tuple[Card, ...]:
 def _read_card(index: int) -> Card:
     """Reads one card. One that fails is returned with its problem, so that it does not hide or renumber the others."""
     name = "unknown"
-    uuid = None
+    uuid = unfitness = None
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        name = _optional(pynvml.nvmlDeviceGetName, handle) or name
-        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        unfitness = _recovery_problem(handle)
+        try:
+            name = _optional(pynvml.nvmlDeviceGetName, handle) or name
+        finally:  # A card that no longer gives its name may still be named by UUID in CUDA_VISIBLE_DEVICES.
+            uuid = "GPU-" + pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-")  # A Jetson leaves the prefix out.
+        if unfitness := unfitness or _remap_problem(handle):
+            return Card(index, name, uuid, 0, 0, problem=unfitness)
         mig_modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)  # now, and after a reset
         if mig_modes and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
             return Card(index, name, uuid, 0, 0, problem=MIG_PROBLEM)
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)  # version 1, which every driver has
         load = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
         temperature = _optional(lambda card: pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU), handle)
@@ -151,17 +176,45 @@ def _read_card(index: int) -> Card:
             index,
             name,
             uuid,
-            memory_mib=memory.total // _MIB,
-            free_mib=memory.free // _MIB,
+            memory_mib=0,
+            free_mib=0,
             utilization=None if load is None else load.gpu,
             capability=capability,
             problem=PROHIBITED_PROBLEM if prohibited else None,
             temperature=temperature,
         )
+        card = _with_memory(card, handle)
         return with_hardware(card) if is_listed(card) else with_hardware(card, _readings(handle))
     except pynvml.NVMLError as error:
-        lost = error.value == pynvml.NVML_ERROR_GPU_IS_LOST
-        return Card(index, name, uuid, 0, 0, problem="lost: it fell off the bus" if lost else f"unreadable: {error}")
+        problem = unfitness or _CARD_ERRORS.get(error.value) or f"unreadable: {error}"
+        return Card(index, name, uuid, 0, 0, problem=problem)
+
+
+def _with_memory(card: Card, handle: Any) -> Card:
+    if card.shares_host_memory:  # NVML has no size for such a card, and the host knows what page cache it can drop.
+        memory_mib, free_mib = integrated_memory()
+        return replace(card, memory_mib=memory_mib, free_mib=free_mib)
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)  # version 1, which every driver has
+    return replace(card, memory_mib=memory.total // _MIB, free_mib=memory.free // _MIB)
+
+
+def _recovery_problem(handle: Any) -> str | None:
+    """Returns what the driver wants done before the card is used again, or None if it wants nothing or cannot say."""
+    for field, problems in _RECOVERY_FIELDS.items():
+        try:
+            (answer,) = pynvml.nvmlDeviceGetFieldValues(handle, [field])
+            status = answer.nvmlReturn  # The call can succeed while the field fails.
+        except pynvml.NVMLError as error:
+            status = error.value
+        if problem := _CARD_ERRORS.get(status) if status else problems.get(answer.value.uiVal):
+            return problem
+    return None
+
+
+def _remap_problem(handle: Any) -> str | None:
+    """Only a remapping that has failed counts. One that is pending does not affect new work."""
+    *_, failed = _optional(pynvml.nvmlDeviceGetRemappedRows, handle) or (False,)
+    return REMAP_PROBLEM if failed else None
 
 
 def _readings(handle: Any) -> Readings:
@@ -181,6 +234,6 @@ def _optional(query: Callable[[Any], Any], handle: Any) -> Any:
     try:
         return query(handle)
     except pynvml.NVMLError as error:
-        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+        if error.value in _CARD_ERRORS:
             raise
         return None

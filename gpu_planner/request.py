@@ -1,6 +1,7 @@
 """What the user asks of the planner, checked before any card is looked at."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,12 +34,16 @@ class Request:
     at_most: int | None = None  # a limit on the number of cards that "auto" takes
     master: CardName | None = None
     balance: str = "vram"
+    balance_fakes: bool | None = None  # None leaves it to `frees_fakes`.
     split: tuple[int, ...] | None = None
+    fakes_split: Mapping[str, tuple[int, ...]] | None = None  # with `split`, the shares of the other passes too
     max_micro_batch: int | None = None
     min_free_mib: int | None = None
     wait: float = 0  # seconds
     share_gpus: bool = False
     load_window: float | None = None  # seconds
+    # A job may derive its batch from --gpus or --batch-split. Advice to change those must then add this --batch.
+    derived_batch: int | None = None
 
     def __post_init__(self) -> None:
         if self.gpus == "cpu" and (self.master is not None or self.min_free_mib):
@@ -57,6 +62,23 @@ class Request:
         if card.free_mib < self.min_free_mib:
             return f"short of memory: {gib(card.free_mib)} GiB free, and --min-free is {gib(self.min_free_mib)}"
         return None
+
+    @property
+    def frees_reals(self) -> bool:
+        """Whether the reals are shared by speed."""
+        return self.balance == "speed" and not self.split
+
+    @property
+    def frees_fakes(self) -> bool:
+        """Whether each pass's fakes go where they shorten the step. Otherwise they are shared as the reals are."""
+        if self.balance_fakes is None:
+            return self.balance != "even" and not self.split
+        return self.balance_fakes
+
+    @property
+    def same_batch(self) -> str:
+        """The flag, after a space, that keeps the batch as it is when the cards change, or "" if none is needed."""
+        return f" --batch {self.derived_batch}" if self.derived_batch else ""
 
     @property
     def stated_count(self) -> int | None:

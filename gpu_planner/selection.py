@@ -170,7 +170,10 @@ def _ways_out(request: Request, hopes: list[Card]) -> str:
     if request.wait or not hopes:
         return ""
     merely_busy = not request.min_free_mib and any(card.busyness and not card.holders for card in hopes)
-    return f"\nAdd --wait to wait{', or name a busy card in --gpus to use it anyway' if merely_busy else ''}."
+    if not merely_busy:
+        return "\nAdd --wait to wait."
+    same_batch = f", with{request.same_batch}," if request.same_batch else ""
+    return f"\nAdd --wait to wait, or name a busy card in --gpus{same_batch} to use it anyway."
 
 
 def _find(inventory: Inventory, request: Request, name: CardName, flag: str) -> Card:

@@ -1,6 +1,21 @@
-"""Splits a whole number in proportion to weights."""
+"""Shares of a step's samples, and how a whole number is split in proportion to weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+
+class Split(NamedTuple):
+    """Each rank's samples in each pass of a step, in rank order. A rank may have none in a pass."""
+
+    reals: tuple[int, ...]  # the samples that are loaded, which make up the batch
+    fakes: Mapping[str, tuple[int, ...]]  # the samples that any card can generate, by the name of their pass
+
+    def fakes_of(self, rank: int) -> dict[str, int]:
+        return {name: shares[rank] for name, shares in self.fakes.items()}
+
+    def __str__(self) -> str:
+        rows = {"reals": self.reals, **self.fakes}
+        return ", ".join(f"{name} {'/'.join(map(str, shares))}" for name, shares in rows.items() if any(shares))
 
 
 def apportion(total: int, weights: Sequence[int]) -> list[int]:
@@ -22,3 +37,8 @@ def apportion_at_least_one(total: int, weights: Sequence[int]) -> list[int]:
         if len(served) == len(places):
             return [served.get(place, 1) for place in range(len(weights))]
         places = list(served)
+
+
+def in_proportion_to(reals: Sequence[int], counts: Mapping[str, int]) -> Split:
+    """Returns the split in which so many fakes of each pass are shared as the reals are."""
+    return Split(tuple(reals), {name: tuple(apportion(count, reals)) for name, count in counts.items()})

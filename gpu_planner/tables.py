@@ -3,7 +3,7 @@
 import re
 
 from dnnlib.tables import text_table
-from dnnlib.text import counted, rough_duration
+from dnnlib.text import counted, first_few, rough_duration
 from gpu_planner.cards import HIDDEN, Card, Inventory, gib
 from gpu_planner.documents import capability_text, status
 from gpu_planner.plan import Estimate, Plan, Rank
@@ -33,20 +33,23 @@ def watch_table(inventory: Inventory, narrow: bool) -> str:
 
 
 def plan_table(plan: Plan) -> str:
+    passes = [name for name, shares in plan.split.fakes.items() if any(shares)]
     positions = any(card.position is not None for card in plan.cards)
-    rows = [_rank_row(number, rank, positions) for number, rank in enumerate(plan.ranks)]
+    rows = [_rank_row(number, rank, positions, passes) for number, rank in enumerate(plan.ranks)]
     notes = [*plan.notes, *(f"Left out {card}: {reason}." for card, reason in plan.skipped if reason != HIDDEN)]
     if hidden := sum(reason == HIDDEN for _, reason in plan.skipped):
         notes.append(f"Left out {counted(hidden, 'card')} {HIDDEN}.")
     if estimates := [heading for heading in ("Predicted memory", "Waiting") if heading in rows[0]]:
         verdict = "are estimates" if len(estimates) > 1 else "is an estimate"
         notes.insert(0, f"{' and '.join(estimates).capitalize()} {verdict}.")
+    if passes:
+        notes.insert(0, f"Each step's fakes are listed by phase: {' + '.join(passes)}.")
     title = f"Plan for a batch of {plan.batch}{' (simulated)' if plan.simulated else ''}"
     table = text_table(title, rows, notes, words=_WORDS)
-    return f"{table}\n\n{_times(plan, plan.estimate)}" if plan.estimate else table
+    return f"{table}\n\n{times_table(plan, plan.estimate)}" if plan.estimate else table
 
 
-def _times(plan: Plan, estimate: Estimate) -> str:
+def times_table(plan: Plan, estimate: Estimate) -> str:
     now = estimate.price
     source = "measured in trials" if estimate.measured else "estimated"
     source += " for real cards" * (plan.simulated and bool(plan.cards) and not estimate.measured)
@@ -63,9 +66,18 @@ def _times(plan: Plan, estimate: Estimate) -> str:
         }
         for flags, price in estimate.better
     ]
-    other_batch = any("--batch" in flags for flags, _ in estimate.better)
-    notes = ["Another batch changes what is learned, a little. The other flags do not."] * other_batch
-    return text_table(title + "\n" * bool(rows), rows, notes, words={"Faster with"})
+    if estimate.link and estimate.link.measured:
+        title += f"\nGradients travel at {estimate.link} (measured)."
+    if estimate.fewer_machines:
+        nodes, price = estimate.fewer_machines
+        which = f"Node{'s' if len(nodes) > 1 else ''} {first_few(list(map(str, nodes)), 16)}"
+        alone = f"{_figure(price.sec_per_kimg)} s/kimg with --batch {plan.batch}"
+        title += f"\nFewer machines would be faster. {which} alone would take {alone}."
+    batches = (re.search(r"--batch (\d+)", flags) for flags, _ in estimate.better)
+    notes = []
+    if any(found and int(found[1]) != plan.batch for found in batches):
+        notes.append(f"A batch other than {plan.batch} changes what is learned, a little. The other flags do not.")
+    return text_table(f"{title}\n" if rows else title, rows, notes, words={"Faster with"})
 
 
 def _figure(seconds: float) -> str:
@@ -90,12 +102,17 @@ def _watch_row(inventory: Inventory, card: Card, narrow: bool) -> dict[str, obje
     }
 
 
-def _rank_row(number: int, rank: Rank, positions: bool) -> dict[str, object]:
+def _rank_row(number: int, rank: Rank, positions: bool, passes: list[str]) -> dict[str, object]:
     row: dict[str, object] = {"Rank": number}
     if rank.node is not None:
         row["Node"] = rank.node
     row |= _placed(rank.card, positions) if rank.card else {"Card": "CPU"}
-    row |= {"Share": rank.share, "Micro-batch": rank.micro_batch}
+    if passes:
+        row["Reals loaded"] = rank.share
+        row["Fakes generated"] = " + ".join(f"{rank.fakes[name]:2}" for name in passes)
+    else:
+        row["Share"] = rank.share
+    row["Micro-batch"] = rank.micro_batch
     if rank.card and rank.predicted_mib:
         row["Predicted memory"] = _bar(rank.predicted_mib, rank.card.free_mib)
     if rank.waiting is not None:

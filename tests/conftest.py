@@ -1,5 +1,6 @@
 import fcntl
 import os
+import signal
 
 import pytest
 import torch
@@ -35,6 +36,17 @@ def private_cache(tmp_path_factory):
     os.environ.pop(RUN_PY_VARIABLE, None)  # it changes how messages spell commands
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes compiles the project again
     return shared
+
+
+@pytest.fixture(scope="session", autouse=True)
+def signals_reach_children():
+    """Lets the programs that the tests start receive signals, even if pytest runs under nohup or in the background.
+
+    A child inherits an ignored signal, but not a handler. So a handler that does nothing protects pytest alone.
+    """
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

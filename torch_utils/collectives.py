@@ -1,5 +1,6 @@
 """The ranks of a run, and their collectives. `ProcessGroup()` is a lone rank, which needs no torch.distributed."""
 
+import statistics
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +15,8 @@ from dnnlib.errors import ReportedError
 
 _T = TypeVar("_T")
 _PROBE_VALUES = 1 << 20  # enough for NCCL to use the transport that gradients will
+_MOST_TIMED_VALUES = 1 << 24
+_TIMED_SECONDS = 0.02  # An all-reduce that takes so long shows the link's bandwidth, and not its latency.
 # The launcher alone decides when ranks have hung. Torch's own limits, of 10 and 30 minutes, would overrule it.
 _NO_TIMEOUT = timedelta(days=365)
 
@@ -52,6 +55,26 @@ class ProcessGroup:
         if not torch.equal(values, pattern * (self.size * (self.size + 1) // 2)):
             raise ReportedError("a trial sum over the ranks came out wrong.")
         dist.barrier(self._host)  # no rank goes on unless all can
+
+    def time_sums(self, device: torch.device) -> tuple[int, float, float]:
+        """Returns the bytes of a large all-reduce, its seconds, and a tiny one's. All ranks call this together."""
+
+        def seconds(count: int, repeats: int) -> float:
+            values = torch.zeros(count, device=device)
+
+            def once() -> float:
+                start = time.perf_counter()
+                dist.all_reduce(values)
+                values[0].item()  # This waits for a card.
+                return time.perf_counter() - start
+
+            once()  # This lines the ranks up.
+            return self.largest(round(1e6 * statistics.median(once() for _ in range(repeats)))) / 1e6
+
+        count = _PROBE_VALUES
+        while (large := seconds(count, 3)) < _TIMED_SECONDS and count < _MOST_TIMED_VALUES:
+            count *= 4
+        return 4 * count, large, seconds(1, 9)
 
     def leave(self) -> None:
         if self._host is not None:
@@ -100,3 +123,26 @@ class ProcessGroup:
 
     def start_receiving(self, host_tensor: Tensor, rank: int) -> Any:
         return dist.irecv(host_tensor, rank, self._host)
+
+
+class SideSums:
+    """Small all-reduces that this rank has joined, and need not wait for until it waits for a later one anyway."""
+
+    def __init__(self, process_group: ProcessGroup) -> None:
+        self._process_group = process_group
+        self._endings: list[Callable[[], None]] = []
+
+    def start(self, tensor: Tensor, then: Callable[[Tensor], None] = lambda total: None) -> None:
+        """Starts summing a tensor that nothing else uses. `then` gets the sum, once it has been waited for."""
+        self._endings += [self._process_group.start_sum(tensor), lambda: then(tensor)]
+
+    def before(self, wait: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that ends all the sums that have been started so far, and then calls `wait`."""
+        endings = [*self._endings, wait]
+        self._endings = []
+
+        def end_all() -> None:
+            for end in endings:
+                end()
+
+        return end_all

@@ -1,5 +1,6 @@
 """Records work on a card as CUDA graphs, cut wherever the host has to act, as for a collective."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -96,7 +97,10 @@ class Recorder:
         if graph is None:
             return
         try:
-            graph.capture_end()
+            with warnings.catch_warnings():
+                # There is no work between two actions where a rank has no samples.
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                graph.capture_end()
         except RuntimeError:
             _leave_pool(self._pool)
             raise

@@ -33,13 +33,17 @@ class Stopwatch:
             del spans[:-_OPEN_SPANS]
 
     def take_milliseconds(self) -> dict[str, float]:
-        """Returns the time of each name that was timed since the last call. This waits for the card."""
+        """Returns the time of each name that was timed since the last call. This waits for the card's work.
+
+        It does not wait for the whole card, as that takes in any all-reduce that is under way on NCCL's stream. A rank
+        would then wait for the others here, where nobody counts that as waiting.
+        """
         spans = self._spans
         earlier = self._earlier
         self._spans = {}
         self._earlier = {}
         if self._on_card:
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
         return {name: earlier.get(name, 0) + self._sum(pairs) for name, pairs in spans.items()}
 
     def _sum(self, spans: list[tuple[Any, Any]]) -> float:

@@ -1,7 +1,7 @@
 """What has been found for a run before any card is chosen. training/runs/preparation.py makes it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from dnnlib.settings import settings_of
 from metrics.catalogue import DEFAULT, Metric, parse_metrics
 from training.config.derivation import settings_for
 from training.config.recipe import Recipe
+from training.config.resume_command import users_visible_devices
 from training.config.run_config import ComputeSettings, RunConfig, names_that_are
 from training.data.contents import Contents
 from training.data.dataset import Dataset
@@ -39,6 +40,8 @@ class Inputs:
     changes: tuple[str, ...] = ()  # in words, from the run that is continued or branched from
     source: str | None = None  # the --resume that the run began with
     parent: dict[str, Any] | None = None  # the manifest's entry, when a branch begins
+    # The launcher's CUDA_VISIBLE_DEVICES, for the command that continues the run. A rank has another.
+    visible_devices: str | None = field(default_factory=users_visible_devices)
 
     @property
     def compute(self) -> ComputeSettings:

@@ -16,10 +16,14 @@ WARM_UP_STEPS, STEPS, ADA_INTERVAL = 18, 34, 4  # The steady ones are a whole cy
 
 
 @pytest.mark.parametrize(("resolution", "batch"), [(256, 32), pytest.param(1024, 8, marks=pytest.mark.exhaustive)])
-def test_a_steady_step_neither_waits_nor_allocates_and_takes_the_predicted_memory(rig, tmp_path, resolution, batch):
+# Where a rank's passes differ in size, the allocator's gaps vary more, and the prediction allows for the widest.
+@pytest.mark.parametrize(("balance_fakes", "least_used"), [(0, 0.7), (1, 0.6)])
+def test_a_steady_step_neither_waits_nor_allocates_and_takes_the_predicted_memory(
+    rig, tmp_path, resolution, batch, balance_fakes, least_used
+):
     machine = rig(hollow=True)
     flags = f"--resolution {resolution} --batch {batch} --kimg {STEPS * batch / 1000} --subset 48 --precision fp16"
-    folder = train(tmp_path, *flags.split(), env=machine.environment)
+    folder = train(tmp_path, *flags.split(), "--balance-fakes", balance_fakes, env=machine.environment)
 
     for rank in json.loads((folder / "plan.json").read_text())["ranks"]:
         steps = [line for line in machine.steps() if line["rank"] == rank["rank"]]
@@ -27,14 +31,14 @@ def test_a_steady_step_neither_waits_nor_allocates_and_takes_the_predicted_memor
         for line in steps[WARM_UP_STEPS:]:
             assert line["own_launches"] and line["collectives"] and line["pinned_uploads"], line
             assert (line["pageable_uploads"], line["mallocs"]) == (0, 0), line
-            # After every fourth step the host reads one number, from which ADA moves p.
-            assert line["waits"] == (line["step"] % ADA_INTERVAL == ADA_INTERVAL - 1), line
+            # Before every fourth step the host reads one number, from which ADA moves p.
+            assert line["waits"] == (line["step"] % ADA_INTERVAL == 0), line
         # The fake's cuDNN takes no workspace, for which the prediction leaves room.
         reserved, predicted = (
             max(line["reserved_mib"] for line in steps),
             rank["predicted_mib"] - CONTEXT_MIB - NCCL_MIB,
         )
-        assert 0.7 * predicted <= reserved <= predicted
+        assert least_used * predicted <= reserved <= predicted
 
 
 @pytest.mark.every_build
@@ -47,7 +51,7 @@ def test_a_replayed_step_uploads_only_its_images_and_one_table(rig, tmp_path):
     for line in steady:
         assert (line["pinned_uploads"], line["pageable_uploads"], line["mallocs"]) == (2, 0, 0), line
         assert line["graph_launches"] and line["own_launches"] <= 4, line  # Adam's
-        assert line["waits"] == (line["step"] % ADA_INTERVAL == ADA_INTERVAL - 1), line
+        assert line["waits"] == (line["step"] % ADA_INTERVAL == 0), line
 
 
 def test_the_kernels_take_no_more_instructions_than_the_estimates_assume():

@@ -106,6 +106,13 @@ def test_peer_copies_that_hang_give_way_to_shared_memory(train):
     assert result.returncode == 0 and "did not finish in" in result.stderr and used_nccl(train.rig), result.output
 
 
+@pytest.mark.exhaustive
+def test_a_sum_that_hangs_while_the_link_is_timed_gives_way_to_the_next_transport(train):
+    result = train("stall@0=1000002", *SMALL)
+    assert result.returncode == 0 and "had not started after 90 s" in result.stderr, result.output
+    assert "Restart" not in result.stderr
+
+
 @pytest.mark.every_build
 def test_where_nccl_cannot_start_gloo_takes_over(train):
     result = train("nccl", *SMALL)

@@ -56,7 +56,8 @@ def ranks_by_card(rig):
 def test_the_readmes_command(rig, on_cpu, tmp_path, cards):
     if RIGS[cards] in served_rigs()[1:] and not EVERYTHING:
         pytest.skip("the newest build runs it")
-    machine = rig(RIGS[cards])
+    # The larger card is the slower, as a P40 is beside a P100.
+    machine = rig(RIGS[cards], faults="pace@0=76 pace@1=100").with_new_uuids()
     # ADA must move p up or down. Adam's first update follows each gradient's sign, and so magnifies rounding:
     # the low learning rate keeps that out of Dreg's figures.
     flags = (*README, "--kimg", "0.128", "--initstrength", "0.001", "--dlr", "0.0006")
@@ -65,12 +66,17 @@ def test_the_readmes_command(rig, on_cpu, tmp_path, cards):
         assert_refused(result, "has no code for card 1 (Tesla P40) (sm_61)", "cu126")
         return
     metric = ("--metrics", "pr50k3", "--num-images", "10", "--weights", add_vgg16(tmp_path / "weights"))
-    folder = train_smoothly(machine, tmp_path / "runs", *flags, *metric)
+    folder = train_smoothly(machine, tmp_path / "runs", *flags, *metric, "--graphs", "1")
 
     ranks = json.loads((folder / "plan.json").read_text())["ranks"]
     assert [(rank["index"], rank["name"]) for rank in ranks] == [(1, RIGS[cards][1].name), (0, RIGS[cards][0].name)]
+    assert ranks[0]["batch"] > ranks[1]["batch"]
+    # The phases overlap, so plans that divide the same work between them differently are about equally fast.
+    assert sum(ranks[0]["fakes"].values()) < sum(ranks[1]["fakes"].values())
     ledgers = ranks_by_card(machine)
-    assert ledgers.keys() == {0, 1} and all(ledger.own_launches > 100 for ledger in ledgers.values())
+    assert ledgers.keys() == {0, 1}
+    assert all(ledger.own_launches > 100 and ledger.graph_launches > 20 for ledger in ledgers.values())
+    assert json.loads((folder / "plan.json").read_text())["estimate"]["link"]["measured"]
     assert any(ledger.own_launches and not ledger.collectives for ledger in machine.ledgers())  # a trial
     layout = "NCHW" if cards == "p100,p40" else "NHWC"
     assert f"Numerics: fp16 {layout}." in (folder / "log.txt").read_text()
@@ -104,6 +110,32 @@ def test_cards_give_the_cpus_weights_and_the_largest_is_rank_0_even_if_cuda_list
     ]
     ledgers = ranks_by_card(machine)
     assert ledgers[0].own_launches > ledgers[1].own_launches  # so it really ran there: only rank 0 draws the samples
+
+
+def test_ranks_without_samples_in_a_pass_replay_graphs_and_give_the_cpus_weights(rig, on_cpu, tmp_path):
+    """The shares are those of a manifest, which --reproduce follows. Each pass has a rank that stands by."""
+    small, large = served_rigs()[0]
+    machine = rig((large, small, replace(small, fastest_first=2)))
+    flags = (*exact_flags(tmp_path), "--kimg", "0.06")
+    expected = on_cpu(*flags)
+    record = manifest(expected)
+    shares = {"batch": (6, 0, 6), "Gmain": (0, 5, 7), "Greg": (4, 2, 0), "Dmain": (4, 3, 5)}
+    (entry,) = record["plans"]
+    entry["plan"]["ranks"] = [
+        {"name": card.name, "uuid": "GPU-gone", "memory_mib": 0, "micro_batch": 4, "batch": shares["batch"][rank]}
+        | {"fakes": {phase: shares[phase][rank] for phase in ("Gmain", "Greg", "Dmain")}}
+        for rank, card in enumerate(machine.cards)
+    ]
+    (tmp_path / "asked").mkdir()
+    (tmp_path / "asked/manifest.json").write_text(json.dumps(record))
+    again = ("--reproduce", tmp_path / "asked", "--graphs", "1", "--outdir", tmp_path / "runs")
+    result = python("train.py", *again, env=machine.environment)
+    assert "CUDA graphs: on ranks 0, 1, 2" in result.stdout and "Warning" not in result.stderr, result.stderr
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert [rank["fakes"]["Gmain"] for rank in manifest(folder)["plans"][0]["plan"]["ranks"]] == [0, 5, 7]
+    assert_same_networks(folder, expected)
+    for name in ("Loss/D/loss", "Progress/augment"):
+        assert statistics(folder)[-1][name] == pytest.approx(statistics(expected)[-1][name], rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -88,12 +88,19 @@ def test_bad_cards_neither_hide_nor_renumber_the_others(cuda_status):
     assert [card["reason"].split()[0] for card in plan["skipped"]] == ["lost:", "unreadable:", "split"]
 
 
+def test_a_card_that_the_driver_wants_reset_is_left_out_though_it_would_be_the_master():
+    plan = document("plan", [P100, replace(P40, state="reset")])
+    assert [rank["index"] for rank in plan["ranks"]] == [0]
+    assert [(card["index"], card["reason"]) for card in plan["skipped"]] == [(1, "unfit: the driver asks for a reset")]
+
+
 @pytest.mark.parametrize(
     ("command", "cards", "settings", "words"),
     [
         ("plan", [replace(P100, used_mib=15000), replace(P40, load=90)], {}, "No card is free"),
         ("plan", [replace(P100, state="lost")], {}, "lost"),
         ("plan --gpus 0,", [replace(P100, state="lost"), P40], {}, "card 0 (unknown) is lost"),
+        ("plan --gpus 1,", [P100, replace(P40, state="reset")], {}, "card 1 (Tesla P40) is unfit"),
         ("plan", BOX, {"FAKE_NVML_STATUS": "18"}, "Reboot"),
         ("plan", BOX, {"FAKE_NVML_STATUS": "12"}, "CUDA sees 8 cards but NVML"),
     ],

@@ -40,13 +40,15 @@ def test_processes_are_read_in_each_drivers_layout(driver):
 
 def test_each_finding_comes_with_its_cure():
     text = findings(
-        [P100, P40, replace(P100, state="mig")],
+        [P100, P40, replace(P100, state="mig"), replace(P100, state="reset")],
         FAKE_TORCH_ARCHITECTURES="sm_75",
         FAKE_PROCESSES="0 999999 10500  0 999998 570  1 999998 10500",
     )
     for words in (
         "card 2 (Tesla P100) is split by MIG",
         "nvidia-smi -i 2 -mig 0",
+        "card 3 (Tesla P100) is unfit: the driver asks for a reset",
+        "nvidia-smi -i 3 -r",
         "pip install torch==2.14.1+cu126",
         "card 0 (Tesla P100) is CUDA's 1",
         "CUDA_DEVICE_ORDER=PCI_BUS_ID",

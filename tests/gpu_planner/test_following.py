@@ -3,9 +3,12 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 
 from gpu_planner.following import Follower
+from gpu_planner.shares import Split
+from gpu_planner.timeline import AllReduce, Finish, Pass, Stretch, Timeline
 
 BATCH = 48
 
@@ -14,19 +17,29 @@ def model(share):
     return 2 + share
 
 
+def timeline_of(model, cards, rows=(0,)):
+    """A step of one pass for each of those rows of shares, each as long as the model says, and then an all-reduce."""
+    ones = np.ones((cards, 1))
+    costs = (model(1) - model(0)) * ones, model(0) * ones, 0 * ones, BATCH * ones, BATCH * ones, ones
+    events = [*map(Finish, range(len(rows))), AllReduce("all", 0)]
+    fakes = {"fakes": BATCH} if 1 in rows else {}
+    return Timeline([Pass(row, 1, *costs) for row in rows], [Stretch(events, 1)], fakes, [1] * BATCH, 0)
+
+
 def follow(true_times, windows, noise=0.0, cost=0.0, seed=0, model=model):
     """`true_times(window)` gives the cards' true timers. Returns the shares in each window."""
     generator = random.Random(seed)
     shares = [BATCH // len(true_times(0))] * len(true_times(0))
-    follower, history, extra = Follower([model] * len(shares), shares), [], 0
+    follower = Follower(timeline_of(model, len(shares)), Split(tuple(shares), {}), free_reals=True, free_fakes=False)
+    history, extra = [], 0
     for window in range(windows):
         history.append(shares)
         pairs = zip(true_times(window), shares, strict=True)
         seconds = [extra + timer(share) * generator.lognormvariate(0, noise) for timer, share in pairs]
         extra = 0
         if move := follower.observe(seconds):
-            follower.moved(shares := move.shares)
-            extra = cost
+            follower.moved(move.split)
+            shares, extra = list(move.split.reals), cost
     return history
 
 
@@ -78,3 +91,17 @@ def test_a_move_that_overshoots_teaches_it_not_to_do_so_again():
     history = follow(lambda window: [model, slowed(3) if 10 <= window < 40 else model], 70, model=lambda n: 500 + n)
     shares = [second for _, second in history]
     assert min(shares) == 1 and max(shares[15:40]) <= 11 and shares[39] >= 8 and 22 <= max(shares[40:]) <= 24
+
+
+@pytest.mark.parametrize("free_reals", [False, True])
+def test_the_fakes_follow_a_slow_card_and_the_reals_stay_unless_they_are_free_too(free_reals):
+    split = Split((24, 24), {"fakes": (24, 24)})
+    follower = Follower(timeline_of(lambda share: share, 2, rows=(0, 1)), split, free_reals, free_fakes=True)
+    loads = []
+    for slowness in [1] * 10 + [2] * 10 + [5] * 10 + [1] * 10:
+        first, second = (split.reals[card] + split.fakes["fakes"][card] for card in (0, 1))
+        loads.append(second)
+        if move := follower.observe([first, slowness * second]):
+            follower.moved(split := move.split)
+        assert free_reals or split.reals == (24, 24)
+    assert loads[9::10] == [48, 32, 16 if free_reals else 24, 48] and moves(loads) <= 4

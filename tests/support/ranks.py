@@ -98,6 +98,7 @@ class Bench:
             start=networks,
             process_group=self.process_group,
             shares=shares,
+            fakes=compute.get("fakes"),
             micro_batch=compute.get("batch_sizes") or micro_batch,
         )
         self.state = self.trainer.state
@@ -116,7 +117,7 @@ class Bench:
             values, sums, wait = self.trainer.find_gradient(phase, self.reals())
             wait()
             found[phase.name] = values
-            found[f"{phase.name} sums"] = torch.cat([sums.w, torch.stack([sums.length, sums.real_sign])])
+            found[f"{phase.name} sums"] = sums.values
         return found
 
     def run(self, steps):

@@ -6,6 +6,7 @@ import pytest
 
 from dnnlib.errors import InputError
 from gpu_planner.discovery import discover
+from gpu_planner.links import Link
 from tests.support.commands import (
     assert_same_networks,
     manifest,
@@ -51,6 +52,16 @@ def test_a_run_takes_only_cards_that_fit_and_do_not_slow_it(rig, span, taken):
     plan = planner_for(f"--resolution 1024 --batch 32 --rig {rig} --gpus 0,").place().plan
     planner = planner_for(f"--resolution 1024 --batch 32 --rig {rig} --gpus {span}")
     assert [card.index for card in planner.worth_adding(plan, discover(rig, {}).cards[1:])] == taken
+
+
+def test_a_run_takes_no_card_that_its_timed_link_would_make_a_burden():
+    flags = "--resolution 256 --batch 32 --rig 8xp100"
+    planner = planner_for(f"{flags} --gpus 2:")
+    placement = planner_for(f"{flags} --gpus 0,1").place()
+    free = discover("8xp100", {}).cards[2:]
+    assert planner.place() and planner.worth_adding(placement.plan, free) == list(free)
+    planner.linked(placement, Link(5e7, 2e-5, measured=True))
+    assert planner.worth_adding(placement.plan, free) == []
 
 
 def test_a_span_is_refused_where_the_run_could_not_grow():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import time
 from unittest import mock
 
@@ -13,17 +14,23 @@ from gpu_planner.claims import Claim, with_holders
 from gpu_planner.cuda_view import CudaView
 from gpu_planner.host import Host
 from gpu_planner.notices import claims_folder
+from gpu_planner.plan import Rank
+from gpu_planner.shares import Split
 from tests.support.commands import TINY, inputs_for, placement_for, planner_for, python, rank_of
 from torch_utils.ops.calls import KernelError
 from training.config.sizes import ImageShape
+from training.engine.phases import PHASES
 from training.engine.schedule import MicroBatchSizes
+from training.launch.task import Attempt
 from training.networks.numerics import Numerics
 from training.planning import planner, trial, trying
 from training.planning.footprint import counted_trainer
 from training.planning.resources import fit_to_host
 from training.planning.trial_result import Trial
 from training.planning.workload import _largest_activation
+from training.runs.pilot import Pilot
 from training.runs.tick_log import SlowdownWatch
+from training.worker.steering import Steering
 from training.worker.workclock import WorkClock
 
 BIG, CPU = "--resolution 1024 --batch 32", torch.device("cpu")
@@ -50,7 +57,7 @@ def sizes(placement):
     ],
 )
 def test_batch_32_at_1024_px_fits(rig, shares, micro_batches):
-    ranks = placement_for(f"{BIG} --rig {rig}").plan.ranks
+    ranks = placement_for(f"{BIG} --rig {rig} --balance-fakes 0").plan.ranks
     assert ([rank.share for rank in ranks], [rank.micro_batch for rank in ranks]) == (shares, micro_batches)
     assert all(2500 < rank.predicted_mib <= rank.card.free_mib - 256 for rank in ranks)
 
@@ -129,14 +136,18 @@ class Trials:
 
 def planned(command):
     with Claim() as claim:
-        return placement_for(command, claim)
+        return placement_for(f"--balance-fakes 0 {command}", claim)
 
 
 def test_a_trial_that_runs_out_lowers_the_micro_batch_and_is_cached(monkeypatch):
     trials = Trials(monkeypatch, "2xp100", (99, 1.0), (10, 1.0))
     assert sizes(planned("--cmax 3")) == [(0, 16, 16), (1, 16, 9)]
     assert trials.tried == [(0, 16), (1, 16), (1, 12), (1, 9)]
-    assert sizes(planned("--cmax 3 --seed 5 --kimg 1")) == sizes(placement_for("--cmax 3")) == [(0, 16, 16), (1, 16, 9)]
+    assert (
+        sizes(planned("--cmax 3 --seed 5 --kimg 1"))
+        == sizes(placement_for("--cmax 3 --balance-fakes 0"))
+        == [(0, 16, 16), (1, 16, 9)]
+    )
     assert len(trials.tried) == 4
 
 
@@ -174,7 +185,7 @@ def test_a_real_card_is_gone_when_nvml_or_cuda_says_so_and_the_run_keeps_its_oth
     trials = Trials(monkeypatch, "p40,4xp100", *[(99, 1.0)] * 5)
     cards = trials.inventory.cards
     with Claim() as claim:
-        running = planner_for("--cmax 9 --gpus 4", claim)
+        running = planner_for("--cmax 9 --gpus 4 --balance-fakes 0", claim)
         placement = running.place()
         monkeypatch.setattr(planner, "ask_cuda", lambda _, uuid: CudaView())
         assert running.replace(placement, None) == (placement, [])
@@ -221,7 +232,11 @@ def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeyp
     [(lambda n: 3 + 2 * n, (3, 2)), (lambda n: n * n, (0, 8)), (lambda n: 9 - n / 8, (7.92, 0.01))],
 )
 def test_times_become_a_cost_for_a_turn_and_one_for_a_sample(seconds, expected):
-    timed = trial._with_times(Trial(0), trial._time_sizes(8, lambda size: lambda: seconds(size)))
+    times, parts = trial._time_sizes(
+        8, lambda size: lambda: {"Gmain": seconds(size) / 4, "Dmain": 3 * seconds(size) / 4}
+    )
+    timed = trial._with_times(Trial(0), times)
+    assert parts == pytest.approx({"Gmain": 0.25, "Dmain": 0.75})
     assert (timed.overhead_seconds, timed.sample_seconds) == pytest.approx(expected)
 
 
@@ -236,6 +251,69 @@ def test_a_stand_in_sleeps_in_proportion_to_its_work_and_not_to_its_waits(monkey
         with clock.waiting():
             passing(5)
     assert clock.take() == (600 * 8, 600 * 5)
+
+
+def test_an_all_reduce_that_is_under_way_is_not_counted_as_work(monkeypatch):
+    """The card's own stream is busy for another second, and NCCL's for another ten."""
+    now = [0.0]
+
+    def passing(seconds):
+        return lambda *_: now.__setitem__(0, now[0] + seconds)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(torch.cuda, "synchronize", passing(10))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: mock.Mock(synchronize=passing(1)))
+    assert WorkClock(torch.device("cuda"), pace=1).lap() == 1
+
+
+def test_the_ranks_compare_their_times_over_windows_that_all_hold_the_same_phases():
+    worker, windows = mock.MagicMock(), []
+    worker.rank.number, worker.process_group.gather = 0, lambda value: [value]
+    worker.rank.send = lambda kind, report: windows.append(worker.trainer.state.step)
+    for worker.trainer.state.step in range(1, 70):
+        Steering(worker).rebalance()
+    assert len(windows) == 4 and all(end % phase.interval == 0 for end in windows for phase in PHASES)
+
+
+@pytest.mark.parametrize(
+    ("flags", "rebalances"),
+    [
+        ("", True),
+        ("--deterministic", False),
+        ("--balance-fakes 0", False),
+        ("--balance even", False),
+        ("--batch-split 9,7", False),
+        ("--batch-split 9,7 --balance-fakes 1", True),
+        ("--balance speed --balance-fakes 0", True),
+    ],
+)
+def test_when_a_run_follows_its_cards_speeds(flags, rebalances):
+    running = planner_for(f"--resolution 1024 --batch 16 --rig p40,p100 {flags}")
+    placement = running.place()
+    assert Pilot(running, placement, None, None, math.inf).begin(placement, Attempt()).rebalances == rebalances
+
+
+def test_the_trials_cover_the_largest_pass_and_a_run_outgrows_them_only_with_memory_to_spare(monkeypatch):
+    trials = Trials(monkeypatch, "p40,p100", (99, 2.0), (99, 1.0))
+    with Claim() as claim:
+        running = planner_for(f"{BIG} --batch 16", claim)
+        placement = running.place()
+        small = placement.plan.ranks[1]
+        assert (
+            small.share == 6
+            and (1, small.micro_batch) in trials.tried
+            and small.micro_batch == max(small.fakes.values()) > 10
+        )
+        split = Split((10, 6), {"Gmain": (0, 16), "Greg": (0, 8), "Dmain": (0, 16)})
+        grown = running.reshared(placement, split)
+    assert grown.plan.split == split and small.micro_batch <= grown.plan.ranks[1].micro_batch
+    assert 1 in grown.roomy or grown.plan.ranks[1].micro_batch == small.micro_batch
+
+
+@pytest.mark.parametrize(("share", "fakes", "batch"), [(3, (9, 2, 4), 9), (0, (2, 5, 1), 10), (7, (0, 0, 0), 7)])
+def test_a_trial_has_as_many_samples_as_the_rank_in_every_pass(share, fakes, batch):
+    rank = Rank(None, share, 1, fakes=dict(zip(("Gmain", "Greg", "Dmain"), fakes, strict=True)))
+    assert trial._covering_batch(rank) == batch
 
 
 def test_stand_ins_are_paced_against_the_rigs_fastest(tmp_path):

@@ -115,7 +115,6 @@ finally:
     print(sorted({{"torch", "PIL"}} & sys.modules.keys()))
 """)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
     with subprocess.Popen(
         [sys.executable, "script.py"], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, **pipes
     ) as script:

@@ -4,6 +4,7 @@ import math
 import pytest
 
 from dnnlib.errors import InputError
+from tests.support.commands import inputs_for
 from training.config.derivation import make_recipe, upstream_difference
 from training.config.run_config import RunConfig
 from training.config.sizes import ImageShape
@@ -71,3 +72,16 @@ def test_training_stops_at_the_first_step_that_reaches_kimg(kimg, batch, steps):
 def test_a_recipe_is_checked_when_it_is_made(change):
     with pytest.raises(InputError, match=f"recipe's {next(iter(change))} cannot"):
         dataclasses.replace(recipe(), **change)
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [
+        ("", "On one card, which is its default, NVIDIA's trainer derives other values from these flags."),
+        ("--gpus 2 --batch 32", "On 2 cards, NVIDIA's trainer derives other values from these flags."),
+        ("--gpus 8", None),
+    ],
+)
+def test_the_note_on_nvidias_values_says_for_how_many_cards_they_are(flags, note):
+    notes = inputs_for(f"--resolution 1024 --rig 8xp100 {flags}").notes
+    assert [line.partition(" For those")[0] for line in notes if "NVIDIA's" in line] == ([note] if note else [])

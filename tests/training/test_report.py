@@ -115,6 +115,17 @@ def test_figures_follow_a_card_from_rank_to_rank(tmp_path, updated):
     assert [entry["kimg"] for entry in run["plan"]["history"]] == [0, 8]
 
 
+def test_the_fakes_are_listed_by_phase_without_a_phase_that_has_none(tmp_path, updated):
+    p40 = card(0, "P40") | {"fakes": {"Gmain": 0, "Greg": 0, "Dmain": 3}}
+    p100 = card(1, "P100") | {"fakes": {"Gmain": 8, "Greg": 0, "Dmain": 5}}
+    write_json(tmp_path / "plan.json", plan(p40, p100))
+    add_tick(tmp_path, 4, rank_figures((20, 1), (10, 5)))
+    run = updated()
+    assert [rank["fakes"] for rank in run["plan"]["ranks"]] == ["0 + 3", "8 + 5"]
+    assert run["plan"]["notes"][0] == "The fakes are listed by phase: Gmain + Dmain."
+    assert lines(run, "Fakes") == {"P40 (card 0)": [3], "P100 (card 1)": [13]}
+
+
 def test_scores_are_put_in_order_and_the_best_is_marked_even_when_deleted(tmp_path, updated):
     add_score(tmp_path, "pr50k3", 8.5, {"pr50k3_precision": 0.6, "pr50k3_recall": None})
     upstream = {"results": {"pr50k3_precision": 0.5, "pr50k3_recall": 0.1}, "snapshot_pkl": f"run/{snapshot_name(4)}"}

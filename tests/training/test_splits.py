@@ -1,8 +1,10 @@
 """The split never changes the mathematics."""
 
+import itertools
+
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.backends import relative_error
@@ -10,6 +12,8 @@ from tests.support.commands import TINY, last_snapshot, train
 from tests.support.ranks import Bench, on_ranks, small_recipe
 from torch_utils.statistics import combine
 from training.config.sizes import group_sizes
+from training.config.transforms import PIPES
+from training.engine.phases import fake_counts
 from training.engine.schedule import MicroBatchSizes, make_schedule
 
 RANKS = st.lists(st.tuples(st.integers(1, 6), st.integers(1, 7)), min_size=1, max_size=5)  # (share, micro-batch)
@@ -50,21 +54,88 @@ def test_any_split_gives_the_same_gradients_and_statistics(ranks, group, classes
         assert statistics[name] == pytest.approx(moments, rel=1e-8), name
 
 
+@st.composite
+def shares_of(draw, total, ranks):
+    """Any shares that sum to the total. Zeros are common."""
+    borders = sorted(draw(st.lists(st.integers(0, total), min_size=ranks - 1, max_size=ranks - 1)))
+    return [stop - start for start, stop in itertools.pairwise([0, *borders, total])]
+
+
+@st.composite
+def shares_for_each_pass(draw):
+    """The reals' shares, the fakes' by phase, and each rank's micro-batches."""
+    batch, ranks = draw(st.integers(2, 10)), draw(st.integers(2, 4))
+    fakes = {name: draw(shares_of(count, ranks)) for name, count in fake_counts(small_recipe(batch)).items()}
+    sizes = st.builds(MicroBatchSizes, st.integers(1, 6), st.integers(1, 6), early_reals=st.booleans())
+    return draw(shares_of(batch, ranks)), fakes, draw(st.lists(sizes, min_size=ranks, max_size=ranks))
+
+
+@settings(max_examples=8)
+@given(plan=shares_for_each_pass(), group=st.integers(2, 5))
+@example(
+    plan=(
+        [0, 6, 1, 4],
+        {"Gmain": [2, 0, 5, 4], "Greg": [0, 0, 5, 0], "Dmain": [10, 1, 0, 0]},
+        [
+            MicroBatchSizes(3, 2, early_reals=True),
+            MicroBatchSizes(2, 1, early_reals=True),
+            *[MicroBatchSizes(4, 2)] * 2,
+        ],
+    ),
+    group=4,
+)
+def test_any_shares_for_each_pass_train_as_one_rank_does_with_labels_ada_and_accumulation(plan, group):
+    shares, fakes, sizes = plan
+    recipe = small_recipe(sum(shares), group=group, ada_target=0.1, ada_kimg=0.5, transforms=PIPES["bgc"])
+
+    def trained(process_group=None, shares=None, **split):
+        bench = Bench(recipe, shares, process_group=process_group, classes=3, side=8, **split)
+        return bench.run(5), bench.trainer.statistics.take()
+
+    alone, expected = trained()
+    results = on_ranks(len(shares), lambda group: trained(group, shares, fakes=fakes, batch_sizes=sizes[group.rank]))
+    assert alone.augment_p != recipe.augment_p
+    for state, _ in results:
+        assert state.counters == alone.counters and state.checksum() == results[0][0].checksum()
+    for name, tensor in alone.tensors().items():
+        torch.testing.assert_close(results[0][0].tensors()[name], tensor, rtol=1e-7, atol=1e-9, msg=name)
+    found = combine(figures for _, figures in results)
+    assert found.keys() == expected.keys()
+    for name, moments in expected.items():
+        assert found[name] == pytest.approx(moments, rel=1e-7), name
+
+
 @settings(max_examples=300)
-@given(ranks=RANKS, group=st.integers(1, 9))
+@given(ranks=st.lists(st.tuples(st.integers(0, 6), st.integers(1, 7)), max_size=5), group=st.integers(1, 9))
 def test_every_sample_has_one_turn_and_no_turn_is_too_large(ranks, group):
     shares = [share for share, _ in ranks]
-    batch, samples, path_length, groups = sum(shares), [], [], set()
+    assume(batch := sum(shares))
+    samples, without_groups, groups = [], [], set()
     for rank, (_, micro_batch) in enumerate(ranks):
         schedule = make_schedule(shares, rank, micro_batch, group)
         micro_batches = [turn for bundle in schedule.bundles for turn in bundle.micro_batches]
-        assert all(1 <= len(turn) <= micro_batch for turn in [*micro_batches, *schedule.path_length_micro_batches])
+        assert all(1 <= len(turn) <= micro_batch for turn in [*micro_batches, *schedule.micro_batches])
         samples += sorted(sample for turn in micro_batches for sample in turn)
-        path_length += [sample for turn in schedule.path_length_micro_batches for sample in turn]
+        without_groups += [sample for turn in schedule.micro_batches for sample in turn]
         groups |= {members for bundle in schedule.bundles for members in bundle.groups}
-    assert samples == list(range(batch))
-    assert path_length == list(range(max(1, batch // 2)))
+    assert samples == without_groups == list(range(batch))
     assert len(groups) == -(-batch // group) and max(map(len, groups)) - min(map(len, groups)) <= 1
+
+
+def test_a_rank_that_shares_no_group_joins_the_exchange_before_its_work_and_does_not_wait_for_it():
+    def work(process_group):
+        bench, events = Bench(small_recipe(12), [2, 6, 4], 8, process_group), []
+
+        def noting(name, function):
+            return lambda *arguments: events.append(name) or function(*arguments)
+
+        start_sum, D = process_group.start_sum, bench.state.D
+        process_group.start_sum = noting("send", lambda tensor: noting("wait", start_sum(tensor)))
+        D.trunk = noting("D", D.trunk)
+        bench.trainer.find_gradient(bench.trainer.phases[0], bench.reals())
+        return " ".join(events)
+
+    assert on_ranks(3, work) == ["D send wait send", "D send wait send", "send D send"]
 
 
 @pytest.mark.parametrize(("batch", "group", "sizes"), [(10, 4, [4, 3, 3]), (6, 4, [3, 3]), (3, 4, [3]), (8, None, [8])])

@@ -11,6 +11,7 @@ from tests.support.ranks import Bench, on_ranks, small_recipe
 from training.config.sizes import ImageShape
 from training.draws import Draws
 from training.engine.optimiser import FlatAdam
+from training.engine.phases import PHASES, Mean, Pass, Phase
 from training.engine.schedule import MicroBatchSizes, choose_micro_batch_sizes
 from training.engine.state import new_networks
 from training.networks.layers import modulate
@@ -73,6 +74,38 @@ def test_ada_moves_p_every_four_steps_within_0_and_1(logit, start, expected):
     assert bench.run(3).augment_p == start
     assert (float(bench.state.sign_sum), bench.state.sign_count) == (math.copysign(16, logit), 16)  # Dreg's too
     assert bench.run(6).augment_p == pytest.approx(expected, abs=1e-12)
+
+
+def with_an_idle_phase(monkeypatch, place, network="D", **details):
+    idle = Phase("Idle", network, 1, (Pass("reals", d=3),), lambda losses: lambda reals, sums, scale: None, **details)
+    monkeypatch.setattr("training.engine.phases.PHASES", (*PHASES[:place], idle, *PHASES[place:]))
+
+
+@pytest.mark.parametrize("network", ["G", "D"])
+@pytest.mark.parametrize("place", range(len(PHASES) + 1))
+def test_a_new_phase_disturbs_no_running_mean_that_it_does_not_feed(monkeypatch, place, network):
+    def trained():
+        bench = Bench(
+            small_recipe(4, ada_target=0.6, augment_p=0.5, ada_kimg=0.5, g_lr=0, d_lr=0, transforms=("xflip",))
+        )
+        bench.state.D.b4.out.bias.data.fill_(50)  # Every real logit is positive, so p must rise twice.
+        return bench.run(9)
+
+    usual = trained()
+    with_an_idle_phase(monkeypatch, place, network)
+    state = trained()
+    assert state.optimisers[network].updates == usual.optimisers[network].updates + 9
+    assert state.augment_p == pytest.approx(0.5 + 2 * 16 / 500)
+    assert (float(state.sign_sum), state.sign_count) == (4, 4) and state.pl_mean == usual.pl_mean
+    assert torch.equal(state.G.mapping.w_avg, usual.G.mapping.w_avg)
+    assert torch.equal(state.G_ema.mapping.w_avg, usual.G.mapping.w_avg)
+
+
+@pytest.mark.parametrize("mean", Mean)
+def test_a_phase_that_is_to_feed_a_mean_and_does_not_is_refused(monkeypatch, mean):
+    with_an_idle_phase(monkeypatch, len(PHASES), feeds=(mean,))
+    with pytest.raises(ValueError, match=f"Idle is to feed {mean.value}"):
+        Bench(small_recipe(2)).run(1)
 
 
 def test_nine_samples_in_ten_mix_styles_from_a_uniform_cut(monkeypatch):
@@ -149,8 +182,8 @@ def test_float16_keeps_the_path_length_gradient_of_the_top_blocks_biases(way, co
             getattr(bench.state.G.synthesis, f"b{side}").torgb.weight.data *= contrast
         (phase,) = (phase for phase in bench.trainer.phases if phase.name == "Greg")
         gradient = bench.trainer.find_gradient(phase, bench.reals()).values.double()
-        parts = gradient.split([parameter.numel() for parameter in phase.optimiser.parameters])
-        named = dict(zip(phase.optimiser.moments(), parts, strict=True))
+        parts = gradient.split([parameter.numel() for parameter in bench.state.g_optimiser.parameters])
+        named = dict(zip(bench.state.g_optimiser.moments(), parts, strict=True))
         return [torch.cat([named[f"synthesis.b{side}.conv{n}.bias"] for n in (0, 1)]) for side in (32, 64)]
 
     with running(way) as device:

@@ -22,8 +22,8 @@ def test_ctrl_c_is_answered_before_the_save_and_followed_by_the_command_that_con
             os.killpg(launcher.pid, signal.SIGINT)
             assert any("A second Ctrl-C would end it unsaved" in line for line in launcher.stdout)
             rank.resume()
-            advice = launcher.stdout.read().rpartition("chosen afresh: ")[2]
+            advice = launcher.stdout.read().rpartition("To continue: ")[2]
         finally:
             launcher.kill()
     (folder,) = (tmp_path / "my runs").iterdir()
-    assert shlex.split(advice) == ["python", "train.py", "--resume", str(folder)]
+    assert shlex.split(advice) == ["python", "train.py", "--workers", "1", "--resume", str(folder)]

@@ -24,7 +24,7 @@ from gpu_planner.request import Request
 from gpu_planner.spare import book_or_borrow
 from gpu_planner.tables import plan_table
 from gpu_planner.torch_check import check_torch
-from gpu_planner.workload import Workload
+from gpu_planner.workload import Fakes, Workload
 from metrics.catalogue import Metric
 from training.commands.snapshots import load_file
 from training.config.run_config import ComputeSettings, RunConfig
@@ -54,7 +54,7 @@ class _Inference(Workload):
         self._fixed = generator_bytes
         self._each = _BYTES_FOR_A_PIXEL * resolution**2
 
-    def need_mib(self, card: Card, share: int, micro_batch: int, master: bool) -> int:
+    def need_mib(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> int:
         extractor = max(metric.card_bytes(micro_batch) for metric in self._metrics)
         return CONTEXT_MIB + (self._fixed + micro_batch * self._each + extractor) // 2**20
 

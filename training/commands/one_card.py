@@ -62,7 +62,8 @@ def _prepared_device(card: Card | None) -> "torch.device":
     if card:
         torch.cuda.set_device(device)
         if card.holders:  # The card is shared, so only its `free_mib` may be taken.
-            torch.cuda.set_per_process_memory_fraction(card.free_mib / card.memory_mib, device)
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(card.free_mib * 2**20 / total, 1.0), device)
         torch.backends.cudnn.allow_tf32 = False  # so that a seed's picture is the same on every card
     with suppress(KernelError):  # plain PyTorch gives the same pictures
         enable_kernels(device, [torch.float32, torch.float16] if card else [torch.float32])

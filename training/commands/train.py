@@ -14,6 +14,7 @@ from dnnlib.signals import exit_on_stop_signals
 from dnnlib.tables import text_table
 from dnnlib.text import counted
 from training.config.run_config import SECTIONS, RunConfig, config_of
+from training.engine.phases import PHASES
 
 
 def _refuse_topk(_: click.Context, __: click.Parameter, value: str | None) -> None:
@@ -88,9 +89,10 @@ def benchmark_tables(document: dict[str, Any]) -> str:
             "Rank": rank["rank"],
             "Card": rank["name"],
             "Numerics": rank["numerics"],
-            "Share": rank["batch"],
+            "Reals": rank["batch"],
+            "Fakes": " + ".join(str(count) for name, count in rank["fakes"].items() if name in rank["phase_ms"]),
             "Micro-batch": rank["micro_batch"],
-            **{name: f"{rank['phase_ms'].get(name, 0):.1f}" for name in ("Gmain", "Greg", "Dmain", "Dreg")},
+            **{phase.name: f"{rank['phase_ms'].get(phase.name, 0):.1f}" for phase in PHASES},
             "Waiting": f"{rank['waiting_ms']:.1f}",
             "Peak MiB": rank["peak_mib"],
             "In warm-up": rank["warm_up_peak_mib"],
@@ -103,6 +105,8 @@ def benchmark_tables(document: dict[str, Any]) -> str:
         f"Kernels {'on' if document['kernels'] else 'off'}; {threads} a rank on {host['cpu']}.",
         ", ".join(f"{name} {version}" for name, version in document["versions"].items() if version) + ".",
     ]
+    if link := document["link"]:
+        notes.insert(1, f"Gradients travel at {link['gb_per_sec']:g} GB/s.")
     return text_table(title, rows, notes, words={"Card", "Numerics"})
 
 

@@ -110,7 +110,8 @@ def upstream_difference(recipe: Recipe, config: RunConfig, shape: ImageShape, st
     needed = [f"{flag} {other:.10g}" for flag, asked, ours, other in candidates if asked is None and ours != other]
     if not needed:
         return None
-    return f"NVIDIA's trainer derives other values from these flags. For those, add: {' '.join(needed)}"
+    where = f"On {counted(stated_cards, 'card')}" if stated_cards else "On one card, which is its default"
+    return f"{where}, NVIDIA's trainer derives other values from these flags. For those, add: {' '.join(needed)}"
 
 
 def _auto_batch(shape: ImageShape, cards: int) -> int:

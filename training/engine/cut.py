@@ -3,6 +3,9 @@
 Only the head couples samples, through their stddev group. So each rank runs the trunk on its own samples, takes the
 features of the other members from their ranks, and runs the head on every group that it touches. No collective runs
 inside autograd, and the collectives do not depend on a rank's micro-batches.
+
+Every rank joins an exchange of features. But one that shares no group with another rank, perhaps since it has no
+samples in the pass, has nothing to give or to take. It joins as the pass begins, and holds nobody up.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_utils.collectives import ProcessGroup
+from torch_utils.collectives import ProcessGroup, SideSums
 from torch_utils.graphs import Recorder
 from torch_utils.ops.conv import input_gradients_only
 from training.engine.schedule import Bundle, Samples, Schedule, consecutive
@@ -35,7 +38,7 @@ class CutDiscriminator:
     """Runs the discriminator's backward passes on one rank, with stddev groups that may straddle ranks.
 
     Its methods add `scale` times the gradient of a loss that is summed over samples to the parameters' `.grad`.
-    Summed over the ranks, that is the gradient for the whole batch. Results are for this rank's samples, in any order.
+    Summed over the ranks, that is the gradient for the whole batch. Results are for this rank's samples, in order.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class CutDiscriminator:
         network: Discriminator,
         schedule: Schedule,
         process_group: ProcessGroup,
+        side_sums: SideSums,
         recorder: Recorder,
         numerics: Numerics,
         before_use: Callable[[], None],
@@ -50,6 +54,7 @@ class CutDiscriminator:
         self._network = network
         self._schedule = schedule
         self._process_group = process_group
+        self._side_sums = side_sums
         self._recorder = recorder
         self._numerics = numerics
         self._before_use = before_use  # is called once the images are made, so that making them needs no weights
@@ -57,13 +62,15 @@ class CutDiscriminator:
 
     def begin(self, sides: Sequence[Side]) -> None:
         """Runs the first forward pass of the next `backward`, which must get the same sides. It has no collective."""
-        self._begun = self._forward(sides, self._schedule.bundles[0])
+        if self._schedule.bundles:
+            self._begun = self._forward(sides, self._schedule.bundles[0])
 
     def forget(self) -> None:
         self._begun = None
 
     def backward(self, sides: Sequence[Side], scale: float) -> Sequence[Tensor]:
         """Backpropagates each side's loss, and returns its logits. The sides share the passes through the trunk."""
+        self._stand_by(exchanges=1, axes=[len(sides)])
         own_logits = []
         for bundle in self._schedule.bundles:
             trunk = self._begun or self._forward(sides, bundle)
@@ -75,7 +82,7 @@ class CutDiscriminator:
             (torch.cat([side.loss(part) for side, part in zip(sides, logits, strict=True)]).sum() * scale).backward()
             trunk.backward(_gradient(features)[bundle.own_rows])
             own_logits.append(torch.stack(logits).detach()[:, bundle.own_rows])
-        return torch.cat(own_logits, dim=1).unbind()
+        return self._in_order(own_logits, len(sides)).unbind()
 
     def backward_r1(
         self, pixels: Images, augment: Callable[[Tensor, Samples], Tensor], labels: Labels, scale: float
@@ -84,8 +91,35 @@ class CutDiscriminator:
 
         A sample's penalty is the squared gradient of the summed logits with respect to its pixels.
         """
+        self._stand_by(exchanges=2, axes=[])
         results = [self._r1(bundle, pixels, augment, labels, scale) for bundle in self._schedule.bundles]
-        return torch.cat([logits for logits, _ in results]), torch.cat([penalties for _, penalties in results])
+        return self._in_order([logits for logits, _ in results]), self._in_order([penalty for _, penalty in results])
+
+    def _in_order(self, by_bundle: list[Tensor], *shape: int) -> Tensor:
+        """Joins the bundles' values along their last axis. The first bundle also has the rank's last samples."""
+        if not by_bundle:
+            return self._network.b4.out.weight.new_empty(*shape, 0)
+        first, *others = by_bundle
+        stop = first.shape[-1] - self._schedule.exchange.trailing
+        return torch.cat([first[..., :stop], *others, first[..., stop:]], dim=-1)
+
+    def _stand_by(self, exchanges: int, axes: Sequence[int]) -> None:
+        """Joins the pass's exchanges at once, if this rank has no part in them.
+
+        Each exchange sums a table of the shape [rows, *axes, channels, height, width].
+        """
+        exchange = self._schedule.exchange
+        if not exchange.rows or exchange.own_rows:
+            return
+        head = self._network.b4
+
+        # The table is made within the action. A graph's memory could be reused before the sum has been written to it.
+        def join() -> None:
+            for _ in range(exchanges):
+                table = head.out.weight.new_zeros(exchange.rows, *axes, head.in_channels, *self._network.init_res)
+                self._side_sums.start(table)
+
+        self._recorder.between(join)
 
     def _forward(self, sides: Sequence[Side], bundle: Bundle) -> "_Trunk":
         def run_trunk(samples: Samples) -> Tensor:
@@ -150,12 +184,12 @@ class CutDiscriminator:
         return torch.cat(logits)
 
     def _with_other_ranks(self, bundle: Bundle, own: Tensor) -> Tensor:
-        """Extends this rank's rows to those of all the bundle's members. All ranks call this together."""
+        """Extends this rank's rows to those of all the bundle's members. The other ranks call this or `_stand_by`."""
         exchange = self._schedule.exchange
-        if not exchange.rows or bundle is not self._schedule.bundles[0]:
+        if not exchange.own_rows or bundle is not self._schedule.bundles[0]:
             return own
         start = exchange.start
-        stop = exchange.start + exchange.leading + exchange.trailing
+        stop = exchange.start + exchange.own_rows
         table = own.new_zeros(exchange.rows, *own.shape[1:])
         table[start:stop] = torch.cat([own[: exchange.leading], own[len(own) - exchange.trailing :]])
         self._recorder.between(lambda: self._process_group.sum_(table))  # exact, since each row has one writer

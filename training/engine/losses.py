@@ -1,8 +1,8 @@
-"""The four phases. Each adds `scale` times the gradient of its loss, summed over this rank's samples, to `.grad`."""
+"""The phases' losses. Each adds `scale` times its gradient, summed over this rank's samples, to `.grad`."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torch_utils.collectives import ProcessGroup
+from gpu_planner.shares import Split
+from torch_utils.collectives import ProcessGroup, SideSums
 from torch_utils.graphs import Recorder
 from torch_utils.ops.conv import input_gradients_only
 from torch_utils.statistics import Statistics
@@ -21,7 +22,8 @@ from training.data.labels import LabelTable
 from training.draws import Array, Draws
 from training.engine.cut import CutDiscriminator, Side
 from training.engine.optimiser import FlatAdam
-from training.engine.schedule import MicroBatchSizes, Samples, make_schedule
+from training.engine.phases import Images, Mean, phases_of
+from training.engine.schedule import MicroBatchSizes, Samples, Schedule, consecutive, make_schedule
 from training.engine.state import TrainingState
 from training.networks.numerics import Numerics
 
@@ -30,31 +32,47 @@ from training.networks.numerics import Numerics
 _SQUARED_LENGTH = 64.0
 _BLUR_SIGMA = 10  # pixels, at the start
 _BLUR_REACH = 3 * _BLUR_SIGMA
+_PLACES: dict[Mean, slice | int] = {Mean.W_AVG: slice(-2), Mean.PL_MEAN: -2, Mean.REAL_SIGN: -1}  # within `Sums`
 
 
 @dataclass(frozen=True)
 class Reals:
     """The real images of one step."""
 
-    pixels: Tensor  # uint8, on the card: this rank's range of the batch
+    pixels: Tensor  # uint8, on the card: this rank's range of the batch, which may be empty
     indices: Array  # in the dataset, for the whole batch
 
 
 class Sums:
-    """What a phase sums over its samples besides the gradient, as views of one vector."""
+    """What a phase sums over its samples for the running means, as one vector that travels behind its gradient."""
 
-    def __init__(self, extra_sums: Tensor) -> None:
-        self.w = extra_sums[:-2]
-        self.length = extra_sums[-2]
-        self.real_sign = extra_sums[-1]
+    def __init__(self, values: Tensor, send_signs: Callable[[Tensor], None] = lambda signs: None) -> None:
+        self.values = values
+        self._send_signs = send_signs
+        self.added_to: set[Mean] = set()
+
+    def __getitem__(self, mean: Mean) -> Tensor:
+        return self.values[_PLACES[mean]]
+
+    def add(self, mean: Mean, total: Tensor) -> None:
+        self[mean].add_(total.detach())
+        self.added_to.add(mean)
+
+    def close_signs(self) -> None:
+        """Says that no more signs will be added, so that ADA's sum can set off. Every rank must call it, or none."""
+        self._send_signs(self[Mean.REAL_SIGN])
 
     @staticmethod
     def zeros(state: TrainingState) -> Tensor:
         return state.pl_mean.new_zeros(state.G.w_dim + 2)
 
 
+Backward = Callable[[Reals, Sums, float], Tensor | None]  # returns a further loss scale, if it has used one
+Begin = Callable[[Reals], None]
+
+
 class Losses:
-    """The losses of the four phases on one rank.
+    """The losses of the phases on one rank.
 
     `flush` is called with a network's optimiser before that network is used, and as late as can be.
     """
@@ -64,9 +82,10 @@ class Losses:
         state: TrainingState,
         recipe: Recipe,
         labels: LabelTable,
-        shares: Sequence[int],
+        split: Split,
         micro_batch_sizes: MicroBatchSizes,
         process_group: ProcessGroup,
+        side_sums: SideSums,
         recorder: Recorder,
         numerics: Numerics,
         flush: Callable[[FlatAdam], None],
@@ -76,83 +95,96 @@ class Losses:
         self._recipe = recipe
         self._labels = labels
         self._numerics = numerics
-        self._joint = micro_batch_sizes.joint
+        self._is_master = process_group.rank == 0
+        self._side_sums = side_sums
+        self._own_reals = consecutive(split.reals)[process_group.rank]
+        self._sides_match = split.fakes["Dmain"] == split.reals  # so each rank has the same samples of both
+        self._joint = micro_batch_sizes.joint and self._sides_match
         self._recorder = recorder
         self._flush = lambda optimiser: recorder.between(lambda: flush(optimiser), once=optimiser)
         self.table: StepTable | None = None  # is set while CUDA graphs are being made
         self.statistics = statistics
         self._blurs = False
-        self._schedule = make_schedule(shares, process_group.rank, micro_batch_sizes.micro_batch, recipe.group)
-        regularisers = make_schedule(
-            shares, process_group.rank, micro_batch_sizes.regulariser_micro_batch, recipe.group
-        )
-        self.path_length_batch = regularisers.path_length_batch
-        self._path_length_micro_batches = regularisers.path_length_micro_batches
-        self._cut, self._r1_cut = (
-            CutDiscriminator(
-                state.D, schedule, process_group, recorder, numerics, lambda: self._flush(state.d_optimiser)
+        # Each pass has its own shares, and so its own micro-batches and its own straddling groups.
+        self._schedules: dict[tuple[str, Images], Schedule] = {}
+        for phase in phases_of(recipe):
+            size = micro_batch_sizes.in_phase(phase)
+            for each in phase.passes:
+                shares = split.fakes[phase.name] if each.images == "fakes" else split.reals
+                self._schedules[phase.name, each.images] = make_schedule(shares, process_group.rank, size, recipe.group)
+        self._cuts = {
+            name: CutDiscriminator(
+                state.D, schedule, process_group, side_sums, recorder, numerics, lambda: self._flush(state.d_optimiser)
             )
-            for schedule in (self._schedule, regularisers)
-        )
+            for name, schedule in self._schedules.items()
+        }
+
+    def has_samples(self, phase: str) -> bool:
+        """Says whether this rank has samples in every pass of the phase."""
+        return all(schedule.own for (name, _), schedule in self._schedules.items() if name == phase)
 
     def g_main(self, reals: Reals, sums: Sums, scale: float) -> None:
         side = Side(self._fakes("Gmain", sums), self._fake_labels("Gmain"), _real_loss)
-        (logits,) = self._cut.backward([side], scale)
+        (logits,) = self._cuts["Gmain", "fakes"].backward([side], scale)
         self._report_scores("fake", logits)
         self._report("Loss/G/loss", _real_loss(logits))
 
     def g_reg(self, reals: Reals, sums: Sums, scale: float) -> Tensor | None:
         """Backpropagates the path-length penalty. In float16 it returns a further loss scale, found on the card."""
         loss_scale = None
-        for samples in self._path_length_micro_batches:
+        for samples in self._schedules["Greg", "fakes"].micro_batches:
             length = self._path_length(self._draws("Greg", samples), sums)
             penalty = (length - self._state.pl_mean).square()
             if loss_scale is None and self._numerics.half == torch.float16:
                 longest = torch.maximum(length.detach().max(), self._state.pl_mean)
                 loss_scale = _SQUARED_LENGTH / (longest.square() + 1e-12)
             (penalty.sum() * (self._recipe.pl_weight * scale)).backward(loss_scale)
-            sums.length += length.detach().sum()
+            sums.add(Mean.PL_MEAN, length.detach().sum())
             self._report("Loss/pl_penalty", penalty)
             self._report("Loss/G/reg", penalty.detach() * self._recipe.pl_weight)
         return loss_scale
 
     def begin_d_main(self, reals: Reals) -> None:
         """Runs the first forward pass over the reals, which does not need the generator. `d_main` goes on from it."""
-        self._cut.begin([self._real_side(reals)])
+        self._cuts["Dmain", "reals"].begin([self._real_side(reals)])
 
     def forget(self) -> None:
         """Drops whatever a pass that failed has left."""
-        self._cut.forget()
+        for cut in self._cuts.values():
+            cut.forget()
         for network in (self._state.G, self._state.D):
             network.zero_grad()
 
     def d_main(self, reals: Reals, sums: Sums, scale: float) -> None:
         # Cached for one bundle, so that running the trunk again does not run the generator again.
-        remember = functools.lru_cache(max(len(bundle.micro_batches) for bundle in self._schedule.bundles))
+        bundles = self._schedules["Dmain", "fakes"].bundles
+        remember = functools.lru_cache(max((len(bundle.micro_batches) for bundle in bundles), default=0))
         fakes = remember(torch.no_grad()(self._fakes("Dmain", sums)))
-
+        real_side, fake_side = self._real_side(reals), Side(fakes, self._fake_labels("Dmain"), F.softplus)
         # The reals come first: they do not need the generator, whose gradient may still be on its way.
-        sides = self._real_side(reals), Side(fakes, self._fake_labels("Dmain"), F.softplus)
-        passes = [sides] if self._joint else [sides[:1], sides[1:]]
-        real_logits, fake_logits = (logits for together in passes for logits in self._cut.backward(together, scale))
+        sides = [real_side, fake_side] if self._joint else [real_side]
+        real_logits, *joint = self._cuts["Dmain", "reals"].backward(sides, scale)
+        sums.add(Mean.REAL_SIGN, real_logits.sign().sum())
+        sums.close_signs()
+        (fake_logits,) = joint or self._cuts["Dmain", "fakes"].backward([fake_side], scale)
         fakes.cache_clear()
-        sums.real_sign += real_logits.sign().sum()
         self._report_scores("fake", fake_logits)
         self._report_scores("real", real_logits)
-        self._report("Loss/D/loss", F.softplus(fake_logits) + _real_loss(real_logits))
+        self._report_d_loss(_real_loss(real_logits), F.softplus(fake_logits))
 
     def d_reg(self, reals: Reals, sums: Sums, scale: float) -> None:
         weight = self._recipe.gamma / 2
         pixels = functools.partial(self._pixels, reals)
         augment = functools.partial(self._augment, "Dreg")
-        logits, penalty = self._r1_cut.backward_r1(pixels, augment, self._real_labels(reals), weight * scale)
-        sums.real_sign += logits.sign().sum()
+        cut = self._cuts["Dreg", "reals"]
+        logits, penalty = cut.backward_r1(pixels, augment, self._real_labels(reals), weight * scale)
+        sums.add(Mean.REAL_SIGN, logits.sign().sum())
         self._report_scores("real", logits)
         self._report("Loss/r1_penalty", penalty)
         self._report("Loss/D/reg", penalty * weight)
 
     def _path_length(self, draws: Draws, sums: Sums) -> Tensor:
-        ws = self._styles(draws, sums.w)
+        ws = self._styles(draws, sums)
         if not ws.requires_grad:  # The whole mapping is frozen.
             ws = ws.detach().requires_grad_()
         images = self._synthesise(ws, draws)
@@ -173,14 +205,14 @@ class Losses:
 
         def images(samples: Samples) -> Tensor:
             draws = self._draws(phase, samples)
-            ws = self._styles(draws, None if samples in counted else sums.w)
+            ws = self._styles(draws, None if samples in counted else sums)
             counted.add(samples)
             return self._augment(f"{phase}/fake", self._synthesise(ws, draws), samples)
 
         return images
 
-    def _styles(self, draws: Draws, w_sum: Tensor | None) -> Tensor:
-        """Returns ws with style mixing, and adds the first latents' w to `w_sum`."""
+    def _styles(self, draws: Draws, sums: Sums | None) -> Tensor:
+        """Returns ws with style mixing, and adds the first latents' w to `sums`."""
         G = self._state.G
         mixing = self._recipe.mixing
         self._flush(self._state.g_optimiser)
@@ -189,8 +221,8 @@ class Losses:
         z = draws.normal("z", latents * G.z_dim).view(-1, G.z_dim)
         w = G.mapping.to_w(z, None if labels is None else labels.repeat_interleave(latents, 0))
         first, *second = w.view(-1, latents, G.w_dim).split(1, dim=1)
-        if w_sum is not None:
-            w_sum += first.detach().sum((0, 1))
+        if sums is not None:
+            sums.add(Mean.W_AVG, first.detach().sum((0, 1)))
         if not second:
             return first.expand(-1, G.num_ws, -1)
 
@@ -230,7 +262,7 @@ class Losses:
         return _BLUR_SIGMA * max(1 - recipe.kimg_at(step) / recipe.blur_kimg, 0) if recipe.blur_kimg else 0
 
     def _pixels(self, reals: Reals, samples: Samples) -> Tensor:
-        rows = self._draws("", samples).indices(self._schedule.own.start)
+        rows = self._draws("", samples).indices(self._own_reals.start)
         return reals.pixels.index_select(0, rows).to(self._state.pl_mean.dtype).div_(127.5).sub_(1)
 
     def _fake_labels(self, phase: str) -> Callable[[Samples], Tensor | None]:
@@ -250,9 +282,27 @@ class Losses:
         return Draws(self._recipe.seed, self._state.step, phase, samples, like.device, like.dtype, self.table)
 
     def _report(self, name: str, values: Tensor) -> None:
+        if not len(values):
+            return
         values = values.detach()
         in_a_graph = self._recorder.recording  # whose next replay overwrites the values
         self._recorder.afterwards(lambda: self.statistics.add(name, values.clone() if in_a_graph else values))
+
+    def _report_d_loss(self, of_reals: Tensor, of_fakes: Tensor) -> None:
+        """Reports each sample's loss: that of its real and of its fake together, which different ranks may have."""
+        if self._sides_match:
+            self._report("Loss/D/loss", of_fakes + of_reals)
+            return
+        own_fakes = self._schedules["Dmain", "fakes"].own
+        losses = of_reals.new_zeros(self._recipe.batch)
+        losses[self._own_reals.start : self._own_reals.stop].add_(of_reals)
+        losses[own_fakes.start : own_fakes.stop].add_(of_fakes)
+
+        def report(totals: Tensor) -> None:
+            if self._is_master:
+                self.statistics.add("Loss/D/loss", totals)
+
+        self._recorder.afterwards(lambda: self._side_sums.start(losses.clone(), report))
 
     def _report_scores(self, kind: str, logits: Tensor) -> None:
         self._report(f"Loss/scores/{kind}", logits)

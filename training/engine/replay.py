@@ -1,4 +1,4 @@
-"""Replays a rank's passes as CUDA graphs. The collectives and the updates stay outside them, at the cuts."""
+"""Replays the parts of a rank's step as CUDA graphs. The collectives and the updates stay outside them, at the cuts."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,7 +12,7 @@ from torch_utils.upload import StepTable
 from training.engine.losses import Reals
 from training.engine.state import TrainingState
 
-Pass = Callable[[Reals], Tensor | None]  # returns its gradient, if it makes one
+Part = Callable[[Reals], Tensor | None]  # returns its gradient, if it makes one
 
 _COMPARED_VALUES = 1 << 20  # of each gradient
 # cuDNN may add in any order, and 16 bits then round differently. A value captured by mistake is off by about 1.
@@ -20,18 +20,18 @@ _TOLERANCE = 0.05
 
 
 class GraphError(RuntimeError):
-    """The passes were captured, but their graphs cannot be used."""
+    """The parts were captured, but their graphs cannot be used."""
 
 
 class Replay:
-    """The recordings of some passes, which have been checked against running them.
+    """The recordings of a step's parts, which have been checked against running them.
 
-    The passes are given in an order in which they can run. One may leave tensors for a later one, provided that every
-    step replays just the same passes between the two.
+    The parts are given in an order in which they can run. One may leave tensors for a later one, provided that every
+    step replays just the same parts between the two.
     """
 
     def __init__(
-        self, passes: Mapping[str, Pass], reals: Reals, state: TrainingState, recorder: Recorder, table: StepTable
+        self, parts: Mapping[str, Part], reals: Reals, state: TrainingState, recorder: Recorder, table: StepTable
     ) -> None:
         self._reals = Reals(reals.pixels.clone(), reals.indices.copy())
         self._table = table
@@ -41,26 +41,26 @@ class Replay:
         # The check is made for another step than the capture, so that a step number within a graph shows.
         with _on_a_stream_of_its_own():
             with recorder.muted(), _one_step_later(state):
-                expected = {name: _sample(run(self._reals)) for name, run in passes.items()}
+                expected = {name: _sample(run(self._reals)) for name, run in parts.items()}
             gc.collect()  # Nothing may be freed to the driver during a capture.
             torch.cuda.empty_cache()
             table.allocate()
             pool = torch.cuda.graph_pool_handle()
-            for name, run in passes.items():
+            for name, run in parts.items():
                 table.section = name
                 self._recordings[name] = recorder.record(lambda: self._gradients.update({name: run(self._reals)}), pool)  # noqa: B023 (it is called at once)
 
-        table.fill(state.step + 1, passes)
+        table.fill(state.step + 1, parts)
         for name, recording in self._recordings.items():
             recording.replay(acting=False)
             found, right = _sample(self._gradients[name]), expected[name]
             if float((found - right).norm()) > _TOLERANCE * float(right.norm()):
                 raise GraphError(f"the graph of {name} gives another gradient than its launches do")
 
-    def begin_step(self, step: int, reals: Reals, passes: Iterable[str]) -> None:
+    def begin_step(self, step: int, reals: Reals, parts: Iterable[str]) -> None:
         self._reals.pixels.copy_(reals.pixels)
         self._reals.indices[...] = reals.indices
-        self._table.fill(step, passes)
+        self._table.fill(step, parts)
 
     def run(self, name: str) -> Tensor | None:
         self._recordings[name].replay()

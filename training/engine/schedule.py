@@ -1,13 +1,13 @@
-"""How one rank works through its range of the batch. Pure arithmetic, the same in every step."""
+"""How one rank works through its range of a pass. Pure arithmetic, the same in every step."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_planner.shares import apportion
 from training.config.recipe import Recipe
 from training.config.sizes import ImageShape, group_sizes
+from training.engine.phases import Phase
 
 Samples = tuple[int, ...]  # places in the global batch
 
@@ -45,16 +45,19 @@ class Exchange:
     leading: int  # how many of them are the first own samples of its first bundle
     trailing: int  # how many are the last own samples of that bundle
 
+    @property
+    def own_rows(self) -> int:
+        return self.leading + self.trailing
+
 
 @dataclass(frozen=True)
 class Schedule:
-    """One rank's samples, divided into bundles and micro-batches."""
+    """One rank's samples in a pass, divided into bundles and micro-batches. It may have none."""
 
     own: range
     bundles: tuple[Bundle, ...]  # the first has the straddling groups, so ranks meet at the start of a pass
     exchange: Exchange
-    path_length_batch: int
-    path_length_micro_batches: tuple[Samples, ...]
+    micro_batches: tuple[Samples, ...]  # for a pass without the discriminator, and so without groups
 
 
 def make_schedule(shares: Sequence[int], rank: int, micro_batch: int, group: int) -> Schedule:
@@ -63,6 +66,9 @@ def make_schedule(shares: Sequence[int], rank: int, micro_batch: int, group: int
     groups = consecutive(group_sizes(sum(shares), group))
     borders = {other.start for other in ranges}
     straddling = [group for group in groups if borders.intersection(group[1:])]
+    rows = sum(map(len, straddling))
+    if not own:
+        return Schedule(own, bundles=(), exchange=Exchange(rows, 0, 0, 0), micro_batches=())
 
     # The groups that this rank shares with earlier ranks, and with later ones only.
     left = [group for group in straddling if own.start in group[1:]]
@@ -74,13 +80,11 @@ def make_schedule(shares: Sequence[int], rank: int, micro_batch: int, group: int
     packs = _packs(inside, micro_batch, first_load=leading + trailing)
     packs[0] = [*left, *packs[0], *right]
 
-    path_length_shares = apportion(max(1, sum(shares) // 2), shares)
     return Schedule(
         own=own,
         bundles=tuple(_bundle(pack, own, micro_batch) for pack in packs),
-        exchange=Exchange(sum(map(len, straddling)), start, leading, trailing),
-        path_length_batch=sum(path_length_shares),
-        path_length_micro_batches=in_micro_batches(consecutive(path_length_shares)[rank], micro_batch),
+        exchange=Exchange(rows, start, leading, trailing),
+        micro_batches=in_micro_batches(own, micro_batch),
     )
 
 
@@ -124,21 +128,24 @@ class MicroBatchSizes:
 
     micro_batch: int
     regulariser_micro_batch: int
-    joint: bool = False  # reals and fakes share the discriminator's passes; all ranks must agree
+    joint: bool = False  # reals and fakes share the discriminator's passes, which only a lone rank does
     early_reals: bool = False  # The reals' forward pass comes before Greg, and is held in memory through it.
+
+    def in_phase(self, phase: Phase) -> int:
+        return self.regulariser_micro_batch if phase.second_derivative else self.micro_batch
 
 
 def choose_micro_batch_sizes(
-    recipe: Recipe, shape: ImageShape, micro_batch: int, roomy: bool = False
+    recipe: Recipe, shape: ImageShape, micro_batch: int, roomy: bool = False, alone: bool = True
 ) -> MicroBatchSizes:
     """Returns the sizes that need the least memory, or for a `roomy` card those that take the least time."""
-    early_reals = roomy and micro_batch < recipe.batch
+    early_reals = roomy and not alone
     if micro_batch * sum(map(math.prod, recipe.activations_for(shape).values())) > _SMALL:
         # A second derivative takes about twice the memory.
         return MicroBatchSizes(micro_batch, micro_batch if roomy else max(1, micro_batch // 2), early_reals=early_reals)
     # Among several ranks the reals go first, while the generator's gradient is on its way. And a rank that accumulates
     # gradients has been asked to spare memory.
-    return MicroBatchSizes(micro_batch, micro_batch, micro_batch == recipe.batch, early_reals)
+    return MicroBatchSizes(micro_batch, micro_batch, alone and micro_batch == recipe.batch, early_reals)
 
 
 def grid_micro_batch(shape: ImageShape, micro_batch: int) -> int:

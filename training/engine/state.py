@@ -15,11 +15,9 @@ from training.augment.pipe import AugmentPipe
 from training.config.recipe import Recipe
 from training.config.sizes import ImageShape
 from training.engine.optimiser import FlatAdam, flatten_parameters
+from training.engine.phases import D_REG_INTERVAL, G_REG_INTERVAL
 from training.networks.discriminator import Discriminator
 from training.networks.generator import Generator
-
-G_REG_INTERVAL = 4
-D_REG_INTERVAL = 16
 
 
 @dataclass(frozen=True)
@@ -77,6 +75,7 @@ class TrainingState:
 
         self.g_optimiser = FlatAdam(self.G, recipe.g_lr, G_REG_INTERVAL)
         self.d_optimiser = FlatAdam(self.D, recipe.d_lr, D_REG_INTERVAL)
+        self.optimisers = {"G": self.g_optimiser, "D": self.d_optimiser}
         # These stay in the optimiser, whose weights the EMA follows as one vector. With no gradient they do not move.
         frozen = [f"fc{layer}." for layer in range(recipe.frozen_mapping)] + ["embed."] * recipe.frozen_embedding
         self.frozen = {value for name, value in self.G.mapping.named_parameters() if name.startswith(tuple(frozen))}

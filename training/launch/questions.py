@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from gpu_planner.links import Link
 from training.launch.task import Sharing
 
-WINDOW_STEPS = 8  # over which the ranks' times are compared
 MOVED = "moved"  # the result of ranks that have saved the run and left, for it to go on with other cards
 
 
@@ -12,8 +12,14 @@ class ShouldMove(NamedTuple):
     """Asks whether the run's cards are to change. The answer is a bool."""
 
 
+class Linked(NamedTuple):
+    """Reports the link that the ranks have timed. There is no answer."""
+
+    link: Link
+
+
 class Worked(NamedTuple):
-    """Reports each rank's seconds of work in the latest window. The answer is a Rebalancing, or None."""
+    """Reports each rank's seconds of work in the latest cycle's mean step. The answer is a Rebalancing, or None."""
 
     seconds: list[float]
     kimg: float

@@ -40,7 +40,11 @@ def main(link: str, folder: str, number_text: str) -> None:
 def run_in_process(task: Task, placement: Placement, attempt: Attempt, receive: Callable[[str, Any], Any]) -> None:
     """Runs a plan's only rank here. Nothing watches or restarts it, and its errors keep their tracebacks."""
     if len(placement.plan.ranks) > 1 or placement.node is not None:
-        raise InputError(f"--in-process runs one rank, and the plan has {len(placement.plan.ranks)}. Add --gpus 1.")
+        plan = placement.plan
+        # The default batch follows a number in --gpus, so the advice names the batch too.
+        raise InputError(
+            f"--in-process runs one rank, and the plan has {len(plan.ranks)}. Add --gpus 1 --batch {plan.batch}."
+        )
     ordinal = None
     if card := placement.card_of(0):  # This process may have started CUDA already, so all its cards stay visible.
         ordinal = list(ask_cuda(os.environ, os.environ.get("CUDA_VISIBLE_DEVICES")).cards).index(str(card.uuid))

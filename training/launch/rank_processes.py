@@ -33,7 +33,7 @@ Listener = Callable[[str, Any], Any]
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 0.5  # for the true cause of a failure to show, beside the ranks that only lost their peer
-_LINK_SECONDS = 90  # from when all ranks have met, for NCCL to start and to make one sum
+_LINK_SECONDS = 90  # from when all ranks have met, for NCCL to start and for the sums that check and time it
 _DYING_SECONDS = 30  # A process that is stuck in the driver of a lost card never dies.
 _ECHO_SECONDS = 0.25  # One SIGINT may arrive twice: directly, and passed on by the parent process.
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)

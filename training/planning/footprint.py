@@ -1,6 +1,7 @@
 """What a rank's step would take on a card, counted on meta tensors through the real step."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from training.data.dataset import Dataset
 from training.data.labels import LabelTable
 from training.draws import Draws
 from training.engine.losses import Reals
+from training.engine.phases import PHASES, Phase
 from training.engine.schedule import MicroBatchSizes
 from training.engine.state import TrainingState
 from training.engine.step import Trainer, build_trainer
@@ -28,7 +30,6 @@ from training.networks.numerics import Numerics, usual_numerics, weight_dtype
 from training.worker.grids import generate
 
 _SIZES = 4, 8
-_BEFORE = {"Gmain": "Dmain", "Greg": "Gmain", "Dmain": "Gmain", "Dreg": "Dmain"}  # the phase whose update is pending
 
 
 @contextmanager
@@ -56,7 +57,7 @@ def count_lines(
     """Returns pairs of (fixed bytes, bytes a sample). A phase's peak, without the reals, is the largest such sum.
 
     With `several` the phase accumulates gradients over micro-batches. `name` may also be "joint" (Dmain with shared
-    passes), "grid" (rank 0's sample grid), "head" (the head in R1, by its members), or "gradients" (their size).
+    passes), "grid" (rank 0's sample grid), "head" (the head in R1, by its members), or "G" or "D" (its gradient).
     """
     with warnings.catch_warnings():
         # Autograd asks CUDA how many cards there are, which makes no context. `check_torch` explains a failure.
@@ -84,7 +85,9 @@ def _timeline(
     compute: ComputeSettings,
     capability: Capability | None,
 ) -> list[int]:
-    batch = size * (2 if several else 1) * (2 if name == "Greg" else 1)
+    samples = size * (2 if several else 1)
+    of_batch = next((phase.samples for phase in PHASES if phase.name == name), lambda batch: batch)
+    batch = next(batch for batch in itertools.count(samples) if of_batch(batch) >= samples)
     recipe = dataclasses.replace(recipe, batch=batch, group=batch)
     numerics = usual_numerics(compute, capability)
     sizes = MicroBatchSizes(size, size, joint=name == "joint")
@@ -95,8 +98,8 @@ def _timeline(
         counter, trainer, reals = counted
         state = trainer.state
         state.augment_pipe = state.augment_pipe and _FurthestShift(recipe.transforms)
-        if name == "gradients":
-            return [state.g_optimiser.weights.nbytes + state.d_optimiser.weights.nbytes]
+        if name in state.optimisers:
+            return [state.optimisers[name].weights.nbytes]
         if name == "head":
             _differentiate_head_twice(state, size)
         elif name == "grid":
@@ -107,13 +110,22 @@ def _timeline(
 
 
 def _run_phase(trainer: Trainer, name: str, reals: Reals, several: bool) -> None:
-    phases = {phase.name: phase for phase in trainer.phases}
-    trainer.run_phase(dataclasses.replace(phases[_BEFORE[name]], backward=lambda *_: None), reals)
+    place = [phase.name for phase in trainer.phases].index(name)
+    phase = trainer.phases[place]
+    # The update of the last phase before it that runs in every step is still pending.
+    before = next(
+        other for other in reversed([*trainer.phases[place:], *trainer.phases[:place]]) if other.interval == 1
+    )
+    trainer.run_phase(_without_work(before), reals)
     if several:  # earlier groups have left gradients
-        for parameter in phases[name].optimiser.parameters:
+        for parameter in trainer.state.optimisers[phase.network].parameters:
             parameter.grad = torch.empty_like(parameter)
-    trainer.run_phase(phases[name], reals)
+    trainer.run_phase(phase, reals)
     trainer.flush()
+
+
+def _without_work(phase: Phase) -> Phase:
+    return dataclasses.replace(phase, loss=lambda losses: lambda reals, sums, scale: None, feeds=())
 
 
 def _draw(state: TrainingState, images: int, numerics: Numerics) -> None:

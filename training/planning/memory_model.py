@@ -1,4 +1,4 @@
-"""The tensors that a rank holds at its peak, for any share and micro-batch.
+"""The tensors that a rank holds at its peak, for any shares and micro-batch.
 
 Each phase of the real step is counted on meta tensors. At each moment of it the live tensors are a fixed amount plus an
 amount for each sample, and the peak is the largest such sum. Counts are cached.
@@ -13,9 +13,11 @@ from typing import NamedTuple
 from dnnlib.imports import lasting_imports
 from dnnlib.memo import Memo
 from gpu_planner.cards import Capability
+from gpu_planner.workload import Fakes
 from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings
 from training.data.dataset import Dataset
+from training.engine.phases import early_start, fake_counts, has_whole_step, phases_of
 from training.engine.schedule import choose_micro_batch_sizes, grid_micro_batch, make_schedule
 from training.planning.fingerprint import cost_key
 
@@ -51,37 +53,39 @@ class MemoryModel:
         )
         self._memo = Memo("footprints", (cost_key(recipe, dataset), self._compute, capability))
 
-    def tensor_bytes(self, share: int, micro_batch: int, master: bool, roomy: bool = False) -> int:
-        return max(self.phase_bytes(share, micro_batch, master, roomy).values())
+    def tensor_bytes(self, share: int, micro_batch: int, master: bool, roomy: bool = False, fakes: Fakes = None) -> int:
+        return max(self.phase_bytes(share, micro_batch, master, roomy, fakes).values())
 
-    def phase_bytes(self, share: int, micro_batch: int, master: bool, roomy: bool = False) -> dict[str, int]:
-        """Returns each phase's peak, including the weights, their EMA and Adam's state."""
+    def phase_bytes(
+        self, share: int, micro_batch: int, master: bool, roomy: bool = False, fakes: Fakes = None
+    ) -> dict[str, int]:
+        """Returns each phase's peak on a rank with `share` reals, including the weights, their EMA and Adam's state."""
         recipe = self._recipe
         dataset = self._dataset
-        sizes = choose_micro_batch_sizes(recipe, dataset.shape, micro_batch, roomy)
-        main, r1 = (_micro_batches(recipe, share, size) for size in (micro_batch, sizes.regulariser_micro_batch))
-        path = max(1, share // 2) if share == recipe.batch else -(-share // 2)
-        path_size = min(path, sizes.regulariser_micro_batch)
+        alone = has_whole_step(recipe, share, fakes)
+        fakes = fakes or {name: -(-count * share // recipe.batch) for name, count in fake_counts(recipe).items()}
+        sizes = choose_micro_batch_sizes(recipe, dataset.shape, micro_batch, roomy, alone)
         pixels = dataset.shape.values
-
-        def with_head(name: str, micro_batches: _MicroBatches) -> float:
-            peak = self._peak(name, micro_batches.size, micro_batches.several)
-            if micro_batches.members <= micro_batches.counted:
-                return peak
-            _, for_each_member = self._lines("head", False)[0]
-            return peak + (micro_batches.members - micro_batches.counted) * for_each_member
-
-        fakes = max(main.own - main.counted, 0) * pixels * (8 if self._compute.precision == "fp64" else 4)
-        peaks = {
-            "Gmain": with_head("Gmain", main),
-            "Dmain": with_head("joint" if sizes.joint else "Dmain", main) + fakes,
-        }
-        if recipe.pl_weight:
-            peaks["Greg"] = self._peak("Greg", path_size, path > path_size)
-            if sizes.early_reals and share < recipe.batch:  # A sample holds no more than it adds to Dmain's peak.
-                peaks["Greg"] += main.size * self._lines("Dmain", main.several)[0][1]
-        if recipe.gamma:
-            peaks["Dreg"] = with_head("Dreg", r1)
+        phases = phases_of(recipe)
+        peaks = {}
+        for phase in phases:
+            size = sizes.in_phase(phase)
+            # A phase is counted as a whole, so each of its passes is taken to be as large as its largest.
+            largest = max(1, *(fakes[phase.name] if each.images == "fakes" else share for each in phase.passes))
+            if not any(each.d for each in phase.passes):
+                peaks[phase.name] = self._peak(phase.name, min(largest, size), largest > size)
+                continue
+            micro_batches = _micro_batches(recipe, largest, size, alone)
+            peaks[phase.name] = self._with_head(
+                "joint" if sizes.joint and phase.passes[1:] else phase.name, micro_batches
+            )
+            if phase.network == "D" and phase.draws_fakes:  # They are kept while the trunk runs over them again.
+                kept = max(micro_batches.own - micro_batches.counted, 0)
+                peaks[phase.name] += kept * pixels * (8 if self._compute.precision == "fp64" else 4)
+        if sizes.early_reals and (start := early_start(phases)):
+            # A sample whose forward pass is held takes no more than it adds to its own phase's peak.
+            early, ahead_of = start
+            peaks[ahead_of.name] += min(share, micro_batch) * self._lines(early.name, share > micro_batch)[0][1]
         if master:
             peaks["grid"] = self.drawing_bytes(grid_micro_batch(dataset.shape, micro_batch))
         return {name: round(_MARGIN * peak) + share * pixels for name, peak in peaks.items()}
@@ -90,9 +94,16 @@ class MemoryModel:
         """Returns the peak while G_ema generates that many images, including the training state."""
         return self._peak("grid", images, False)
 
-    def gradient_bytes(self) -> float:
-        """Returns the size of both networks' gradients together."""
-        return self._peak("gradients", 1, False)
+    def gradient_bytes(self) -> dict[str, float]:
+        """Returns the size of each network's gradient."""
+        return {network: self._peak(network, 1, False) for network in ("G", "D")}
+
+    def _with_head(self, name: str, micro_batches: _MicroBatches) -> float:
+        peak = self._peak(name, micro_batches.size, micro_batches.several)
+        if micro_batches.members <= micro_batches.counted:
+            return peak
+        _, for_each_member = self._lines("head", False)[0]
+        return peak + (micro_batches.members - micro_batches.counted) * for_each_member
 
     def _peak(self, name: str, size: int, several: bool) -> float:
         return max(fixed + size * each for fixed, each in self._lines(name, several))
@@ -118,8 +129,8 @@ def _load_torch() -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _micro_batches(recipe: Recipe, share: int, micro_batch: int) -> _MicroBatches:
-    if share == recipe.batch:
+def _micro_batches(recipe: Recipe, share: int, micro_batch: int, alone: bool) -> _MicroBatches:
+    if alone:
         bundles = make_schedule([share], 0, micro_batch, recipe.group).bundles
         own = max(len(bundle.members) for bundle in bundles)
         return _MicroBatches(

@@ -5,7 +5,7 @@ import dataclasses
 from dnnlib.errors import NoCardError
 from gpu_planner.cards import Card
 from gpu_planner.discovery import discover
-from gpu_planner.plan import Estimate, Plan
+from gpu_planner.plan import Estimate, Plan, Rank
 from gpu_planner.pricing import price_of, with_estimate
 from gpu_planner.request import Request
 from gpu_planner.selection import Shortlist, shortlist
@@ -56,14 +56,21 @@ class Placer:
     def real_cards(self, cards: tuple[Card, ...]) -> tuple[Card, ...]:
         return self._shared_card if self._rig else cards
 
-    def priced(self, placement: Placement, chosen: Shortlist, request: Request) -> Plan:
-        """Returns the placement's plan with its estimate."""
+    def priced(self, placement: Placement, chosen: Shortlist, request: Request, workload: TrainingWorkload) -> Plan:
+        """Returns the placement's plan with its estimate. `workload` knows the links."""
         plan = placement.plan
         if plan.cards:
-            return with_estimate(plan, chosen, request, self._workload)
-        seconds = max(self._workload.cpu_seconds(rank, placement.threads) for rank in plan.ranks)
-        price = price_of(seconds, plan.batch, plan.batch / seconds, self._workload)
-        return dataclasses.replace(plan, estimate=Estimate(price, measured=False))
+            return with_estimate(plan, chosen, request, workload)
+        whole = Rank(None, plan.batch, min(plan.batch, request.max_micro_batch or plan.batch))
+        seconds = workload.cpu_seconds(whole, placement.threads)
+        top_speed = len(plan.ranks) * plan.batch / seconds
+        alone = price_of(seconds, plan.batch, top_speed, workload)
+        if len(plan.ranks) == 1:
+            return dataclasses.replace(plan, estimate=Estimate(alone, measured=False))
+        together, _ = workload.cpu_timeline(plan.ranks, placement.threads).seconds(plan.split)
+        price = price_of(together, plan.batch, top_speed, workload)
+        fewer = ((plan.ranks[0].node or 0,), alone) if seconds < together else None
+        return dataclasses.replace(plan, estimate=Estimate(price, False, link=workload.network, fewer_machines=fewer))
 
 
 def _card_to_share() -> Card:

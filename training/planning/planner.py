@@ -7,19 +7,20 @@ from collections.abc import Mapping, Sequence
 
 from dnnlib.errors import InputError, NoCardError, ReportedError
 from dnnlib.text import first_few
-from gpu_planner.balance import Balancer
 from gpu_planner.booking import book
 from gpu_planner.cards import Card, Inventory
 from gpu_planner.claims import Claim
 from gpu_planner.cuda_view import ask_cuda
 from gpu_planner.discovery import discover, refresh
 from gpu_planner.flags import request_of
+from gpu_planner.links import Link
+from gpu_planner.passes import PassBalancer, timing_of
 from gpu_planner.plan import Plan, Rank, plan_for_cpus, share_out
-from gpu_planner.pricing import work_seconds
 from gpu_planner.ranking import best_first, in_rank_order
 from gpu_planner.request import Request, Span
 from gpu_planner.selection import Shortlist
-from gpu_planner.speed import Timer
+from gpu_planner.shares import Split
+from gpu_planner.timeline import Timeline
 from gpu_planner.torch_check import check_torch
 from training.inputs import Inputs
 from training.launch.nodes import Nodes, torchrun_setting
@@ -30,7 +31,10 @@ from training.planning.trial_result import Trial
 from training.planning.trying import Tester
 from training.planning.workload import TrainingWorkload
 
-_NO_SLOWER = 1.02  # than it is, for a run to take more cards
+# A run takes more cards unless its busiest card's work, or its whole step, would grow by more than these factors.
+# The waits are the less certain, since the link to those cards has not been timed.
+_NO_SLOWER = 1.02
+_NO_SLOWER_WITH_WAITS = 1.1
 
 
 class Planner:
@@ -43,6 +47,7 @@ class Planner:
         claim: Claim | None,
         home_node: int | None = None,  # the machine that has the run's folder, and so must have rank 0
         environment: Mapping[str, str] = os.environ,
+        split: Split | None = None,  # the shares of an earlier run, which are to be kept
     ) -> None:
         config = inputs.config
         self._inputs = inputs
@@ -50,7 +55,10 @@ class Planner:
         self._claim = claim
         self._home_node = home_node
         self._rig = config.rig
-        self._request = request_of(config)
+        derived_batch = None if config.batch and not config.batch_split else inputs.recipe.batch
+        self._request = dataclasses.replace(request_of(config), derived_batch=derived_batch)
+        if split:
+            self._request = _by_hand(self._request, split)
         if self._request.gpus == "auto" and (processes := torchrun_setting("LOCAL_WORLD_SIZE", 1)) > 1:
             self._request = dataclasses.replace(self._request, at_most=processes)
         self._asked = self._request  # which stays as it is when the run's cards change
@@ -66,6 +74,9 @@ class Planner:
         self._recovering = False
         self._may_try = True
         self._inventory = Inventory(())  # as last seen
+        self._chosen = Shortlist(())  # the cards of which the last plan was made
+        self._network: Link | None = None
+        self._timed_link: tuple[frozenset[Card], Link] | None = None
 
     @property
     def request(self) -> Request:
@@ -80,11 +91,13 @@ class Planner:
             request = self._request
             planning = {
                 "--balance": request.balance,
+                "--balance-fakes": request.frees_fakes,
                 "--batch-split": request.split,
                 "--batch-gpu": request.max_micro_batch,
             }
             modes = {"--rig": bool(self._rig), "--dry-run": not self._claim}
             self._nodes.agree(shared_settings(self._inputs) | planning | modes)
+            self._network = self._tester.time_network()
         return self._settled()
 
     def place_without_trials(self) -> Placement:
@@ -129,17 +142,24 @@ class Planner:
         self._keep_to(own, left[0].uuid if master_stays else None)
         return self._settled(), changes
 
-    def timers(self, plan: Plan) -> list[Timer]:
-        """Returns each rank's seconds for any share."""
-        return Balancer(plan.cards, plan.batch, self._request.max_micro_batch, self._workload).timers
+    def linked(self, placement: Placement, link: Link) -> Plan:
+        """Learns the link that the placement's ranks have timed, and returns their plan as priced with it."""
+        self._timed_link = frozenset(placement.plan.cards), link
+        return self._placer.priced(placement, self._chosen, self._sharing_request, self._linked_workload)
 
-    def reshared(self, placement: Placement, shares: Sequence[int]) -> Sharing | None:
+    def timeline(self, plan: Plan) -> Timeline:
+        """Returns the steps of the plan's ranks while they run, for any shares."""
+        workload = self._linked_workload.while_running()
+        capacities = PassBalancer(plan.batch, self._request.max_micro_batch, workload).capacities(plan.division)
+        return workload.timeline(plan.division, capacities)
+
+    def reshared(self, placement: Placement, split: Split) -> Sharing | None:
         """Returns how the placement's ranks would take those shares, or None if one would not fit."""
         plan = placement.plan
         chosen = Shortlist(tuple(plan.cards), why_master="it stays")
-        request = Request(split=tuple(shares), max_micro_batch=self._request.max_micro_batch)
+        request = _by_hand(Request(max_micro_batch=self._request.max_micro_batch), split)
         try:
-            ranks = share_out(chosen, request, plan.batch, self._workload).ranks
+            ranks = share_out(chosen, request, plan.batch, self._workload.while_running()).ranks
         except ReportedError:
             return None
         # The estimates of the waiting went by speeds that no longer hold.
@@ -155,15 +175,17 @@ class Planner:
         if not offered:
             return []
         cards = [*plan.cards, *offered]
-        workload = copy.copy(self._workload)
+        workload = copy.copy(self._planning_workload)
         workload.learn(self._tester.cached(offered), cards)
         named = plan.cards[0] if self._request.master is not None else None
         try:
             grown = share_out(Shortlist(in_rank_order(cards, named)), self._asked, plan.batch, workload)
         except ReportedError:
             return []
-        slower = work_seconds(grown, workload) > _NO_SLOWER * work_seconds(plan, workload)
-        return [] if slower else [card for card in offered if card in grown.cards]
+        after, before = (timing_of(each.division, workload) for each in (grown, plan))
+        if max(after.work) > _NO_SLOWER * max(before.work) or after.step > _NO_SLOWER_WITH_WAITS * before.step:
+            return []
+        return [card for card in offered if card in grown.cards]
 
     def moved(self, plan: Plan, cards: Sequence[Card], steps_done: int) -> Placement:
         """Plans for those cards, which the run has claimed, in place of the plan's."""
@@ -179,7 +201,7 @@ class Planner:
 
     def _keep_to(self, uuids: tuple[str, ...], master: str | None) -> None:
         self._request = dataclasses.replace(
-            self._request, gpus=uuids, master=master, split=None, min_free_mib=None, wait=0
+            self._request, gpus=uuids, master=master, split=None, fakes_split=None, min_free_mib=None, wait=0
         )
         self._recovering = True
 
@@ -204,7 +226,18 @@ class Planner:
         if self._claim:
             self._claim.keep({card: rank for rank, card in enumerate(plan.cards) if card.node == self._nodes.number})
         placement = self._placer.placement(plan, chosen)
-        return dataclasses.replace(placement, plan=self._placer.priced(placement, chosen, self._sharing_request))
+        self._chosen = chosen
+        plan = self._placer.priced(placement, chosen, self._sharing_request, self._linked_workload)
+        return dataclasses.replace(placement, plan=plan)
+
+    @property
+    def _linked_workload(self) -> TrainingWorkload:
+        return self._workload.with_links(self._network, self._timed_link)
+
+    @property
+    def _planning_workload(self) -> TrainingWorkload:
+        """The workload by which the shares are chosen. In a deterministic run, no timing may bear on them."""
+        return self._workload if self._inputs.config.deterministic else self._linked_workload
 
     @property
     def _sharing_request(self) -> Request:
@@ -241,13 +274,13 @@ class Planner:
         """Returns a plan, and the ranks that have yet to be tried. The plan holds only once there are none."""
         request = self._sharing_request
         batch = self._inputs.recipe.batch
-        workload = self._workload
+        workload = self._planning_workload
         if not chosen.cards:
             nodes: list[int | None] = [None]
             if self._nodes.count > 1:
                 nodes = [*sorted(range(self._nodes.count), key=lambda node: node != self._home_node)]
-            return plan_for_cpus(chosen, request, batch, nodes), []
-        worth_trying = not self._rig or (request.balance == "speed" and not request.split)
+            return plan_for_cpus(chosen, request, batch, nodes, workload), []
+        worth_trying = not self._rig or request.frees_reals
         trying = self._claim is not None and self._may_try and worth_trying
         timing = trying and not self._inputs.config.deterministic
         if timing and not workload.measured and (untimed := self._untimed(chosen)):
@@ -272,6 +305,10 @@ class Planner:
             for card in chosen.cards
             if not (workload.trial(card) or Trial(0)).sample_seconds and workload.fits(card, 1, 1, master=True)
         ]
+
+
+def _by_hand(request: Request, split: Split) -> Request:
+    return dataclasses.replace(request, split=split.reals, fakes_split=split.fakes, balance_fakes=False)
 
 
 def _merged(lists: tuple[Shortlist, ...], home_node: int | None, recovering: bool) -> Shortlist:

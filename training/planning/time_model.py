@@ -11,11 +11,8 @@ from gpu_planner.roofline import Rates
 from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings
 from training.config.sizes import ImageShape, may_use_fp16
+from training.engine.phases import phases_of
 
-# How often a mean step puts a sample through each network, where a backward pass with the weights' gradient counts
-# twice: in Gmain and Dmain, and in the lazy regulariser.
-_G_PASSES = 3 + 1, 6 / 8
-_D_PASSES = 2 + 6, 6 / 16
 _NARROW = 200  # The libraries take as long for a byte of a narrow convolution as for so many operations.
 _NARROW_WITHOUT_TENSOR_CORES = 150
 _OTHER_TRAFFIC = 2.0  # of activations, filters and modulation, for each byte that the convolutions move
@@ -30,6 +27,8 @@ _SMALL_LAUNCHES_SECONDS = 0.0006
 _HOST_SECONDS = 0.015
 _HOST_SECONDS_WITH_GRAPHS = 0.001
 
+RECOMPUTING = 0.3  # what running the discriminator's trunk and the generator again adds to a sample
+
 _CORE = Rates(plain=7e10, half=0, tf32=0, bandwidth=1.2e10)  # of a CPU with AVX2
 
 
@@ -39,11 +38,15 @@ class StepCost(NamedTuple):
     sample: float
     micro_batch: float  # besides its samples
     host: float = 0  # to launch a micro-batch, while the card works
+    in_g: float = 0.3  # the generator's part of `sample`
+
+    def at_speed(self, speed: float) -> "StepCost":
+        return StepCost(self.sample / speed, self.micro_batch / speed, self.host / speed, self.in_g)
 
 
 class _Convolution(NamedTuple):
     side: int  # of its block
-    passes: float
+    network: str
     inputs: int
     outputs: int
     taps: int = 9
@@ -53,24 +56,34 @@ class _Convolution(NamedTuple):
 
 def card_cost(recipe: Recipe, shape: ImageShape, compute: ComputeSettings, rates: Rates) -> StepCost:
     blocks = len(recipe.widths_for(shape))
-    sample, weights = _cost(recipe, shape, compute, rates, on_card=True)
+    cost = _cost(recipe, shape, compute, rates, on_card=True)
     host = _HOST_SECONDS_WITH_GRAPHS if compute.graphs else _HOST_SECONDS
-    return StepCost(sample, weights + blocks * _SMALL_LAUNCHES_SECONDS, blocks * host)
+    return cost._replace(micro_batch=cost.micro_batch + blocks * _SMALL_LAUNCHES_SECONDS, host=blocks * host)
 
 
 def cpu_cost(recipe: Recipe, shape: ImageShape, compute: ComputeSettings, threads: int) -> StepCost:
     blocks = len(recipe.widths_for(shape))
-    sample, weights = _cost(recipe, shape, compute, _CORE, on_card=False)
     cores = threads**0.8  # Each further one helps less.
-    return StepCost(sample / cores, weights / cores + blocks * _HOST_SECONDS)
+    cost = _cost(recipe, shape, compute, _CORE, on_card=False).at_speed(cores)
+    return cost._replace(micro_batch=cost.micro_batch + blocks * _HOST_SECONDS)
 
 
-def _cost(
-    recipe: Recipe, shape: ImageShape, compute: ComputeSettings, rates: Rates, on_card: bool
-) -> tuple[float, float]:
+def mean_passes(recipe: Recipe) -> dict[str, float]:
+    """Returns how many forward passes of each network a mean step is worth, for each sample of the batch."""
+    passes = {"G": 0.0, "D": 0.0}
+    for phase in phases_of(recipe):
+        per_sample = phase.samples(recipe.batch) / recipe.batch / phase.interval
+        passes["G"] += per_sample * sum(each.g for each in phase.passes)
+        passes["D"] += per_sample * sum(each.d for each in phase.passes)
+    return passes
+
+
+def _cost(recipe: Recipe, shape: ImageShape, compute: ComputeSettings, rates: Rates, on_card: bool) -> StepCost:
     """Returns the seconds for a sample, and for the weights in a micro-batch."""
     kernels = compute.kernels != "off"
-    seconds = shape.pixels * _AUGMENTING * bool(recipe.transforms) / rates.plain * (1 if on_card else 0.2)
+    passes = mean_passes(recipe)
+    augmenting = shape.pixels * _AUGMENTING * bool(recipe.transforms) / rates.plain * (1 if on_card else 0.2)
+    seconds = {"G": 0.0, "D": augmenting}
     weights = 0
     for layer in _convolutions(recipe, shape):
         size = _value_bytes(layer.side, recipe, shape, compute, rates, on_card)
@@ -84,9 +97,10 @@ def _cost(
         if kernels and compute.allow_winograd and layer.taps == 9 and size < 8 and not tensor_rate:
             own = min(own, _by_winograd(layer, pixels, traffic, rates))
         other = traffic * (_OTHER_TRAFFIC if kernels else _OTHER_TRAFFIC_WITHOUT_KERNELS) / rates.bandwidth
-        seconds += layer.passes * (own + other)
+        seconds[layer.network] += passes[layer.network] * (own + other)
         weights += layer.taps * layer.inputs * layer.outputs
-    return seconds, weights * _WEIGHT_BYTES / rates.bandwidth
+    sample = sum(seconds.values())
+    return StepCost(sample, weights * _WEIGHT_BYTES / rates.bandwidth, in_g=seconds["G"] / sample)
 
 
 def _by_winograd(layer: _Convolution, pixels: float, traffic: float, rates: Rates) -> float:
@@ -110,15 +124,13 @@ def _value_bytes(
 
 def _convolutions(recipe: Recipe, shape: ImageShape) -> Iterator[_Convolution]:
     widths = recipe.widths_for(shape)
-    in_g = _G_PASSES[0] + _G_PASSES[1] * bool(recipe.pl_weight)
-    in_d = _D_PASSES[0] + _D_PASSES[1] * bool(recipe.gamma)
     top = widths[max(widths)]
-    yield _Convolution(max(widths), in_d, shape.channels, top, taps=1, values=shape.channels + top)
+    yield _Convolution(max(widths), "D", shape.channels, top, taps=1, values=shape.channels + top)
     for side, width in widths.items():
-        yield _Convolution(side, in_g, width, shape.channels, taps=1, values=width + shape.channels)
-        for passes in (in_g, in_d):
-            yield _Convolution(side, passes, width, width, values=2 * width)
+        yield _Convolution(side, "G", width, shape.channels, taps=1, values=width + shape.channels)
+        for network in ("G", "D"):
+            yield _Convolution(side, network, width, width, values=2 * width)
             if below := widths.get(side // 2):
-                yield _Convolution(side, passes, width, below, stride=2, values=4 * width + below)
+                yield _Convolution(side, network, width, below, stride=2, values=4 * width + below)
         if below := widths.get(side // 2):  # the discriminator's skip connection
-            yield _Convolution(side, in_d, width, below, taps=1, stride=2, values=width + below)
+            yield _Convolution(side, "D", width, below, taps=1, stride=2, values=width + below)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -10,12 +11,14 @@ import numpy as np
 import torch
 
 from dnnlib.errors import first_line, ran_out_of_memory
+from gpu_planner.plan import Rank
 from torch_utils.collectives import ProcessGroup
 from torch_utils.ops.conv import conv2d
 from torch_utils.ops.dispatch import backend_for
 from torch_utils.timing import Stopwatch
 from training.config.sizes import may_use_fp16
 from training.engine.losses import Reals
+from training.engine.phases import PHASES, has_whole_step
 from training.engine.schedule import choose_micro_batch_sizes
 from training.engine.state import TrainingState, new_networks
 from training.engine.step import build_trainer
@@ -39,6 +42,8 @@ _TIMING_ROUNDS = 3
 _TIMING_SECONDS = 2.0
 _OVERHEAD_SHARE = 0.2  # of a lone sample's time, where only that can be timed
 
+_Times = dict[str, float]  # the seconds that each phase adds to the mean step
+
 
 class _NoGraphs(Exception):
     """The step could not be recorded as CUDA graphs."""
@@ -48,7 +53,8 @@ def try_card(inputs: Inputs, rank: RankContext, earlier: Trial) -> Trial:
     """Tries the step as the only rank of its placement. Returns `earlier`, updated with what was learned."""
     recipe = inputs.recipe
     trial = earlier
-    share = rank.placement.shares[0]
+    (planned,) = rank.placement.plan.ranks
+    alone = has_whole_step(recipe, planned.share, planned.fakes)
     micro_batch = rank.micro_batch
     # Under the self-test --hang-seconds holds even here. Otherwise a phase may take as long as a run's start.
     beat = functools.partial(rank.heartbeat.beat, patient=not inputs.config.self_test)
@@ -59,20 +65,20 @@ def try_card(inputs: Inputs, rank: RankContext, earlier: Trial) -> Trial:
         trial, numerics = _choose_numerics(inputs, rank, device, budget, trial)
         networks = new_networks(recipe, inputs.dataset.shape, inputs.dataset.labels.width)
         state = TrainingState(networks, recipe, device, weight_dtype(rank.compute))
-        stepper = functools.partial(_stepper, inputs, rank, state, numerics, beat, budget)
+        stepper = functools.partial(_stepper, inputs, rank, state, numerics, beat, budget, alone)
         # There are enough micro-batches to accumulate gradients, and to fill a stddev group.
-        samples = min(share, max(2 * micro_batch, recipe.group))
+        samples = min(_covering_batch(planned), max(2 * micro_batch, recipe.group))
         run = stepper(samples, micro_batch, False)
         run()
         if budget and trial.kernels and rank.compute.graphs is None and not rank.compute.deterministic:
             trial = _with_graphs(trial, samples, micro_batch, run, functools.partial(stepper, samples, micro_batch))
         graphs = bool(budget and rank.compute.graphs) or micro_batch <= trial.graphs_up_to
-        if not (trial.sample_seconds or rank.compute.deterministic) and share < recipe.batch:
+        if not (trial.sample_seconds or rank.compute.deterministic) and not alone:
             try:
-                seconds = _time_sizes(micro_batch, lambda size: stepper(size, size, graphs))
+                seconds, parts = _time_sizes(micro_batch, lambda size: stepper(size, size, graphs))
             except _NoGraphs:  # Both sizes must be timed the same way.
-                seconds = _time_sizes(micro_batch, lambda size: stepper(size, size, False))
-            trial = _with_times(trial, seconds)
+                seconds, parts = _time_sizes(micro_batch, lambda size: stepper(size, size, False))
+            trial = _with_times(trial, seconds)._replace(phase_parts=parts)
     except RuntimeError as error:
         if "busy or unavailable" in str(error):  # The card is in an exclusive compute mode, and another process has it.
             return trial.after(1, first_line(error))
@@ -80,6 +86,13 @@ def try_card(inputs: Inputs, rank: RankContext, earlier: Trial) -> Trial:
             raise
         return trial.after(micro_batch, first_line(error))
     return trial.after(micro_batch)
+
+
+def _covering_batch(rank: Rank) -> int:
+    """Returns the least batch with which a lone rank has as many samples in every pass as that rank has."""
+    fakes = [(phase, rank.fakes.get(phase.name, 0)) for phase in PHASES]
+    batches = itertools.count(max(rank.share, 1))
+    return next(batch for batch in batches if all(phase.samples(batch) >= count for phase, count in fakes))
 
 
 def _choose_numerics(
@@ -110,7 +123,7 @@ def prefers_fp32(
         return False
     full = dataclasses.replace(usual, precision="fp32")
     model = MemoryModel(inputs.recipe, inputs.dataset, full, capability)
-    if model.tensor_bytes(rank.share, rank.micro_batch, master=True) > _FITS * budget:
+    if model.tensor_bytes(rank.share, rank.micro_batch, master=True, fakes=rank.fakes) > _FITS * budget:
         return False
     half_time, full_time = (
         _time_convolutions(inputs, rank.micro_batch, device, usual_numerics(compute, capability))
@@ -126,26 +139,28 @@ def _stepper(
     numerics: Numerics,
     beat: Callable[[], None],
     budget: int,
+    alone: bool,
     batch: int,
     micro_batch: int,
     graphs: bool,
-) -> Callable[[], float]:
-    """Returns a function that runs every phase once, and gives the seconds of the mean step."""
+) -> Callable[[], _Times]:
+    """Returns a function that runs every phase once, and times it."""
     dataset = inputs.dataset
     device = state.pl_mean.device
     pace = rank.placement.paces[0]
-    sizes = choose_micro_batch_sizes(inputs.recipe, dataset.shape, micro_batch, rank.roomy)  # as in the run
+    sizes = choose_micro_batch_sizes(inputs.recipe, dataset.shape, micro_batch, rank.roomy, alone)  # as in the run
+    held = max(rank.placement.shares[0], batch)  # The run holds all of a rank's reals, whatever the micro-batch.
     recipe = dataclasses.replace(inputs.recipe, batch=batch)
     trainer = build_trainer(
         recipe, dataset.shape, dataset.labels, device=device, numerics=numerics, start=state, micro_batch=sizes
     )
     if graphs:
         beat()
-        if try_graphs(trainer, rank.placement.shares[0], batch, dataset.shape, budget):
+        if try_graphs(trainer, held, batch, dataset.shape, budget):
             raise _NoGraphs
 
-    def run() -> float:
-        pixels = torch.randint(256, (rank.placement.shares[0], *dataset.shape), dtype=torch.uint8).to(device)
+    def run() -> _Times:
+        pixels = torch.randint(256, (held, *dataset.shape), dtype=torch.uint8).to(device)
         reals = Reals(pixels, np.zeros(batch, np.int64))
         clock = WorkClock(device, pace)
         trainer.begin_step(reals, trainer.phases)
@@ -155,7 +170,7 @@ def _stepper(
             clock.hold_back()
         trainer.flush()
         milliseconds = trainer.stopwatch.take_milliseconds()
-        return sum(milliseconds[phase.name] / phase.interval for phase in trainer.phases) / 1000 / pace
+        return {phase.name: milliseconds[phase.name] / phase.interval / 1000 / pace for phase in trainer.phases}
 
     return run
 
@@ -164,31 +179,37 @@ def _with_graphs(
     trial: Trial,
     samples: int,
     micro_batch: int,
-    launched: Callable[[], float],
-    stepper: Callable[[bool], Callable[[], float]],
+    launched: Callable[[], _Times],
+    stepper: Callable[[bool], Callable[[], _Times]],
 ) -> Trial:
     """Times the step as CUDA graphs too, unless it is plain that the card sets the pace. Adds a win to the trial."""
-    if launched() > _HOST_SECONDS * -(-samples // micro_batch):
+    if sum(launched().values()) > _HOST_SECONDS * -(-samples // micro_batch):
         return trial
     try:
         replayed = stepper(True)
     except _NoGraphs:
         return trial
-    ratio = statistics.median(replayed() / launched() for _ in range(_TIMING_ROUNDS))
+    ratio = statistics.median(sum(replayed().values()) / sum(launched().values()) for _ in range(_TIMING_ROUNDS))
     return trial._replace(graphs_up_to=max(trial.graphs_up_to, micro_batch)) if ratio < _GRAPHS_WORTHWHILE else trial
 
 
-def _time_sizes(size: int, stepper: Callable[[int], Callable[[], float]]) -> dict[int, float]:
-    """Times that size and a quarter of it. They alternate, so that a change in the card's clock affects both alike."""
+def _time_sizes(size: int, stepper: Callable[[int], Callable[[], _Times]]) -> tuple[dict[int, float], dict[str, float]]:
+    """Returns the mean step's seconds at that size and at a quarter of it, and each phase's part of the first.
+
+    The sizes alternate, so that a change in the card's clock affects both alike.
+    """
     runs = {samples: stepper(samples) for samples in (size, max(1, size // 4))}
     for run in runs.values():
         run()  # cuDNN tunes itself
-    rounds: list[dict[int, float]] = []
+    by_phase: list[dict[int, _Times]] = []
     end = time.monotonic() + _TIMING_SECONDS
-    while len(rounds) < _TIMING_ROUNDS or time.monotonic() < end:
-        rounds.append({samples: run() for samples, run in runs.items()})
+    while len(by_phase) < _TIMING_ROUNDS or time.monotonic() < end:
+        by_phase.append({samples: run() for samples, run in runs.items()})
+    rounds = [{samples: sum(phases.values()) for samples, phases in times.items()} for times in by_phase]
     whole = statistics.median(times[size] for times in rounds)
-    return {samples: whole * statistics.median(times[samples] / times[size] for times in rounds) for samples in runs}
+    seconds = {samples: whole * statistics.median(times[samples] / times[size] for times in rounds) for samples in runs}
+    phases = {name: statistics.median(times[size][name] for times in by_phase) for name in by_phase[0][size]}
+    return seconds, {name: value / sum(phases.values()) for name, value in phases.items()}
 
 
 def _with_times(trial: Trial, seconds: dict[int, float]) -> Trial:

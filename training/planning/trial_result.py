@@ -17,6 +17,7 @@ class Trial(NamedTuple):
     sample_seconds: float = 0  # 0 until it has been timed
     refusal: str = ""  # the error, if the latest trial did not run
     graphs_up_to: int = 0  # the largest micro-batch at which CUDA graphs were faster
+    phase_parts: dict[str, float] | None = None  # each phase's part of the mean step, once it has been timed
 
     def after(self, micro_batch: int, refusal: str = "") -> "Trial":
         """Returns the trial with that micro-batch recorded as passed, or as refused with that error."""

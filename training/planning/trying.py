@@ -1,4 +1,4 @@
-"""Runs the trials of a run's cards, and keeps their results."""
+"""Runs the trials of a run's cards, and keeps their results. It also times the network between machines."""
 
 import dataclasses
 import logging
@@ -7,19 +7,20 @@ from collections.abc import Sequence
 from dnnlib.memo import Memo
 from dnnlib.text import counted
 from gpu_planner.cards import Card
+from gpu_planner.links import Link
 from gpu_planner.plan import Plan, Rank
 from gpu_planner.selection import Shortlist
 from gpu_planner.workload import largest_micro_batch
 from training.inputs import Inputs
 from training.launch.failure import Cause, Failure
-from training.launch.launcher import run_side_by_side
+from training.launch.launcher import Launcher, run_side_by_side
 from training.launch.nodes import Nodes
 from training.launch.task import RankContext, Task
 from training.planning.fingerprint import cost_key
 from training.planning.placing import Placer, paces_of
 from training.planning.trial_result import Trial
 from training.planning.workload import TrainingWorkload
-from training.worker.tasks import starting_up
+from training.worker.tasks import LinkTask, starting_up
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +62,18 @@ class Tester:
         everyones = {card: trial for part in self._nodes.gather(found) for card, trial in part.items()}
         self._workload.learn(everyones, chosen.cards)
         return any(trial.refused == 1 for trial in everyones.values())
+
+    def time_network(self) -> Link:
+        """Times an all-reduce between one process on each machine. It uses no card, so a dry run can do it too."""
+        plan = Plan(tuple(Rank(None, 1, 1, node=node) for node in range(self._nodes.count)))
+        placement = dataclasses.replace(self._placer.placement(plan, Shortlist(())), cards=())
+        launcher = Launcher(self._nodes, dataclasses.replace(self._inputs.config, in_process=None))
+        outcome = launcher.launch(LinkTask(), placement)
+        if isinstance(outcome, Failure):
+            raise outcome.error()
+        if outcome:
+            raise SystemExit(outcome)
+        return self._nodes.decide(lambda: launcher.result)
 
     def _time_simulated_gpus(self, own: dict[Card, Rank], chosen: Shortlist) -> dict[Card, Trial]:
         """Times one simulated GPU of each speed. They run together, as in training, since they share the CPU."""

@@ -1,22 +1,27 @@
 """What training needs of a card, as the planner asks it: from the memory model, and from trials where there are any."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 
 from gpu_planner.cards import Card
+from gpu_planner.links import BETWEEN_PROCESSES, Link, usual_link
 from gpu_planner.plan import Rank
 from gpu_planner.roofline import P100_CAPABILITY, P100_HARDWARE, rates_of
-from gpu_planner.workload import Workload, room_mib
+from gpu_planner.timeline import OVERLAP_LOSS, Timeline
+from gpu_planner.workload import Division, Fakes, Workload, room_mib
 from metrics.catalogue import DEFAULT, METRICS, Metric
 from torch_utils.limits import MAX_ELEMENTS
 from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings, RunConfig
 from training.config.sizes import ImageShape
-from training.engine.schedule import grid_micro_batch
+from training.engine.phases import fake_counts, has_whole_step
+from training.engine.schedule import choose_micro_batch_sizes, grid_micro_batch
 from training.inputs import Inputs, asked_metrics
 from training.launch.task import CONTEXT_MIB
 from training.planning.memory_model import MemoryModel
-from training.planning.time_model import StepCost, card_cost, cpu_cost
+from training.planning.step_timeline import RankCost, step_timeline
+from training.planning.time_model import RECOMPUTING, StepCost, card_cost, cpu_cost
 from training.planning.trial_result import Trial
 
 # Memory besides the tensors. These are allowances, not measurements: a trial has the last word.
@@ -26,12 +31,12 @@ _WORKSPACE_MIB = 256  # cuDNN's, or Winograd's
 _USUAL_GAPS = 0.5
 _LEAST_GAPS = 0.2
 _ROOMY_GAPS = 0.3  # of the larger peak of a rank that has memory to spare
+# A rank that takes more fakes than reals at once needs this much more: the allocator's blocks from the reals' pass are
+# too small to be reused for the fakes.
+_FURTHER_GAPS = 0.4
 
-_OVERLAP_LOSS = 0.05  # of the shorter of the host's and the card's time, which the longer does not hide
-_RECOMPUTING = 0.3  # what running the discriminator's trunk and the generator again adds to a sample
-# Bytes a second, and seconds for each further rank: PCIe 3 with half the exchange hidden, and Gloo between processes.
-_BETWEEN_CARDS = (16e9, 2e-5)
-_BETWEEN_PROCESSES = (2e9, 2e-3)
+_USUALLY_FREE = 0.9  # of a card's memory
+_COLLECTIVES = 5  # in a step, with the exchanges of features
 
 
 class TrainingWorkload(Workload):
@@ -46,6 +51,10 @@ class TrainingWorkload(Workload):
         compute = inputs.compute
         self._costs: dict[object, StepCost] = {}
         self._kernels_work = True  # in every trial
+        self._running = False
+        self._recipes = {recipe.batch: recipe}
+        self.network: Link | None = None  # between the machines, as timed before planning
+        self._timed_link: tuple[frozenset[Card], Link] | None = None  # as those cards' ranks have timed it
         self.leave_out(inputs.checkpoint.step if inputs.checkpoint else 0)
         self._metrics = _expected_metrics(inputs.config)
         self._sample_elements = _largest_activation(recipe, inputs.dataset.shape)
@@ -57,6 +66,20 @@ class TrainingWorkload(Workload):
     def leave_out(self, steps_done: int) -> None:
         """Counts only the steps after those in the time that is left."""
         self.samples = max(self._inputs.recipe.steps - steps_done, 0) * self._inputs.recipe.batch
+
+    def while_running(self) -> "TrainingWorkload":
+        """Returns the workload of ranks that are at work, and so can have no further trial."""
+        running = copy.copy(self)
+        running._running = True
+        running._costs = {}
+        return running
+
+    def with_links(self, network: Link | None, timed: tuple[frozenset[Card], Link] | None) -> "TrainingWorkload":
+        """Returns the workload with the link between the machines, and the one that some cards' ranks have timed."""
+        linked = copy.copy(self)
+        linked.network = network
+        linked._timed_link = timed
+        return linked
 
     def trial(self, card: Card) -> Trial | None:
         trial = self._trials.get((card.node, card.uuid))
@@ -75,22 +98,26 @@ class TrainingWorkload(Workload):
         if card is None:
             return dataclasses.replace(rank, micro_batch=size)
         self._limits[card.node, card.uuid] = size
-        return dataclasses.replace(rank, micro_batch=size, predicted_mib=self.need_mib(card, rank.share, size, master))
+        need = self.need_mib(card, rank.share, size, master, rank.fakes)
+        return dataclasses.replace(rank, micro_batch=size, predicted_mib=need)
 
     def compute(self, card: Card | None) -> ComputeSettings:
         compute = self._compute
         trial = card and self.trial(card)
         return dataclasses.replace(compute, precision=trial.precision) if trial else compute
 
-    def need_mib(self, card: Card, share: int, micro_batch: int, master: bool) -> int:
+    def need_mib(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> int:
         """Returns what the rank will take. That is more on a card with memory to spare, and less on a full one."""
-        if ample := self._roomy_mib(card, share, micro_batch, master):
+        if ample := self._roomy_mib(card, share, micro_batch, master, fakes):
             return ample
-        least, usual = (self._mib(card, share, micro_batch, master, False, gaps) for gaps in (_LEAST_GAPS, _USUAL_GAPS))
+        least, usual = (
+            self._mib(card, share, micro_batch, master, fakes, False, gaps)
+            for gaps in (_LEAST_GAPS, _USUAL_GAPS + _further_gaps(share, micro_batch, fakes))
+        )
         return min(usual, max(least, room_mib(card)))
 
     def is_roomy(self, rank: Rank, master: bool) -> bool:
-        return bool(rank.card and self._roomy_mib(rank.card, rank.share, rank.micro_batch, master))
+        return bool(rank.card and self._roomy_mib(rank.card, rank.share, rank.micro_batch, master, rank.fakes))
 
     def wants_graphs(self, rank: Rank) -> bool:
         if self._compute.graphs is not None:
@@ -98,13 +125,16 @@ class TrainingWorkload(Workload):
         trial = rank.card and self.trial(rank.card)
         return bool(trial and rank.micro_batch <= trial.graphs_up_to)
 
-    def fits(self, card: Card, share: int, micro_batch: int, master: bool) -> bool:
+    def fits(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> bool:
         trial = self.trial(card)
-        limit = self._limits.get((card.node, card.uuid), micro_batch)
-        allowed = micro_batch <= limit and (not trial or trial.allows(micro_batch))
-        return (
-            allowed and self._kernels_can_index(micro_batch, master) and super().fits(card, share, micro_batch, master)
-        )
+        if micro_batch > self._limits.get((card.node, card.uuid), micro_batch) or (
+            trial and not trial.allows(micro_batch)
+        ):
+            return False
+        is_untried = self._running and not self._inputs.config.rig and trial and micro_batch > trial.passed
+        if is_untried and not self._roomy_mib(card, share, micro_batch, master, fakes):
+            return False  # No trial can confirm it now, so it must fit with memory to spare.
+        return self._kernels_can_index(micro_batch, master) and super().fits(card, share, micro_batch, master, fakes)
 
     def seconds(self, card: Card, share: int, micro_batch: int) -> float:
         return self._seconds(self._cost(card), share, micro_batch)
@@ -119,52 +149,119 @@ class TrainingWorkload(Workload):
         if share > micro_batch:
             group = min(self._inputs.recipe.group, self._inputs.recipe.batch)
             micro_batches = -(-share // (micro_batch // group * group or micro_batch))  # whole groups, where they fit
-            again += _RECOMPUTING * max(1 - micro_batch / group, 0)
+            again += RECOMPUTING * max(1 - micro_batch / group, 0)
         shorter, longer = sorted([micro_batches * cost.micro_batch + share * cost.sample, micro_batches * cost.host])
-        return (longer + _OVERLAP_LOSS * shorter) * again
+        return (longer + OVERLAP_LOSS * shorter) * again
 
     def exchange_seconds(self, cards: int) -> float:
-        """Estimates the all-reduce as a ring, in which each rank sends and receives almost twice the gradient."""
-        speed, latency = _BETWEEN_PROCESSES if self.measured and self._inputs.config.rig else _BETWEEN_CARDS
-        gradients = next(iter(self._models.values())).gradient_bytes() if cards > 1 and self._models else 0
-        return 2 * (cards - 1) / cards * gradients / speed + (cards - 1) * latency
+        """Estimates what the all-reduces add to a step within one machine, if work hides half of the sending."""
+        if cards == 1 or not self._models:
+            return 0
+        link = BETWEEN_PROCESSES if self._times_processes else usual_link(())
+        size = sum(next(iter(self._models.values())).gradient_bytes().values())
+        return link.seconds(size / 2, cards) + (_COLLECTIVES - 1) * link.seconds(0, cards)
+
+    def fake_counts(self, batch: int) -> dict[str, int]:
+        return fake_counts(self._recipe_for(batch))
+
+    def timeline(self, division: Division, capacities: Sequence[int] | None = None) -> Timeline:
+        cards, split, micro_batches = division
+        recipe = self._recipe_for(sum(split.reals))
+        ranks = []
+        for number, (card, most) in enumerate(zip(cards, capacities or micro_batches, strict=True)):
+            roomy = self._roomy_mib(
+                card, split.reals[number], micro_batches[number], number == 0, split.fakes_of(number)
+            )
+            sizes = choose_micro_batch_sizes(recipe, self._inputs.dataset.shape, most, bool(roomy), alone=False)
+            trial = self.trial(card) if self.measured else None
+            ranks.append(RankCost(self._cost(card), sizes, (trial and trial.phase_parts) or {}))
+        on_cpu = self._times_processes and self._inputs.config.rig_device != "cuda"
+        return step_timeline(recipe, ranks, self._model(cards[0]).gradient_bytes(), self.link(cards), on_cpu)
+
+    def cpu_timeline(self, ranks: Sequence[Rank], threads: int) -> Timeline:
+        """Returns the timeline of one CPU rank on each of several machines."""
+        recipe = self._inputs.recipe
+        dataset = self._inputs.dataset
+        cost = cpu_cost(recipe, dataset.shape, self._compute, threads)
+        sizes = (choose_micro_batch_sizes(recipe, dataset.shape, rank.micro_batch, alone=False) for rank in ranks)
+        gradients = MemoryModel(recipe, dataset, self._compute, None).gradient_bytes()
+        costs = [RankCost(cost, each, {}) for each in sizes]
+        return step_timeline(recipe, costs, gradients, self.network or BETWEEN_PROCESSES, on_cpu=True)
+
+    def as_searched(self, card: Card) -> Card:
+        """In a deterministic run the shares decide the rounding, so they must not follow what happens to be free."""
+        if not self._compute.deterministic:
+            return card
+        return dataclasses.replace(card, free_mib=int(_USUALLY_FREE * card.memory_mib))
+
+    def link(self, cards: Sequence[Card]) -> Link:
+        if self._timed_link and self._timed_link[0] == frozenset(cards):
+            return self._timed_link[1]
+        if self.network and len({card.node for card in cards}) > 1:
+            return self.network
+        if self._timed_link and len({card.node for card in self._timed_link[0]}) == 1:
+            return self._timed_link[1]  # Other cards of that machine are likely to be linked as those are.
+        return BETWEEN_PROCESSES if self._times_processes else usual_link(cards)
+
+    @property
+    def _times_processes(self) -> bool:
+        """Whether the times are those of the processes that simulate the cards, and not those of such cards."""
+        return bool(self._inputs.config.rig) and (self.measured or self._running)
+
+    def _recipe_for(self, batch: int) -> Recipe:
+        if batch not in self._recipes:
+            self._recipes[batch] = dataclasses.replace(self._inputs.recipe, batch=batch)
+        return self._recipes[batch]
 
     def _cost(self, card: Card) -> StepCost:
-        if self.measured and (trial := self.trial(card)):  # Those times include the host's.
-            return StepCost(trial.sample_seconds, trial.overhead_seconds)
         compute = self._effective_compute(card)
         key = compute, card.hardware, card.capability, card.speed
         if key not in self._costs:
-            known = card.hardware and card.capability and (card.hardware, card.capability)
-            rates = rates_of(*known or (P100_HARDWARE, P100_CAPABILITY))
-            cost = card_cost(self._inputs.recipe, self._inputs.dataset.shape, compute, rates)
-            # A rig file's speed scales a P100's whole step.
-            self._costs[key] = cost if known else StepCost(*(seconds / (card.speed or 1) for seconds in cost))
+            self._costs[key] = self._estimated_cost(card, compute)
+        if self.measured and (trial := self.trial(card)):  # Those times include the host's.
+            return StepCost(trial.sample_seconds, trial.overhead_seconds, in_g=self._costs[key].in_g)
         return self._costs[key]
+
+    def _estimated_cost(self, card: Card, compute: ComputeSettings) -> StepCost:
+        recipe = self._inputs.recipe
+        shape = self._inputs.dataset.shape
+        if self._running and self._inputs.config.rig and self._inputs.config.rig_device != "cuda":
+            return cpu_cost(recipe, shape, compute, threads=1)
+        if card.hardware and card.capability:
+            return card_cost(recipe, shape, compute, rates_of(card.hardware, card.capability))
+        if card.speed and compute.graphs is None:
+            # A rig file states how fast a card works, so the card is taken to set the pace, as it does under graphs.
+            compute = dataclasses.replace(compute, graphs=True)
+        return card_cost(recipe, shape, compute, rates_of(P100_HARDWARE, P100_CAPABILITY)).at_speed(card.speed or 1)
 
     def _effective_compute(self, card: Card) -> ComputeSettings:
         compute = self.compute(card)
         return compute if self._kernels_work else dataclasses.replace(compute, kernels="off")  # All fall back together.
 
-    def _roomy_mib(self, card: Card, share: int, micro_batch: int, master: bool) -> int:
+    def _roomy_mib(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes) -> int:
         """Returns what the rank takes if it spends memory on speed, or 0 if the card cannot surely spare that."""
         trial = self.trial(card)
         has_run_out = (card.node, card.uuid) in self._limits or (trial and trial.refused)
         if has_run_out or self._compute.deterministic:  # The rounding would depend on the free memory.
             return 0
-        mib = self._mib(card, share, micro_batch, master, True, _ROOMY_GAPS)
+        mib = self._mib(
+            card, share, micro_batch, master, fakes, True, _ROOMY_GAPS + _further_gaps(share, micro_batch, fakes)
+        )
         return mib if mib <= room_mib(card) else 0
 
-    def _mib(self, card: Card, share: int, micro_batch: int, master: bool, roomy: bool, gaps: float) -> int:
-        share = min(share, self._inputs.recipe.batch)
+    def _mib(
+        self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes, roomy: bool, gaps: float
+    ) -> int:
+        recipe = self._inputs.recipe
+        share = min(share, recipe.batch)
         model = self._model(card)
-        key = model, share, micro_batch, master, roomy
+        key = model, share, micro_batch, master, roomy, *(fakes or {}).values()
         if key not in self._tensor_mib:
-            tensors = model.tensor_bytes(share, micro_batch, master, roomy) / 2**20
+            tensors = model.tensor_bytes(share, micro_batch, master, roomy, fakes) / 2**20
             for metric in self._metrics:  # which can go down to one image at a time
                 tensors = max(tensors, (model.drawing_bytes(1) + metric.card_bytes()) / 2**20)
             self._tensor_mib[key] = tensors
-        beside = CONTEXT_MIB + _WORKSPACE_MIB + (NCCL_MIB if share < self._inputs.recipe.batch else 0)
+        beside = CONTEXT_MIB + _WORKSPACE_MIB + (0 if has_whole_step(recipe, share, fakes) else NCCL_MIB)
         return round(self._tensor_mib[key] * (1 + gaps)) + beside
 
     def _kernels_can_index(self, micro_batch: int, master: bool) -> bool:
@@ -185,6 +282,10 @@ def _largest_activation(recipe: Recipe, shape: ImageShape) -> int:
     sizes = recipe.activations_for(shape).values()
     feature_map = max(channels * (height + 1) * (width + 1) for channels, height, width in sizes)
     return max(feature_map, shape.channels * (2 * shape.height + 10) * (2 * shape.width + 10))
+
+
+def _further_gaps(share: int, micro_batch: int, fakes: Fakes) -> float:
+    return _FURTHER_GAPS if fakes and share < min(max(fakes.values()), micro_batch) else 0
 
 
 def _expected_metrics(config: RunConfig) -> tuple[Metric, ...]:

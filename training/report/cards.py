@@ -32,6 +32,7 @@ class _Card:
     host_gib: Column
     waiting: Column  # per cent
     share: Column
+    fakes: Column
 
 
 class Cards:
@@ -50,19 +51,23 @@ class Cards:
             for place, rank in enumerate(period.ranks):
                 key = _identity(place, rank)
                 if key not in self._cards:
-                    self._cards[key] = _Card(_name(rank), len(self._cards), *np.full((4, len(ticks)), np.nan))
+                    self._cards[key] = _Card(_name(rank), len(self._cards), *np.full((5, len(ticks)), np.nan))
                 card = self._cards[key]
                 card.name = _name(rank)  # Its number may have changed.
                 card.gpu_gib[during], card.host_gib[during], card.waiting[during] = figures[place][:, during]
                 card.share[during] = as_number(rank.get("batch"))
+                if counts := as_dict(rank.get("fakes")):
+                    card.fakes[during] = sum(map(as_number, counts.values()))
 
     def plan(self) -> Json:
         *earlier, current = self._periods
         skipped = [as_dict(card) for card in as_list(current.plan.get("skipped"))]
+        phases = _phases_with_fakes(current.ranks)
         return {
-            "ranks": [self._row(place, rank) for place, rank in enumerate(current.ranks)],
+            "ranks": [self._row(place, rank, phases) for place, rank in enumerate(current.ranks)],
             "simulated": bool(current.plan.get("simulated")),
             "notes": [
+                *([f"The fakes are listed by phase: {' + '.join(phases)}."] if phases else []),
                 *map(as_text, as_list(current.plan.get("notes"))),
                 *(f"Left out {_name(card)}: {as_text(card.get('reason'))}." for card in skipped),
             ],
@@ -78,14 +83,16 @@ class Cards:
             return charts.chart_of(title, hint, series, unit=unit, span=[0], changes=True)
 
         several = any(len(period.ranks) > 1 for period in self._periods)
+        shares_fakes = len(self._cards) > 1 and any(np.isfinite(card.fakes).any() for card in self._cards.values())
         return [
-            *([chart("Shares", "Samples of each batch", "share", "")] if len(self._cards) > 1 else []),
+            *([chart("Shares", "Real images of each batch", "share", "")] if len(self._cards) > 1 else []),
+            *([chart("Fakes", "Generated in all the phases together", "fakes", "")] if shares_fakes else []),
             chart("Card memory", "Peak in each tick, GiB", "gpu_gib", " GiB"),
             *([chart("Waiting", "For the others, as % of the time", "waiting", "%")] if several else []),
             chart("Host memory", "Of each card's process, GiB", "host_gib", " GiB"),
         ]
 
-    def _row(self, place: int, rank: Json) -> Json:
+    def _row(self, place: int, rank: Json, phases: list[str]) -> Json:
         card = self._cards[_identity(place, rank)]
         now = self._in_force == len(self._periods) - 1
         numbers = {
@@ -97,7 +104,9 @@ class Cards:
             "waiting": recent(card.waiting[now]) if len(self._periods[-1].ranks) > 1 else math.nan,
         }
         known = {name: value for name, value in numbers.items() if not math.isnan(value)}
-        return {"name": _name(rank), "colour": card.colour, **known}
+        counts = [as_text(as_dict(rank.get("fakes")).get(name)) for name in phases]
+        fakes = {"fakes": " + ".join(counts)} if counts else {}
+        return {"name": _name(rank), "colour": card.colour, **known, **fakes}
 
 
 def _read_periods(folder: Path, manifest: Json) -> list[_Period]:
@@ -118,6 +127,12 @@ def _figures(ticks: Ticks, rank: int) -> Column:
     work, waiting = ticks.timing(f"Rank{rank}/work_sec"), ticks.timing(f"Rank{rank}/waiting_sec")
     whole = np.where(work + waiting > 0, work + waiting, np.nan)
     return np.stack([np.where(gpu > 0, gpu, np.nan), host, 100 * waiting / whole])  # the CPU reports 0 GiB
+
+
+def _phases_with_fakes(ranks: list[Json]) -> list[str]:
+    """Returns the names of the phases in which any of the ranks generates fakes."""
+    counts = [as_dict(rank.get("fakes")) for rank in ranks]
+    return [name for name in counts[0] if any(each.get(name) for each in counts)] if counts else []
 
 
 def _identity(place: int, rank: Json) -> str:

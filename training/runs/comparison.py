@@ -7,6 +7,9 @@ from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted
+from gpu_planner.shares import Split
+from training.config.recipe import Recipe
+from training.engine.phases import split_of
 from training.rundir.manifest import plans_from_the_beginning, read_manifest
 
 
@@ -62,6 +65,7 @@ def _setting(manifest: dict[str, Any], step: int) -> dict[str, Any]:
     columns = {"the cards": "name", "the shares": "batch", "the micro-batches": "micro_batch"}
     return {
         **{name: ", ".join(str(rank[key]) for rank in ranks) for name, key in columns.items()},
+        "the fakes' shares": _fakes(entry),
         "simulated": entry["plan"]["simulated"],
         "the numerics": ", ".join(entry["numerics"]),
         **{f"--{name.replace('_', '-')}": value for name, value in entry["computing"].items() if name != "workers"},
@@ -71,6 +75,17 @@ def _setting(manifest: dict[str, Any], step: int) -> dict[str, Any]:
         "the source code": entry["source"]["digest"],
         "the dataset": entry["data"]["digest"],
     }
+
+
+def _fakes(entry: dict[str, Any]) -> str:
+    split = recorded_split(Recipe.from_document(entry["recipe"]), entry["plan"]["ranks"])
+    return " + ".join("/".join(map(str, shares)) for shares in split.fakes.values() if any(shares))
+
+
+def recorded_split(recipe: Recipe, ranks: list[dict[str, Any]]) -> Split:
+    """Returns the shares of a manifest's plan. Where it records no fakes, they were in proportion to the reals."""
+    fakes = {name: [rank["fakes"][name] for rank in ranks] for name in ranks[0].get("fakes", ())}
+    return split_of(recipe, [rank["batch"] for rank in ranks], fakes)
 
 
 def _distance(first: Path, second: Path, kimg: float) -> str | None:

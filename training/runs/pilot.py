@@ -12,15 +12,19 @@ from gpu_planner.cards import Card
 from gpu_planner.claims import Claim
 from gpu_planner.documents import plan_json
 from gpu_planner.following import Follower, Move
+from gpu_planner.links import Link
+from gpu_planner.plan import Plan
 from gpu_planner.releases import cards_asked_for
 from gpu_planner.request import Span
+from gpu_planner.tables import times_table
 from gpu_planner.vacancies import Vacancies
-from training.launch.questions import Rebalancing, ShouldMove, Worked
+from training.launch.questions import Linked, Rebalancing, ShouldMove, Worked
 from training.launch.task import Attempt, Placement
 from training.planning.planner import Planner
 from training.rundir.folder import RunFolder, writing
 
 _LAST_SECONDS = 120  # So close to --max-time, the run would end before other cards had started.
+_SAME_PRICE = 0.03  # The time is printed again if the timed link changes it by more than this.
 
 _log = logging.getLogger(__name__)
 
@@ -48,18 +52,21 @@ class Pilot:
         request = self._planner.request
         several = len(placement.plan.cards) > 1
         # The timings would decide the rounding, and no two runs would be the same.
-        rebalances = several and request.balance == "speed" and not (request.split or placement.compute.deterministic)
+        rebalances = several and (request.frees_reals or request.frees_fakes) and not placement.compute.deterministic
         if self._vacancies:  # Those that have failed, or were too slow, are not to come straight back.
             staying = {card.uuid for card in (*placement.plan.cards, *self._leaving)}
             self._vacancies.decline([card for card in self.placement.plan.cards if card.uuid not in staying])
         self.placement = placement
-        self._follower = Follower(self._planner.timers(placement.plan), placement.shares) if rebalances else None
+        self._follower = self._new_follower() if rebalances else None
         self._leaving = []
         self._give_back()
         may_move = bool(self._claim and (several or self._vacancies))
         return dataclasses.replace(attempt, rebalances=rebalances, may_move=may_move)
 
-    def answer(self, question: ShouldMove | Worked) -> bool | Rebalancing | None:
+    def answer(self, question: ShouldMove | Linked | Worked) -> bool | Rebalancing | None:
+        if isinstance(question, Linked):
+            self._price_with(question.link)
+            return None
         return self._rebalancing(question) if isinstance(question, Worked) else self._should_move()
 
     def move(self, steps_done: int) -> tuple[Placement, str]:
@@ -120,25 +127,46 @@ class Pilot:
             self._claim.keep({card: rank for rank, card in enumerate(self.placement.plan.cards)})
         self._joining = []
 
+    def _new_follower(self) -> Follower:
+        request = self._planner.request
+        plan = self.placement.plan
+        return Follower(self._planner.timeline(plan), plan.split, request.frees_reals, request.frees_fakes)
+
+    def _price_with(self, link: Link) -> None:
+        """Takes the link that the ranks have timed in place of the one that the plan was made for."""
+        before = self.placement.plan.estimate
+        plan = self._planner.linked(self.placement, link)
+        self.placement = dataclasses.replace(self.placement, plan=plan)
+        self._follower = self._follower and self._new_follower()
+        self._write(plan)
+        if before and plan.estimate:
+            is_same = abs(plan.estimate.price.sec_per_kimg / before.price.sec_per_kimg - 1) < _SAME_PRICE
+            is_same = is_same and bool(plan.estimate.fewer_machines) == bool(before.fewer_machines)
+            RUN_LOG.info(
+                f"Gradients travel at {link} (measured).\n" if is_same else f"{times_table(plan, plan.estimate)}\n"
+            )
+
     def _rebalancing(self, report: Worked) -> Rebalancing | None:
         move = self._follower and self._follower.observe(report.seconds)
-        sharing = move and self._planner.reshared(self.placement, move.shares)
+        sharing = move and self._planner.reshared(self.placement, move.split)
         if not (self._follower and move and sharing):
             return None
         reason = self._why(move)
         RUN_LOG.info(printable(f"Rebalanced at {report.kimg:g} kimg. {reason}"))
-        self._follower.moved(move.shares)
+        self._follower.moved(move.split)
         self.placement = self.placement.with_sharing(sharing)
-        if self._folder.opened:
-            with writing("the plan"):
-                write_text(self._folder.opened.handle / "plan.json", plan_json(sharing.plan))
+        self._write(sharing.plan)
         return Rebalancing(sharing, reason)
 
+    def _write(self, plan: Plan) -> None:
+        if self._folder.opened:
+            with writing("the plan"):
+                write_text(self._folder.opened.handle / "plan.json", plan_json(plan))
+
     def _why(self, move: Move) -> str:
-        before, after = ("/".join(map(str, shares)) for shares in (self.placement.shares, move.shares))
         return (
             f"{self.placement.name_rank(move.slowest)} took {move.lag:.1f} times as long as the quickest, so the "
-            f"shares go from {before} to {after}. That should be {move.gain - 1:.0%} faster."
+            f"shares are now: {move.split}. That should be {move.gain - 1:.0%} faster."
         )
 
 

@@ -14,6 +14,7 @@ from dnnlib.terminal import RUN_LOG, subscribed
 from gpu_planner.cards import Card
 from gpu_planner.claims import Claim, with_holders
 from gpu_planner.discovery import discover
+from gpu_planner.shares import Split
 from training.config.changes import refuse_changes
 from training.config.recipe import Recipe, whole_images
 from training.config.run_config import RunConfig, given
@@ -25,14 +26,14 @@ from training.rundir.checkpoint import newest_checkpoint
 from training.rundir.folder import RunFolder
 from training.rundir.manifest import plans_from_the_beginning, read_manifest
 from training.rundir.outdir import check_outdir
-from training.runs.comparison import compare_runs
+from training.runs.comparison import compare_runs, recorded_split
 from training.runs.continuation import with_remembered
 from training.runs.latest import REPRODUCTION
 from training.runs.past_datasets import PastDatasets
 from training.runs.supervisor import Supervisor
 from training.scoring.settings import Scoring
 
-_CARD_SETTINGS = {"gpus", "master_gpu", "balance", "batch_split", "batch_gpu", "rig"}
+_CARD_SETTINGS = {"gpus", "master_gpu", "balance", "balance_fakes", "batch_split", "batch_gpu", "rig"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class _Segment:
     data: dict[str, Any]
     compute: dict[str, Any]
     ranks: list[dict[str, Any]]
+    split: Split
     simulated: bool
     rig_device: str | None
     threads: int
@@ -137,12 +139,13 @@ def _segments(plans: list[dict[str, Any]], last_step: int, original: Path) -> li
             continue
         recipe = Recipe.from_document(entry["recipe"])
         recipe = dataclasses.replace(recipe, kimg=recipe.kimg_at(min(end, last_step)))
-        keys = "name", "uuid", "memory_mib", "batch", "micro_batch"
+        keys = "name", "uuid", "memory_mib", "micro_batch"
         segment = _Segment(
             recipe,
             data=entry["data"],
             compute={name: value for name, value in entry["computing"].items() if name != "workers"},
             ranks=[{key: rank[key] for key in keys} for rank in entry["plan"]["ranks"]],
+            split=recorded_split(recipe, entry["plan"]["ranks"]),
             simulated=entry["plan"]["simulated"],
             rig_device=entry["rig_device"],
             threads=entry["threads"],
@@ -157,7 +160,6 @@ def _as_before(
     inputs: Inputs, segment: _Segment, rig_file: Path, nodes: Nodes, claim: Claim
 ) -> tuple[Planner, Placement]:
     """Places the run as the segment was placed, if such cards are there. Simulated GPUs always are."""
-    shares = [rank["batch"] for rank in segment.ranks]
     environment = dict(os.environ)
     choice: dict[str, Any] = {}
     if segment.simulated:
@@ -170,10 +172,10 @@ def _as_before(
         choice = {"gpus": names, "master_gpu": names[0]}
     if not segment.ranks[0]["uuid"]:
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    config = dataclasses.replace(inputs.config, **choice, batch_split=shares if choice else None)  # type: ignore[arg-type]
-    planner = Planner(dataclasses.replace(inputs, config=config), nodes, claim, environment=environment)
+    inputs = dataclasses.replace(inputs, config=dataclasses.replace(inputs.config, **choice))
+    planner = Planner(inputs, nodes, claim, environment=environment, split=segment.split if choice else None)
     placement = planner.place()
-    if placement.shares == shares:
+    if placement.plan.split == segment.split:
         ranks = (
             dataclasses.replace(rank, micro_batch=min(rank.micro_batch, then["micro_batch"]))
             for rank, then in zip(placement.plan.ranks, segment.ranks, strict=True)

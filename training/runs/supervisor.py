@@ -14,6 +14,7 @@ from dnnlib.terminal import RUN_LOG, subscribed
 from dnnlib.text import counted, printable
 from gpu_planner.claims import Claim
 from gpu_planner.tables import plan_table
+from training.config.resume_command import resume_command
 from training.events import Advanced, Event, Started, Subscriber
 from training.inputs import Inputs
 from training.launch.failure import Cause, Failure
@@ -106,9 +107,8 @@ class Supervisor:
                 checkpoints = checkpoint_files(folder.opened.handle) if folder.opened else []
                 if folder.path and checkpoints and RESCUED not in str(error):
                     last = folder.path / checkpoints[0].name
-                    error.args = (
-                        f"{error}\nThe last good checkpoint is {last}. --resume with its folder continues it.",
-                    )
+                    command = resume_command(folder.path, inputs.config, inputs.visible_devices)
+                    error.args = (f"{error}\nThe last good checkpoint is {last}. To continue from it: {command}",)
                 folder.log(f"Error: {error}")
                 raise
             except BaseException as error:

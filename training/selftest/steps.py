@@ -43,7 +43,9 @@ def check_memory(subject: RankUnderTest) -> Iterator[Finding]:
         return
     tensors = subject.trained.peak_bytes // _MIB
     tuning = subject.trained.first_peak_bytes // _MIB
-    if placement.plan.simulated:  # the contexts on a shared card cannot be told apart
+    # CUDA's free figure cannot show this rank's context where other simulated GPUs use the same card, or where the
+    # host's page cache uses the same memory.
+    if placement.plan.simulated or planned.card.shares_host_memory:
         outside = CONTEXT_MIB
         how = "assumed"
     else:

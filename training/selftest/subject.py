@@ -91,6 +91,7 @@ class RankUnderTest:
             start=self.networks(),
             process_group=process_group,
             shares=placement.shares,
+            fakes=placement.plan.split.fakes,
             micro_batch=self.rank.micro_batch,
             roomy=self.rank.roomy,
         )

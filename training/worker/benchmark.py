@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from dnnlib.terminal import RUN_LOG
-from gpu_planner.documents import plan_json
+from gpu_planner.documents import link_document, plan_json
 from training.data.loader import Loader
 from training.inputs import CYCLE_STEPS, WARM_UP_STEPS, Inputs
 from training.launch.task import RankContext
@@ -82,12 +82,14 @@ def _document(inputs: Inputs, worker: Worker, ranks: list[dict[str, Any]]) -> di
     dataset = inputs.dataset
     cycles = [max(seconds) for seconds in zip(*(rank.pop("cycle_seconds") for rank in ranks), strict=True)]
     per_kimg = [seconds / inputs.recipe.kimg_at(CYCLE_STEPS) for seconds in cycles]
-    planned = json.loads(plan_json(placement.plan))["ranks"]
+    planned = json.loads(plan_json(placement.plan))
     return {
         "sec_per_kimg": {"median": statistics.median(per_kimg), "min": min(per_kimg), "max": max(per_kimg)},
         "cycle_seconds": cycles,
         "simulated": placement.plan.simulated,
-        "ranks": [plan | measured for plan, measured in zip(planned, ranks, strict=True)],
+        "ranks": [plan | measured for plan, measured in zip(planned["ranks"], ranks, strict=True)],
+        "estimate": planned.get("estimate"),
+        "link": worker.link and link_document(worker.link),
         "devices": [card.name for card in placement.cards],
         "kernels": worker.has_kernels,
         "images": {

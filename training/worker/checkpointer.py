@@ -12,6 +12,7 @@ import torch
 
 from gpu_planner.documents import plan_json
 from torch_utils.persistence import write_snapshot
+from training.config.resume_command import resume_command
 from training.data.loader import Loader
 from training.events import CheckpointSaved, SnapshotSaved
 from training.inputs import Inputs
@@ -94,6 +95,9 @@ class Checkpointer:
     @property
     def snapshot_path(self) -> Path:
         return self.folder.path / self._snapshot_name
+
+    def resume_command(self, folder: Path) -> str:
+        return resume_command(folder, self._inputs.config, self._inputs.visible_devices)
 
     def begin(self, progress: Progress) -> None:
         """Writes the files that an attempt starts with, including a checkpoint if the run or its settings are new."""

@@ -9,6 +9,8 @@ import torch.distributed
 import torch.utils.deterministic
 
 from dnnlib.errors import KernelFault, ReportedError, ran_out_of_memory
+from gpu_planner.host import integrated_memory
+from gpu_planner.links import Link
 from torch_utils.collectives import ProcessGroup
 from torch_utils.ops.calls import KernelError
 from torch_utils.ops.conv_choice import choosers
@@ -48,21 +50,20 @@ def open_device(rank: RankContext) -> torch.device:
 
 def join_process_group(rank: RankContext, device: torch.device) -> ProcessGroup:
     """Joins the other ranks, and reports each stage, so that the launcher can tell a slow start from hung links."""
-    size = len(rank.placement.plan.ranks)
-    attempt = rank.attempt
-    process_group = ProcessGroup()
-    if size > 1:
-        dist: Any = torch.distributed
-        # The ranks of one machine meet through a file, so that runs cannot clash over a port.
-        store = attempt.address.open() if attempt.address else dist.FileStore(str(rank.meeting_file), size)
-        store.set(f"arrived/{rank.number}", "")
-        store.wait([f"arrived/{other}" for other in range(size)], _ARRIVAL)
-        rank.send("stage", "met")
-        nccl_device = None if attempt.transport is Transport.GLOO else device
-        process_group = ProcessGroup.join(rank.number, size, store, nccl_device)
-        process_group.check_links(device)
+    process_group = _meet_other_ranks(rank, device)
     rank.send("stage", "linked")
     return process_group
+
+
+def join_and_time_link(rank: RankContext, device: torch.device) -> tuple[ProcessGroup, Link]:
+    """Joins several ranks like `join_process_group`, and also returns their link as their own transport finds it."""
+    process_group = _meet_other_ranks(rank, device)
+    link = Link.timed(process_group.size, *process_group.time_sums(device))
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    # The launcher hears this only now, so that it tries the next transport if one of the timed sums hangs.
+    rank.send("stage", "linked")
+    return process_group, link
 
 
 def limit_memory(placement: Placement, rank: int, device: torch.device, held_back: int = 0) -> int:
@@ -70,7 +71,12 @@ def limit_memory(placement: Placement, rank: int, device: torch.device, held_bac
     if device.type != "cuda":
         return 0
     free, total = torch.cuda.mem_get_info(device)
-    budget = max(free - _HEADROOM_BYTES - held_back, free // 2) + torch.cuda.memory_reserved(device)
+    reserved = torch.cuda.memory_reserved(device)
+    if (real := placement.card_of(rank)) and real.shares_host_memory:
+        # CUDA counts the page cache as used, and leaves nothing for the host's own needs.
+        size_mib, free_mib = integrated_memory(started=True)
+        free = max(0, min(free_mib * 2**20, size_mib * 2**20 - reserved))
+    budget = max(free - _HEADROOM_BYTES - held_back, free // 2) + reserved
     card = placement.plan.ranks[rank].card
     if card and placement.plan.simulated:
         budget = min(budget, min(card.memory_mib, _part_of_shared_card(placement, rank)) * 2**20)
@@ -109,6 +115,23 @@ def take_peak_memory(device: torch.device, graphs: bool = False) -> int:
     peak = torch.cuda.max_memory_reserved(device) if graphs else torch.cuda.max_memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     return peak
+
+
+def _meet_other_ranks(rank: RankContext, device: torch.device) -> ProcessGroup:
+    size = len(rank.placement.plan.ranks)
+    if size == 1:
+        return ProcessGroup()
+    attempt = rank.attempt
+    dist: Any = torch.distributed
+    # The ranks of one machine meet through a file, so that runs cannot clash over a port.
+    store = attempt.address.open() if attempt.address else dist.FileStore(str(rank.meeting_file), size)
+    store.set(f"arrived/{rank.number}", "")
+    store.wait([f"arrived/{other}" for other in range(size)], _ARRIVAL)
+    rank.send("stage", "met")
+    nccl_device = None if attempt.transport is Transport.GLOO else device
+    process_group = ProcessGroup.join(rank.number, size, store, nccl_device)
+    process_group.check_links(device)
+    return process_group
 
 
 def _part_of_shared_card(placement: Placement, rank: int) -> int:

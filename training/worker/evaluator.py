@@ -44,7 +44,7 @@ class Evaluator:
                     dataset_key=self.scoring.dataset_key,
                     mirror=self.scoring.mirror,
                     process_group=self.process_group,
-                    shares=self.rank.placement.shares,
+                    shares=[rank.share + sum(rank.fakes.values()) for rank in self.rank.placement.plan.ranks],
                     micro_batch=self.rank.micro_batch,
                     numerics=self.numerics,
                     seed=self.scoring.seed,

@@ -20,7 +20,7 @@ class Feed:
     """One rank's supply of reals. All ranks make theirs together, and must take equally many batches.
 
     Each machine's first rank has the loader. It tells the others a step ahead that a batch is ready, and they tell it
-    when they have copied their part. No pixels pass through it but its own.
+    when they have copied their part. No pixels pass through it but its own. A rank, or a whole machine, may have none.
     """
 
     def __init__(
@@ -34,24 +34,24 @@ class Feed:
         device: torch.device,
         first_step: int = 0,
     ) -> None:
-        self._local_ranks = local_ranks
         self._process_group = process_group
         self._device = device
         self._indices = functools.partial(
             batch_indices, recipe.seed, batch=recipe.batch, dataset_size=len(dataset), offset=recipe.image_offset
         )
         rows = [row for rank, span in enumerate(consecutive(shares)) if rank in local_ranks for row in span]
+        self._local_ranks = local_ranks if rows else []  # those that exchange messages
         self._steps = range(first_step, recipe.steps)
         self._taken = 0
         self.failure: InputError | None = None  # says why there is no next batch; the one last taken is sound
         batches = (self._indices(step)[rows] for step in self._steps)
-        self._loading = loader.load(batches, len(rows)) if loader else None
+        self._loading = loader.load(batches, len(rows)) if loader and rows else None
         self.unreadable = loader.unreadable if loader else {}
 
         ring = process_group.gather(self._loading.ring if self._loading else None)[local_ranks[0]]
-        assert ring is not None
         own = consecutive([shares[rank] for rank in local_ranks])[local_ranks.index(process_group.rank)]
-        self._slots = torch.from_numpy(ring.open())[:, own.start : own.stop]
+        slots = torch.from_numpy(ring.open()) if ring else torch.empty(1, 0, *dataset.shape, dtype=torch.uint8)
+        self._slots = slots[:, own.start : own.stop]
         process_group.gather(None)  # Every rank has opened the ring, so the loader may close it at any time.
         self._messages = self._announce_next()
 
@@ -86,5 +86,5 @@ class Feed:
         """Starts this rank's side of a message between the loader's rank and each of the machine's others."""
         group = self._process_group
         start = group.start_receiving if to_loader == bool(self._loading) else group.start_sending
-        first, *others = self._local_ranks
-        return [start(torch.zeros(1, dtype=torch.uint8), rank) for rank in (others if self._loading else [first])]
+        peers = self._local_ranks[1:] if self._loading else self._local_ranks[:1]
+        return [start(torch.zeros(1, dtype=torch.uint8), rank) for rank in peers]

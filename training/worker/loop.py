@@ -27,7 +27,7 @@ from training.rundir.metric_files import scored_kimgs
 from training.worker.checkpointer import Checkpointer
 from training.worker.deadline import Deadline, TimeLimit
 from training.worker.evaluator import Evaluator
-from training.worker.rescue import finish, resume_command
+from training.worker.rescue import finish
 from training.worker.setup import Worker, set_up_worker
 from training.worker.steering import Steering
 from training.worker.ticks import TickTimer, take_rank_figures
@@ -181,6 +181,7 @@ class Loop:
         attempt = self._rank.attempt
         if checkpointer:
             self._rank.emit(Started(checkpointer.folder.path, self._kimg, attempt.reason))
+            self._steering.report_link()
             checkpointer.begin(progress)
             progress.snapshot_due = (progress.snapshot_due or self._finished) and not checkpointer.has_snapshot
         progress.metrics_due &= not attempt.restarted  # One of them may be what failed.
@@ -278,7 +279,8 @@ class Loop:
         ended = f"{'Finished' if self._finished else 'Stopped'} at {self._kimg:g} kimg{why}"
         RUN_LOG.info(f"\n{ended}: {checkpointer.snapshot_path}")
         if not self._finished:
-            RUN_LOG.info(f"To continue, on cards chosen afresh: {resume_command(checkpointer.folder.path)}")
+            where = "" if self._rank.placement.node is None else ", under torchrun on every machine"
+            RUN_LOG.info(f"To continue{where}: {checkpointer.resume_command(checkpointer.folder.path)}")
 
     def _unscored(self) -> list[Metric]:
         if not self._checkpointer:

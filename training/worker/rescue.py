@@ -7,7 +7,6 @@ from pathlib import Path
 
 from dnnlib.errors import RunError
 from dnnlib.processes import temporary_folder
-from dnnlib.spelling import as_typed
 from dnnlib.terminal import RUN_LOG
 from training.rundir.checkpoint import Progress, checkpoint_files
 from training.rundir.folder import RESCUED
@@ -16,10 +15,6 @@ from training.worker.checkpointer import Checkpointer
 _TRYING_SECONDS = 20  # Slurm and torchrun kill a job 30 s after they have told it to stop.
 _TRYING_SECONDS_WITHOUT_A_COPY = 60
 _PAUSE_SECONDS = 1
-
-
-def resume_command(folder: Path) -> str:
-    return f"{as_typed('python train.py')} --resume {shlex.quote(str(folder))}"
 
 
 def finish(checkpointer: Checkpointer, progress: Progress, end: float) -> None:
@@ -73,6 +68,8 @@ def _way_on(copy: Path, checkpointer: Checkpointer) -> str:
     lead = f"{RESCUED} {copy}, which may not outlast this job or a reboot."
     folder = checkpointer.folder
     if folder.is_gone:
-        return f"{lead} To continue from there: {resume_command(copy)}"
+        return f"{lead} To continue from there: {checkpointer.resume_command(copy)}"
     move = f"mv {shlex.quote(str(copy))}/* {shlex.quote(str(folder.path))}"
-    return f"{lead} To continue from there: {resume_command(copy)}\nOr make room, and bring it back: {move}"
+    return (
+        f"{lead} To continue from there: {checkpointer.resume_command(copy)}\nOr make room, and bring it back: {move}"
+    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from gpu_planner.links import Link
 from torch_utils.collectives import ProcessGroup
 from torch_utils.ops.dispatch import backend_for
 from training.data.loader import Loader
@@ -16,7 +17,7 @@ from training.engine.transfer import starting_networks
 from training.inputs import Inputs
 from training.launch.task import RankContext, Sharing
 from training.networks.numerics import Numerics, describe_numerics, device_numerics, weight_dtype
-from training.worker.device import choose_kernels, join_process_group, limit_memory, open_device
+from training.worker.device import choose_kernels, join_and_time_link, join_process_group, limit_memory, open_device
 from training.worker.feed import Feed
 from training.worker.graphs import try_graphs
 from training.worker.workclock import WorkClock
@@ -36,6 +37,7 @@ class Worker:
     numerics: Numerics
     all_numerics: list[str]  # each rank's precision and layout, in words
     kernel_problem: str  # says why the kernels are not used, if they have failed
+    link: Link | None  # as timed at the start, between several real cards
     graph_problems: list[str] = field(init=False)  # for each rank, why it does without the graphs that it was to use
     feed: Feed = field(init=False)
 
@@ -76,11 +78,15 @@ class Worker:
         """Goes on with other shares. All ranks call this together, between two steps."""
         self.feed.finish_transfers()
         self.rank = rank = replace(self.rank, placement=self.rank.placement.with_sharing(sharing))
-        sizes = choose_micro_batch_sizes(self.inputs.recipe, self.inputs.dataset.shape, rank.micro_batch, rank.roomy)
-        self.trainer.reshare(rank.placement.shares, sizes)
+        shape = self.inputs.dataset.shape
+        sizes = choose_micro_batch_sizes(self.inputs.recipe, shape, rank.micro_batch, rank.roomy, alone=False)
+        self.trainer.reshare(rank.placement.plan.split, sizes)
         if self.device.type == "cuda":  # The allocator's blocks have the old shares' sizes.
             gc.collect()
             torch.cuda.empty_cache()
+            if rank.placement.plan.simulated:  # They divide one real card by their needs, which have changed.
+                self.process_group.gather(None)  # Every rank has given its blocks back.
+                self.budget = limit_memory(rank.placement, rank.number, self.device)
         self._prepare()
 
     def log_kernels(self, log: logging.Logger) -> None:
@@ -110,7 +116,8 @@ def set_up_worker(inputs: Inputs, rank: RankContext, loader: Loader | None) -> W
     placement = rank.placement
     dataset = inputs.dataset
     device = open_device(rank)
-    process_group = join_process_group(rank, device)
+    links_cards = len(placement.plan.cards) > 1 and not placement.plan.simulated
+    process_group, link = join_and_time_link(rank, device) if links_cards else (join_process_group(rank, device), None)
     clock = WorkClock(device, placement.paces[rank.number])
 
     def before_sending() -> None:
@@ -138,6 +145,7 @@ def set_up_worker(inputs: Inputs, rank: RankContext, loader: Loader | None) -> W
         start=starting_networks(inputs.recipe, dataset, snapshot)[0],
         process_group=process_group,
         shares=placement.shares,
+        fakes=placement.plan.split.fakes,
         micro_batch=rank.micro_batch,
         roomy=rank.roomy,
     )
@@ -146,4 +154,6 @@ def set_up_worker(inputs: Inputs, rank: RankContext, loader: Loader | None) -> W
     elif inputs.transfer and trainer.state.augment_pipe:
         trainer.state.augment_pipe.p.fill_(inputs.transfer.get("augment_p", inputs.recipe.augment_p))
     trainer.state.copy_from_master(process_group)
-    return Worker(inputs, rank, loader, budget, process_group, trainer, clock, numerics, all_numerics, kernel_problem)
+    return Worker(
+        inputs, rank, loader, budget, process_group, trainer, clock, numerics, all_numerics, kernel_problem, link
+    )

@@ -3,7 +3,8 @@
 import time
 
 from dnnlib.terminal import RUN_LOG
-from training.launch.questions import WINDOW_STEPS, Rebalancing, ShouldMove, Worked
+from training.inputs import CYCLE_STEPS
+from training.launch.questions import Linked, Rebalancing, ShouldMove, Worked
 from training.worker.setup import Worker
 
 _ASKING_SECONDS = 0.1
@@ -14,6 +15,10 @@ class Steering:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._next_question = 0.0
+
+    def report_link(self) -> None:
+        if self._worker.link and self._worker.rank.number == 0:
+            self._worker.rank.send("question", Linked(self._worker.link))
 
     def should_move(self) -> bool:
         """Says on rank 0 whether the launcher wants the ranks to save and leave."""
@@ -27,22 +32,22 @@ class Steering:
         self._next_question = time.monotonic() + _AFTER_A_FAILED_MOVE_SECONDS
 
     def rebalance(self) -> str:
-        """Reports the ranks' times when a window ends. Returns why the shares have changed, or "" if they have not.
+        """Reports the ranks' times when a cycle ends. Returns why the shares have changed, or "" if they have not.
 
-        All ranks call this together, after each step.
+        All ranks call this together, after each step. Only whole cycles compare, since they all hold the same phases.
         """
         worker = self._worker
         step = worker.trainer.state.step
-        if not worker.rank.attempt.rebalances or step % WINDOW_STEPS:
+        if not worker.rank.attempt.rebalances or step % CYCLE_STEPS:
             return ""
-        worked = worker.clock.lap()
+        worked = worker.clock.lap() / CYCLE_STEPS
         with worker.clock.stopped():
             report = Worked(worker.process_group.gather(worked), worker.inputs.recipe.kimg_at(step))
             answer = worker.rank.send("question", report) if worker.rank.number == 0 else None
             change: Rebalancing | None = worker.process_group.gather(answer)[0]
         if change is None:
             return ""
-        with worker.rank.heartbeat.patience():  # This counts as work, so that the next window shows what it has cost.
+        with worker.rank.heartbeat.patience():  # This counts as work, so that the next cycle shows what it has cost.
             worker.reshare(change.sharing)
         worker.rank.heartbeat.beat(patient=True)  # The next step tunes the convolutions for the new sizes.
         if worker.rank.number == 0:

@@ -1,4 +1,4 @@
-"""The tasks of training, benchmarking and scoring. Each imports its code, and with it torch, only inside a rank."""
+"""The tasks of training, benchmarking, scoring and timing a link. Each imports torch only inside a rank."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnlib.imports import lasting_imports
+from gpu_planner.links import Link
 from metrics.catalogue import Metric
 from training.data.loader import Loader
 from training.inputs import Inputs
@@ -59,6 +60,19 @@ class ScoringTask(Task):
             from training.worker.evaluator import score_snapshots
 
             return score_snapshots(self.scoring, self.wanted, rank)
+
+
+@dataclass(frozen=True)
+class LinkTask(Task):
+    sums_on_cards = False
+
+    def run(self, rank: RankContext) -> Link:
+        with starting_up(rank):
+            from training.worker.device import join_and_time_link, open_device
+
+            process_group, link = join_and_time_link(rank, open_device(rank))
+            process_group.leave()
+            return link
 
 
 @contextmanager

@@ -16,7 +16,8 @@ class WorkClock:
         self._waits = Stopwatch(device, totals=True)
         self._started = self._resumed = time.perf_counter()
         self._waited = 0.0
-        self._lapped = 0.0  # the work from the last restart to the last lap, which is negative if that came first
+        # This is the work from the last restart to the last lap. It is negative if the lap came before the restart.
+        self._lapped = 0.0
 
     def restart(self) -> None:
         self._lapped -= self.take()[0]
@@ -37,7 +38,7 @@ class WorkClock:
         """Sleeps, so that the work since the last wait takes as long as it would at this rank's pace."""
         if self.pace < 1:
             if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)
+                torch.cuda.current_stream(self._device).synchronize()
             time.sleep((time.perf_counter() - self._resumed) * (1 / self.pace - 1))
             self._resumed = time.perf_counter()
 

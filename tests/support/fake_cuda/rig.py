@@ -12,11 +12,12 @@ A fault is written NAME[@CARD][=NUMBER], with nvidia-smi's index. Without a card
     cudnn-version=N    Such a cuDNN is loaded, as in 91100.
     capture            No CUDA graph can be captured.
     slow-host          The host sets the pace: a launch takes ten times as long as within a graph.
+    pace=NS            The card sets the pace: each thread of the project's kernels takes so many nanoseconds.
     nccl               NCCL cannot start.
     peers-hang         With peer-to-peer copies, no collective ever ends.
     peers-lose         With peer-to-peer copies, no data arrives.
     shm=MIB            /dev/shm has so much free, and the cards have no peer access.
-    stall=N            The Nth collective never ends. This happens once.
+    stall=N            The Nth collective never ends. This happens once. The sums that time the link count from 1000001.
     lose=N             At its Nth collective the card falls off the bus, for good.
 """
 

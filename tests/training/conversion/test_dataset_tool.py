@@ -372,7 +372,6 @@ def test_a_terminal_shows_progress_and_a_signal_leaves_nothing(tmp_path, number,
         cwd=folder,
         stderr=terminal,
         env=os.environ | {"TERM": "xterm"},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     ) as process:
         os.close(terminal)
         seen = b""

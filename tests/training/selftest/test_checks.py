@@ -130,7 +130,7 @@ def test_a_millionth_too_much_of_one_ranks_r1_fails_that_phase_alone(monkeypatch
     d_reg = Losses.d_reg
 
     def faulty(losses, reals, sums, scale):
-        d_reg(losses, reals, sums, scale * (1 + 1e-6 * (losses._schedule.own.start > 0)))
+        d_reg(losses, reals, sums, scale * (1 + 1e-6 * (losses._own_reals.start > 0)))
 
     monkeypatch.setattr(Losses, "d_reg", faulty)
     found = on_two_ranks(check_gradients, "--kernels off --precision fp64")
@@ -188,6 +188,18 @@ def test_memory_counts_the_tensors_and_what_lies_outside_torch_but_no_cache(monk
     subject.trained = Trained("", (), [], 8000 * MIB, tensors * MIB)
     (found,) = check_memory(subject)
     assert found.verdict is verdict and found.measured.startswith(f"{tensors + 700:,} MiB")
+
+
+@pytest.mark.parametrize(("tensors", "verdict"), [(4400, Verdict.PASSED), (4401, Verdict.FAILED)])
+def test_the_page_cache_is_not_counted_on_a_card_that_shares_the_hosts_memory(monkeypatch, tensors, verdict):
+    monkeypatch.delenv("CUDNN_CONV_WSCAP_DBG", raising=False)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 9000 * MIB)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (500 * MIB, 16384 * MIB))
+    card = dataclasses.replace(CARDS[0], name="NVIDIA GB10")
+    subject = subject_for(ProcessGroup(), cards=[card], plan=Plan((Rank(card, 4, 2, 5000),)))
+    subject.trained = Trained("", (), [], 8000 * MIB, tensors * MIB)
+    (found,) = check_memory(subject)
+    assert found.verdict is verdict and found.measured.endswith("600 assumed")
 
 
 def test_runs_that_differ_by_rounding_fail(monkeypatch):

@@ -4,7 +4,8 @@
 const PLAN_COLUMNS = [
   ["Card", "name", (rank) => [swatch(rank.colour), rank.name]],
   ["Rank", "name", (_, place) => [String(place)]],
-  ["Share", "share", (rank) => [number(rank.share)]],
+  ["Reals", "share", (rank) => [number(rank.share)]],
+  ["Fakes", "fakes", (rank) => [rank.fakes]],
   ["Micro-batch", "microBatch", (rank) => [number(rank.microBatch)]],
   ["Memory", "memory", (rank) => [measure(rank.memory, " GiB")]],
   ["Predicted", "predicted", (rank) => [measure(rank.predicted, " GiB")]],

@@ -131,6 +131,7 @@ int cuLaunchKernel(Function* function, unsigned blocks, unsigned grid_y, unsigne
     const char* given = static_cast<char*>(parameters[0]);
     const bool faulty = fault("kernel", visible_cards()[module.context - 1].index) == launches;
     captured_or_done([=, &module, original = std::vector<char>(given, given + module.argument_bytes)] {
+        threads_run += long(blocks) * threads;
         std::vector<char> argument = original;
         void* translated = argument.data();
         if (!translate(argument, module) || faulty) sticky_error = ILLEGAL_ADDRESS;

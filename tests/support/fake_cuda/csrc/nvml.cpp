@@ -5,6 +5,7 @@
 #include "machine.h"
 
 enum { OK, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, LOST = 15 };
+constexpr unsigned RECOVERY_ACTION = 230;
 static std::vector<Card> cards;
 
 static const char* driver_version() { return setting("FAKE_DRIVER", "580.65.06"); }
@@ -61,6 +62,16 @@ int nvmlDeviceGetMigMode(Card* card, unsigned* now, unsigned* pending) { return 
 int nvmlSystemGetDriverVersion(char* text, unsigned size) { return snprintf(text, size, "%s", driver_version()), OK; }
 int nvmlDeviceGetTemperature(Card* card, int, unsigned* celsius) { return *celsius = 61, card->is("bare") ? NOT_SUPPORTED : OK; }
 
+// A card in the state "reset" asks for one through its recovery action. No other field is supported.
+struct Field { unsigned id, scope; long long microseconds, latency; int type, status; unsigned long long value; };
+int nvmlDeviceGetFieldValues(Card* card, int count, Field* fields) {
+    for (Field* field = fields; field < fields + count; ++field) {
+        field->status = field->id == RECOVERY_ACTION && !card->is("bare") ? OK : NOT_SUPPORTED;
+        field->type = 1, field->value = field->status == OK ? card->is("reset") : 1;  // A failed field's value means nothing.
+    }
+    return OK;
+}
+
 // FAKE_HISTORY has every card's loads, a second apart and ending now.
 struct Sample { unsigned long long microseconds, load; };
 int nvmlDeviceGetSamples(Card*, int, unsigned long long, int* type, unsigned* count, Sample* samples) {
@@ -83,5 +94,5 @@ int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count) { return *count
 int nvmlDeviceGetNvLinkRemoteDeviceType() { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return NOT_SUPPORTED; }
 int nvmlDeviceGetGpuFabricInfoV() { return NOT_SUPPORTED; }
-// nvmlDeviceGetComputeMode is missing, as functions are in old drivers.
+// nvmlDeviceGetComputeMode and nvmlDeviceGetRemappedRows are missing, as functions are in old drivers.
 }

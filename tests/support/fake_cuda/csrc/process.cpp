@@ -10,6 +10,7 @@ int sticky_error;
 bool stuck;
 Graph* capture;
 long replayed_launches;
+long threads_run;
 thread_local int current_device;
 
 namespace {

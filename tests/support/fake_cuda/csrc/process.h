@@ -48,6 +48,7 @@ struct Graph {
 };
 extern Graph* capture;  // that is under way
 extern long replayed_launches;
+extern long threads_run;  // in the project's kernels, replayed or not
 // Does a card's work now, or adds it to the capture.
 inline void captured_or_done(std::function<void()> work) { capture ? capture->nodes.push_back(work) : work(); }
 inline int break_capture() { return capture->broken = true, CAPTURE_UNSUPPORTED; }

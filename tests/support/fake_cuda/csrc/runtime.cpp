@@ -143,7 +143,8 @@ int cudaEventRecord(Event* event) {
     static long records;
     const Ledger& done = ledger();
     const long direct = done.library_launches + done.own_launches + done.collectives + done.graph_launches;
-    const double milliseconds = fault("slow-host", current_card().index) ? 0.1 * direct + 0.01 * replayed_launches : direct + replayed_launches;
+    double milliseconds = fault("slow-host", current_card().index) ? 0.1 * direct + 0.01 * replayed_launches : direct + replayed_launches;
+    if (const auto pace = fault("pace", current_card().index)) milliseconds = 1e-6 * *pace * threads_run;
     return *event = {milliseconds + 1e-3 * ++records, stuck}, sticky_error;
 }
 int cudaEventRecordWithFlags(Event* event) { return cudaEventRecord(event); }

@@ -11,6 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 
 _HOLLOW = bool(os.environ.get("FAKE_HOLLOW"))
+_TIMED_SUMS_FROM = 1_000_000
 
 
 def _start_computing(torch):
@@ -58,8 +59,23 @@ def _check_kernels_with_values(module):
     module._check = _with_values(module._check)
 
 
-def _check_links_with_values(module):
-    module.ProcessGroup.check_links = _with_values(module.ProcessGroup.check_links)
+def _adapt_collectives(module):
+    group = module.ProcessGroup
+    if _HOLLOW:
+        group.check_links = _with_values(group.check_links)
+    time_sums = group.time_sums
+
+    def uncounted(*arguments):
+        """The number of timed sums depends on this machine's speed, so they must not shift the faults' numbers."""
+        from tests.support.fake_cuda.preloaded import ledger
+
+        counted, ledger.collectives = ledger.collectives, _TIMED_SUMS_FROM
+        try:
+            return time_sums(*arguments)
+        finally:
+            ledger.collectives = counted
+
+    group.time_sums = uncounted
 
 
 def _count_steps(module):
@@ -99,10 +115,13 @@ class _AfterImport:
         return spec
 
 
-_hooks = {"torch": _start_computing, "torch_utils.ops.cuda_backend": _give_kernels_twins}
+_hooks = {
+    "torch": _start_computing,
+    "torch_utils.ops.cuda_backend": _give_kernels_twins,
+    "torch_utils.collectives": _adapt_collectives,
+}
 if _HOLLOW:
     _hooks["torch_utils.ops.selfcheck"] = _check_kernels_with_values
-    _hooks["torch_utils.collectives"] = _check_links_with_values
     _hooks["training.worker.setup"] = _count_steps
 sys.meta_path.insert(0, _AfterImport(_hooks))
 if "FAULTS" in os.environ:

@@ -1,0 +1,33 @@
+"""The command that continues a run where it has been running, and not on whichever cards are free."""
+
+import os
+import shlex
+from pathlib import Path
+
+from dnnlib.settings import flag_of, settings_of
+from dnnlib.spelling import as_typed
+from gpu_planner.flags import CardSettings
+from training.config.run_config import RunConfig, given
+
+# Besides the cards, these say what a run may take of a machine. Its checkpoint does not keep them.
+_RESOURCES = ("rig_device", "workers", "in_process", "max_time", "restarts", "hang_seconds")
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")  # of Slurm, PBS, LSF and Grid Engine
+
+
+def users_visible_devices() -> str | None:
+    """Returns CUDA_VISIBLE_DEVICES, unless a scheduler has set it. The next job's cards will be others."""
+    return None if any(name in os.environ for name in _JOB_VARIABLES) else os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def resume_command(folder: Path, config: RunConfig, visible_devices: str | None) -> str:
+    settings = settings_of(RunConfig)
+    flags = []
+    for name, value in given(config).items():
+        if name not in settings_of(CardSettings) and name not in _RESOURCES:
+            continue
+        if settings[name].form != "switch":
+            flags += [flag_of(name), str(value).lower() if isinstance(value, bool) else str(value)]
+        elif value:
+            flags.append(flag_of(name))
+    command = f"{as_typed('python train.py')} {shlex.join([*flags, '--resume', str(folder)])}"
+    return command if visible_devices is None else f"CUDA_VISIBLE_DEVICES={shlex.quote(visible_devices)} {command}"

@@ -1,0 +1,111 @@
+"""The training step, as data. The trainer, the memory model and the planner's timeline all follow this table.
+
+It needs no torch, since the launcher plans from it.
+"""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from gpu_planner.shares import Split, in_proportion_to
+from training.config.recipe import Recipe
+
+if TYPE_CHECKING:
+    from training.engine.losses import Backward, Begin, Losses
+
+G_REG_INTERVAL = 4
+D_REG_INTERVAL = 16
+ADA_INTERVAL = 4  # ADA moves p after every so many steps.
+
+Images = Literal["reals", "fakes"]
+
+
+class Mean(enum.Enum):
+    """A running mean over the global batch."""
+
+    W_AVG = "w_avg"
+    PL_MEAN = "pl_mean"
+    REAL_SIGN = "ADA's mean sign of the real logits"
+
+
+class Pass(NamedTuple):
+    """A phase's work on the reals, or on its own fakes. `g` and `d` price a sample, in forward passes of G and of D."""
+
+    images: Images
+    g: int = 0
+    d: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """One update of one network, made in every `interval`-th step."""
+
+    name: str
+    network: Literal["G", "D"]
+    interval: int
+    passes: tuple[Pass, ...]
+    loss: Callable[["Losses"], "Backward"]
+    feeds: tuple[Mean, ...] = ()  # Only these means move after the phase, and its loss must add to each of them.
+    samples: Callable[[int], int] = lambda batch: batch  # of each pass, over all ranks
+    weight: Callable[[Recipe], float] = lambda recipe: 1  # With a weight of 0 the phase is left out.
+    second_derivative: bool = False  # That takes twice the memory, and crosses the discriminator's cut twice.
+    begin: Callable[["Losses"], "Begin"] | None = None  # runs the first forward pass of `loss` ahead of the rest
+
+    @property
+    def draws_fakes(self) -> bool:
+        return any(each.images == "fakes" for each in self.passes)
+
+
+# fmt: off
+PHASES = (
+    Phase("Gmain", "G", interval=1, passes=(Pass("fakes", g=3, d=2),),
+          loss=lambda losses: losses.g_main, feeds=(Mean.W_AVG,)),
+
+    Phase("Greg", "G", interval=G_REG_INTERVAL, passes=(Pass("fakes", g=6),),
+          loss=lambda losses: losses.g_reg, feeds=(Mean.W_AVG, Mean.PL_MEAN),
+          samples=lambda batch: max(1, batch // 2), weight=lambda recipe: recipe.pl_weight, second_derivative=True),
+
+    Phase("Dmain", "D", interval=1, passes=(Pass("reals", d=3), Pass("fakes", g=1, d=3)),
+          loss=lambda losses: losses.d_main, feeds=(Mean.W_AVG, Mean.REAL_SIGN),
+          begin=lambda losses: losses.begin_d_main),
+
+    Phase("Dreg", "D", interval=D_REG_INTERVAL, passes=(Pass("reals", d=6),),
+          loss=lambda losses: losses.d_reg, feeds=(Mean.REAL_SIGN,),
+          weight=lambda recipe: recipe.gamma, second_derivative=True),
+)
+# fmt: on
+
+
+def phases_of(recipe: Recipe) -> list[Phase]:
+    return [phase for phase in PHASES if phase.weight(recipe)]
+
+
+def fake_counts(recipe: Recipe) -> dict[str, int]:
+    """Returns how many fakes each phase draws over all ranks. That is 0 for a phase that the recipe leaves out."""
+    return {
+        phase.name: phase.samples(recipe.batch) if phase.weight(recipe) else 0 for phase in PHASES if phase.draws_fakes
+    }
+
+
+def split_of(recipe: Recipe, reals: Sequence[int], fakes: Mapping[str, Sequence[int]] | None = None) -> Split:
+    """Returns the shares of every pass. Those that `fakes` does not give are in proportion to the reals."""
+    following = in_proportion_to(reals, fake_counts(recipe))
+    return following._replace(fakes={**following.fakes, **{name: tuple(row) for name, row in (fakes or {}).items()}})
+
+
+def has_whole_step(recipe: Recipe, reals: int, fakes: Mapping[str, int] | None) -> bool:
+    """Says whether a rank with those shares is the only one. Without `fakes` they are in proportion to the reals."""
+    return reals == recipe.batch and (not fakes or all(fakes[name] >= n for name, n in fake_counts(recipe).items()))
+
+
+def early_start(phases: Sequence[Phase]) -> tuple[Phase, Phase] | None:
+    """Returns a phase whose first forward pass is worth running early, and the phase that it then goes ahead of.
+
+    When two phases in a row train the same network, the second must wait for the first one's all-reduce. The forward
+    pass of the next phase, which needs only the other network, can fill that wait.
+    """
+    for first, second, third in zip(phases, phases[1:], phases[2:], strict=False):
+        if third.begin and first.network == second.network != third.network:
+            return third, second
+    return None
