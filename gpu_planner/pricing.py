@@ -57,7 +57,6 @@ class _Pricer:
         self._chosen = chosen
         self._request = replace(request, split=None, fakes_split=None)
         self._asked = request
-        self._by_hand = bool(request.split)
         self._workload = workload
         balancer = Balancer(chosen.cards, plan.batch, request.max_micro_batch, workload)
         self._timing = functools.cache(lambda plan: timing_of(plan.division, workload))
@@ -138,9 +137,9 @@ class _Pricer:
         return [_Option(f"{same_reals}--balance-fakes 1", self._chosen, request, self._plan.batch)]
 
     def _by_speed(self) -> list[_Option]:
-        if self._request.balance == "speed" and not self._by_hand:
+        if self._asked.frees_reals:
             return []
-        flags = f"--balance speed{self._request.same_batch if self._by_hand else ''}"
+        flags = f"--balance speed{self._request.same_batch if self._asked.split else ''}"
         return [_Option(flags, self._chosen, replace(self._request, balance="speed"), self._plan.batch)]
 
     def _another_batch(self, to_beat: Plan) -> list[tuple[_Option, Plan]]:

@@ -77,6 +77,21 @@ PHASES = (
 # fmt: on
 
 
+class EarlyStart(NamedTuple):
+    """The first forward pass of `phase` runs before the whole of `ahead_of`."""
+
+    phase: Phase
+    ahead_of: Phase
+
+
+class Step(NamedTuple):
+    """What one step does. The trainer carries it out, and the planner's timeline prices it."""
+
+    due: tuple[Phase, ...]
+    early: EarlyStart | None
+    ends_ada_interval: bool
+
+
 def phases_of(recipe: Recipe) -> list[Phase]:
     return [phase for phase in PHASES if phase.weight(recipe)]
 
@@ -99,7 +114,7 @@ def has_whole_step(recipe: Recipe, reals: int, fakes: Mapping[str, int] | None) 
     return reals == recipe.batch and (not fakes or all(fakes[name] >= n for name, n in fake_counts(recipe).items()))
 
 
-def early_start(phases: Sequence[Phase]) -> tuple[Phase, Phase] | None:
+def early_start(phases: Sequence[Phase]) -> EarlyStart | None:
     """Returns a phase whose first forward pass is worth running early, and the phase that it then goes ahead of.
 
     When two phases in a row train the same network, the second must wait for the first one's all-reduce. The forward
@@ -107,5 +122,12 @@ def early_start(phases: Sequence[Phase]) -> tuple[Phase, Phase] | None:
     """
     for first, second, third in zip(phases, phases[1:], phases[2:], strict=False):
         if third.begin and first.network == second.network != third.network:
-            return third, second
+            return EarlyStart(third, second)
     return None
+
+
+def step_at(number: int, phases: Sequence[Phase], early: EarlyStart | None) -> Step:
+    """Returns the step with that number. It has the `early` start only if both of those phases are due."""
+    due = tuple(phase for phase in phases if number % phase.interval == 0)
+    starts_early = early and early.phase in due and early.ahead_of in due
+    return Step(due, early if starts_early else None, (number + 1) % ADA_INTERVAL == 0)

@@ -22,7 +22,7 @@ from training.config.sizes import ImageShape
 from training.data.labels import LabelTable
 from training.engine.losses import Losses, Reals, Sums
 from training.engine.optimiser import FlatAdam
-from training.engine.phases import ADA_INTERVAL, Mean, Phase, early_start, phases_of, split_of
+from training.engine.phases import ADA_INTERVAL, Mean, Phase, early_start, phases_of, split_of, step_at
 from training.engine.replay import Part, Replay
 from training.engine.schedule import MicroBatchSizes, choose_micro_batch_sizes
 from training.engine.state import Networks, TrainingState, new_networks
@@ -123,18 +123,14 @@ class Trainer:
 
     def step(self, reals: Reals) -> None:
         self._adjust_augmentation()
-        due = [phase for phase in self.phases if self.state.step % phase.interval == 0]
-        early, ahead_of = self._early_start or (None, None)
-        if early not in due or ahead_of not in due:
-            early = None
+        due, early, moves_p = step_at(self.state.step, self.phases, self._early_start)
         last_of_g = [phase for phase in due if phase.network == "G"][-1]
-        moves_p = (self.state.step + 1) % ADA_INTERVAL == 0
-        self.begin_step(reals, due, early)
+        self.begin_step(reals, due, early.phase if early else None)
         for phase in due:
-            if early and phase is ahead_of:
-                with self.stopwatch.timing(early.name):
-                    self._run(_start_of(early), reals)
-                self._begun = early
+            if early and phase is early.ahead_of:
+                with self.stopwatch.timing(early.phase.name):
+                    self._run(_start_of(early.phase), reals)
+                self._begun = early.phase
             # The last phase's update is still pending when ADA needs its signs. Those of earlier phases have arrived.
             for_ada = moves_p and phase is due[-1] and Mean.REAL_SIGN in phase.feeds
             self.run_phase(phase, reals, self._ema() if phase is last_of_g else None, for_ada)
@@ -212,8 +208,8 @@ class Trainer:
         """All of a step's work that needs no other rank, in parts, and in an order in which they can run."""
         parts: dict[str, Part] = {}
         for phase in self.phases:
-            if self._early_start and phase is self._early_start[1]:
-                early = self._early_start[0]
+            if self._early_start and phase is self._early_start.ahead_of:
+                early = self._early_start.phase
                 parts[_start_of(early)] = functools.partial(self._begin, early)
                 parts[phase.name] = functools.partial(self._backward, phase)
                 parts[_rest_of(early)] = functools.partial(self._backward, early)

@@ -11,7 +11,7 @@ from gpu_planner.links import Link
 from gpu_planner.timeline import AllReduce, Enter, Event, Exchange, Finish, Hear, Need, Stretch, Tell, Timeline, Work
 from training.config.recipe import Recipe
 from training.config.sizes import group_sizes
-from training.engine.phases import ADA_INTERVAL, Mean, Pass, Phase, early_start, fake_counts, phases_of
+from training.engine.phases import ADA_INTERVAL, Mean, Pass, Phase, Step, early_start, fake_counts, phases_of, step_at
 from training.engine.schedule import MicroBatchSizes
 from training.inputs import CYCLE_STEPS
 from training.planning.time_model import RECOMPUTING, StepCost, mean_passes
@@ -35,12 +35,10 @@ def step_timeline(
     """
     builder = _Builder(recipe, ranks, {name: link.seconds(size, len(ranks)) for name, size in gradient_bytes.items()})
 
-    adapts = bool(recipe.transforms) and recipe.ada_target is not None
-    # A step is known by its phases, by whether ADA moves p after it, and by whether the ranks meet at its end.
-    steps = [
-        (builder.due(step), adapts and (step + 1) % ADA_INTERVAL == 0, on_cpu or step + 1 == CYCLE_STEPS)
-        for step in range(CYCLE_STEPS)
-    ]
+    phases = phases_of(recipe)
+    early = early_start(phases)
+    # Each step is paired with whether the ranks meet at its end.
+    steps = [(step_at(number, phases, early), on_cpu or number + 1 == CYCLE_STEPS) for number in range(CYCLE_STEPS)]
     events = {step: list(builder.step(*step)) for step in set(steps)}
     # The cycle is played in stretches of ADA's interval, and those with the same steps only once.
     stretches = Counter(tuple(steps[first : first + ADA_INTERVAL]) for first in range(0, CYCLE_STEPS, ADA_INTERVAL))
@@ -62,28 +60,23 @@ class _Builder:
         self._recipe = recipe
         self._ranks = ranks
         self._all_reduce_seconds = all_reduce_seconds
-        self._phases = phases_of(recipe)
-        self._early_start = early_start(self._phases)
+        self._adapts = bool(recipe.transforms) and recipe.ada_target is not None
         self._early_ranks = _column([rank.sizes.early_reals for rank in ranks])
-        self._places = [(phase, each) for phase in self._phases for each in phase.passes]
+        self._places = [(phase, each) for phase in phases_of(recipe) for each in phase.passes]
         passes = mean_passes(recipe)
         # These are the parts of a sample's mean step that one forward pass of each network takes.
         self._g = _column([rank.cost.in_g for rank in ranks]) / passes["G"]
         self._d = _column([1 - rank.cost.in_g for rank in ranks]) / passes["D"]
         self.passes = [self._priced(*place) for place in self._places]
 
-    def due(self, step: int) -> tuple[Phase, ...]:
-        return tuple(phase for phase in self._phases if step % phase.interval == 0)
-
-    def step(self, due: Sequence[Phase], moves_p: bool, ends_in_meeting: bool) -> Iterator[Event]:
-        early, ahead_of = self._early_start or (None, None)
-        if early not in due or ahead_of not in due:
-            early = None
+    def step(self, step: Step, ends_in_meeting: bool) -> Iterator[Event]:
+        due, early, ends_ada_interval = step
+        moves_p = self._adapts and ends_ada_interval
         for phase in due:
-            if early and phase is ahead_of:
-                yield from self._forward(early, early.passes[0], self._early_ranks)
+            if early and phase is early.ahead_of:
+                yield from self._forward(early.phase, early.phase.passes[0], self._early_ranks)
             for each in phase.passes:
-                has_begun = phase is early and each is phase.passes[0]
+                has_begun = early and phase is early.phase and each is phase.passes[0]
                 yield from self._pass(phase, each, 1 - self._early_ranks if has_begun else 1.0)
                 if moves_p and each.images == "reals" and Mean.REAL_SIGN in phase.feeds:
                     yield Tell()
