@@ -105,8 +105,8 @@ class CardSettings:
     )
     balance_fakes: bool | None = _sharing(
         bool,
-        "Generate each pass's fakes on the cards that would otherwise wait. On by default, but for --balance even "
-        "and --batch-split.",
+        "Generate each pass's fakes on the cards that would otherwise wait. On by default, except under "
+        "--balance even or --batch-split.",
         "remembered",
     )
     batch_split: str | None = _sharing(

@@ -32,7 +32,7 @@ from training.planning.trying import Tester
 from training.planning.workload import TrainingWorkload
 
 # A run takes more cards unless its busiest card's work, or its whole step, would grow by more than these factors.
-# The waits are the less certain, since the link to those cards has not been timed.
+# The whole step gets more leeway, because its waits depend on a link to those cards that has not been timed.
 _NO_SLOWER = 1.02
 _NO_SLOWER_WITH_WAITS = 1.1
 
