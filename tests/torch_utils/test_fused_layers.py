@@ -167,10 +167,26 @@ def test_a_tensor_past_32_bit_indices_is_refused(way):
         styled_act(one.expand(8, 64, 2048, 2048), one.expand(3, 8, 64), None, LEAKY)
 
 
-@pytest.mark.parametrize("way", KERNELS)
-def test_the_gradient_of_four_colours_mixtures_may_pass_the_range_of_16_bits(way):
+@pytest.mark.parametrize("way", EVERY_WAY)
+@pytest.mark.parametrize("colours", [3, 4])
+def test_the_gradient_of_the_mixtures_may_pass_the_range_of_16_bits(way, colours):
     with running(way) as device:
         x = torch.full((1, 8, 64, 64), 32, dtype=torch.float16, device=device)
-        mixtures = torch.zeros(4, 1, 8, device=device, requires_grad=True)
+        mixtures = torch.zeros(colours, 1, 8, device=device, requires_grad=True)
         project(x, mixtures)[1].sum().backward()
         assert (mixtures.grad == 32 * 64 * 64).all()
+
+
+@pytest.mark.parametrize("way", EVERY_WAY)
+def test_so_may_every_other_gradient_that_is_summed_over_the_pixels(way):
+    with running(way) as device:
+        x = torch.ones(1, 8, 64, 64, dtype=torch.float16, device=device)
+        styles, bias, factors = (torch.ones(s, device=device, requires_grad=True) for s in [(1, 8), (8,), (3, 1, 8)])
+        identity = torch.eye(8, dtype=x.dtype, device=device)[:, :, None, None]
+        outputs = (
+            modulated_conv2d(x, styles, identity),
+            bias_act(x, bias, Activation()),
+            styled_act(x, factors, torch.ones(64, 64, device=device), Activation()),
+        )
+        torch.autograd.backward(outputs, [torch.full_like(x, 32)] * 3)
+        assert [each.grad.unique().tolist() for each in (styles, bias, factors)] == [[32 * 64 * 64]] * 3

@@ -9,6 +9,7 @@ from torch_utils.ops.activation import Activation
 from torch_utils.ops.calls import layout_of, real_dtype
 from torch_utils.ops.channelwise import Rule, new_marks, sweep
 from torch_utils.ops.dispatch import backend_for
+from torch_utils.ops.spread import spread
 
 
 def bias_act(
@@ -23,7 +24,7 @@ def bias_act(
     if residual is not None and (residual.shape, residual.dtype, residual.device) != (x.shape, x.dtype, x.device):
         raise ValueError(f"A residual {list(residual.shape)} of {residual.dtype} does not fit {list(x.shape)}.")
     if backend_for(x.device, x.dtype) is None or x.numel() == 0:
-        y = activation.plain(x if bias is None else x + bias.to(x.dtype).reshape(-1, *[1] * (x.ndim - 2)))
+        y = activation.plain(x if bias is None else x + spread(bias.reshape(1, -1, *[1] * (x.ndim - 2)), x))
         return y if residual is None else y + residual
     bias = None if bias is None else bias.to(real_dtype(x.dtype))
     learning = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))

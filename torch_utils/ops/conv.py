@@ -17,6 +17,7 @@ from torch_utils.ops.calls import layout_of, real_dtype
 from torch_utils.ops.conv_choice import Problem, choosers
 from torch_utils.ops.dispatch import backend_for
 from torch_utils.ops.modulate import modulate, modulate_gradient
+from torch_utils.ops.spread import spread
 from torch_utils.ops.winograd import Geometry
 
 _GEOMETRIES = {(1, 1): Geometry.Same, (2, 0): Geometry.Down}  # by stride and padding
@@ -53,7 +54,7 @@ def modulated_conv2d(
     """Convolves x times `styles` [N, C]. With kernels that product is not kept, but recomputed for the backward."""
     shape = _Shape(stride, padding, transposed)
     if backend_for(x.device, x.dtype) is None or x.numel() == 0:
-        return _Convolution.apply(x * styles.to(x.dtype)[:, :, None, None], weight, shape)
+        return _Convolution.apply(x * spread(styles[:, :, None, None], x), weight, shape)
     return _ModulatedConvolution.apply(x, styles.to(real_dtype(x.dtype)), weight, shape)
 
 

@@ -9,7 +9,7 @@ from torch_utils.ops.calls import layout_of, real_dtype
 from torch_utils.ops.channelwise import Rule, sweep
 from torch_utils.ops.dispatch import backend_for
 
-_MAX_COLOURS = 3
+_MAX_COLOURS = 3  # in one launch of the kernel
 
 
 def project(x: Tensor, mixtures: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,16 +17,25 @@ def project(x: Tensor, mixtures: Tensor) -> tuple[Tensor, Tensor]:
 
     Going on with the x that is returned lets one pass add up its two gradients. Differentiable to any order.
     """
-    if len(mixtures) > _MAX_COLOURS:  # Plain torch would sum the mixtures' gradient in 16 bits, which overflows.
+    if len(mixtures) > _MAX_COLOURS:
         x, first = project(x, mixtures[:_MAX_COLOURS])
         x, rest = project(x, mixtures[_MAX_COLOURS:])
         return x, torch.cat([first, rest], 1)
     fits = mixtures.dtype == real_dtype(x.dtype) and x.numel()
-    return _Project.apply(x, mixtures) if fits and backend_for(x.device, x.dtype) else (x, _colours(x, mixtures))
+    # In 16 bits, torch's own backward pass would round the mixtures' gradient to that type, where it can overflow.
+    if fits and (backend_for(x.device, x.dtype) or x.dtype != mixtures.dtype):
+        return _Project.apply(x, mixtures)
+    return x, _colours(x, mixtures)
 
 
 def _colours(x: Tensor, mixtures: Tensor) -> Tensor:
     return torch.bmm(mixtures.transpose(0, 1).to(x.dtype), x.flatten(2)).unflatten(2, x.shape[2:]).to(mixtures.dtype)
+
+
+def _plain_gradient(grad_x: Tensor | None, grad_colours: Tensor, x: Tensor, mixtures: Tensor) -> tuple[Tensor, Tensor]:
+    sums = [(x * colour).sum((2, 3), dtype=mixtures.dtype) for colour in grad_colours.split(1, 1)]
+    total = torch.bmm(mixtures.permute(1, 2, 0).to(x.dtype), grad_colours.flatten(2)).view(x.shape)
+    return total if grad_x is None else grad_x + total, torch.stack(sums)
 
 
 class _Project(torch.autograd.Function):
@@ -47,6 +56,8 @@ class _Gradient(torch.autograd.Function):
         ctx: Any, grad_x: Tensor | None, grad_colours: Tensor, x: Tensor, mixtures: Tensor
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(grad_colours, x, mixtures)
+        if backend_for(x.device, x.dtype) is None:
+            return _plain_gradient(grad_x, grad_colours.to(x.dtype), x, mixtures)
         total, grad_mixtures = sweep(Rule.ProjectGradient, [x, grad_x], [mixtures], layout_of(x), planes=grad_colours)
         return total, grad_mixtures[: len(mixtures)]
 

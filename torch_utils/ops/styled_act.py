@@ -13,6 +13,7 @@ from torch_utils.ops.activation import Activation, ActivationSettings, Table
 from torch_utils.ops.calls import layout_of, real_dtype
 from torch_utils.ops.channelwise import Rule, arranged_planes, sample_stride, sweep
 from torch_utils.ops.dispatch import backend_for, kernels_for
+from torch_utils.ops.spread import spread
 from torch_utils.ops.upfirdn2d import Filter, plan_filter, resample, run_filter
 
 _Blur = tuple[Filter, tuple[int, int]]  # with the size of its result
@@ -37,8 +38,9 @@ def styled_act(
     if factors.shape != (3, *z.shape[:2]) or (noise is not None and noise.shape not in (size, (len(z), 1, *size))):
         raise ValueError(f"The factors or the noise do not fit {list(z.shape)}.")
     if backend_for(z.device, z.dtype) is None or z.numel() == 0 or (noise is not None and noise.requires_grad):
-        scale, strength, bias = factors.to(z.dtype)[:, :, :, None, None]
-        total = torch.addcmul(bias, resample(z, *planned) if planned else z, scale)
+        blurred = resample(z, *planned) if planned else z
+        scale, strength, bias = (spread(factor, blurred) for factor in factors[:, :, :, None, None])
+        total = torch.addcmul(bias, blurred, scale)
         return activation.plain(total if noise is None else total.addcmul_(noise.to(z.dtype), strength))
     real = real_dtype(z.dtype)
     if noise is not None:
