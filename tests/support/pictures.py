@@ -1,4 +1,4 @@
-"""PNG files and ICC profiles, written and read from their specifications and without Pillow."""
+"""PNG files, ICC profiles and HDR signals, written and read from their specifications and without Pillow."""
 
 import struct
 import zlib
@@ -78,3 +78,30 @@ def linear_profile(space):
         ">I4xI4s4s4s12x4s28x12s48x", at, 0x02100000, b"mntr", space.encode(), b"XYZ ", b"acsp", white[8:]
     )
     return header + table + b"".join(tags.values())
+
+
+# From linear sRGB, by code point: the matrix of ITU-R BT.2087, and Display P3's of SMPTE RP 177's method.
+_GAMUTS = {
+    1: np.eye(3),
+    9: np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]),
+    12: np.array([[0.8225, 0.1775, 0], [0.0332, 0.9668, 0], [0.0171, 0.0724, 0.9105]]),
+}
+SWATCHES = np.array(
+    [(200, 90, 40), (0, 255, 0), (0, 255, 255), (255, 0, 0), (30, 60, 160), (20,) * 3, (128,) * 3, (255,) * 3]
+)
+
+
+def signal_of(srgb, primaries, transfer, gain=1):
+    """Those colours from 0 to 1 by ITU-R BT.2100 and H.273, with HDR's white at BT.2408's 203 nits."""
+    value = np.asarray(srgb) / 255
+    light = gain * np.where(value <= 0.04045, value / 12.92, ((value + 0.055) / 1.055) ** 2.4) @ _GAMUTS[primaries].T
+    if transfer == 16:
+        power = (light * 0.0203) ** 0.1593017578125
+        return ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
+    if transfer == 18:
+        scene = light * 0.203 * (light * 0.203 @ [0.2627, 0.6780, 0.0593])[..., None] ** (-0.2 / 1.2)
+        logarithm = 0.17883277 * np.log(np.maximum(12 * scene - 0.28466892, 1e-9)) + 0.55991073
+        return np.where(scene <= 1 / 12, np.sqrt(3 * scene), logarithm)
+    if transfer == 13:
+        return np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    return light ** {5: 1 / 2.8, 8: 1}[transfer]

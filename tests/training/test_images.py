@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from dnnlib.errors import InputError
-from tests.support.pictures import linear_profile, png_file, shown_png
+from tests.support.pictures import SWATCHES, linear_profile, png_file, shown_png, signal_of
 from training.data.dataset import open_dataset
 from training.data.images import header_of, open_image, picture
 
@@ -97,6 +97,45 @@ def test_an_embedded_profile_is_brought_to_srgb(mode, space):
     image = Image.fromarray(PIXELS // 2 + 64).convert(mode, palette=Image.Palette.ADAPTIVE)
     expected = 255 * (1.055 * (np.asarray(image.convert("RGB")) / 255) ** (1 / 2.4) - 0.055)
     assert np.abs(shown(saved(image, "PNG", icc_profile=linear_profile(space))) - expected).max() <= 1
+
+
+@pytest.mark.parametrize(("primaries", "transfer"), [(9, 16), (9, 18), (12, 16), (12, 13), (1, 8), (1, 5)])
+@pytest.mark.parametrize("full_range", [True, False])
+def test_code_points_in_a_png_are_brought_to_srgb_and_override_a_profile(tmp_path, primaries, transfer, full_range):
+    signal = signal_of([SWATCHES] * 8, primaries, transfer)
+    samples = np.round(signal * 65535 if full_range else 256 * (16 + 219 * signal)).astype(int)
+    profile = b"linear\0\0" + zlib.compress(linear_profile("RGB "))
+    data = png_file(samples, 16, 2, cICP=bytes([primaries, transfer, 0, full_range]), iCCP=profile)
+    (tmp_path / "a.png").write_bytes(data)
+    errors = np.abs(open_dataset(tmp_path).read([0])[0, :, 0].T - SWATCHES).max(1)
+    is_bright = SWATCHES.max(1) == 255  # These make room for HDR's highlights.
+    assert errors[~is_bright].max() <= 1 and errors[is_bright].max() <= (16 if transfer >= 16 else 1)
+
+
+def test_highlights_keep_their_order_and_their_hue():
+    signal = np.stack([signal_of([(255, 255, 255), (255, 128, 0)], 9, 16, gain) for gain in (1, 2, 5)])
+    whites, oranges = shown(png_file((signal * 65535).astype(int), 16, 2, cICP=bytes([9, 16, 0, 1]))).swapaxes(0, 1)
+    assert (np.diff(whites, axis=0) > 0).all() and np.abs(oranges[:, 1] / oranges[:, 0] - 128 / 255).max() < 0.01
+
+
+@pytest.mark.parametrize("alpha", [False, True])
+def test_code_points_leave_grey_grey_and_keep_transparency(alpha):
+    level = round(255 * signal_of([128] * 3, 9, 18)[0])
+    data = png_file([[[level, 51][: 1 + alpha]]], 8, 4 * alpha, cICP=bytes([9, 18, 0, 1]))
+    assert np.abs(shown(data, background=(0, 0, 0)) - (128 * 0.2 if alpha else 128)).max() <= 1
+
+
+def test_code_points_in_a_profile_decide_for_hdr():
+    samples = np.round(255 * signal_of([SWATCHES[:1]], 9, 18)).astype(np.uint8)
+    profile = linear_profile("RGB ") + b"cicp\0\0\0\0" + bytes([9, 18, 0, 1])
+    assert np.abs(shown(saved(samples, "TIFF", icc_profile=profile)) - SWATCHES[0]).max() <= 2
+
+
+@pytest.mark.parametrize(("primaries", "transfer"), [(9, 18), (12, 13)])
+def test_code_points_in_an_avif_are_brought_to_srgb(primaries, transfer):
+    samples = np.round(255 * signal_of(np.full((8, 8, 3), SWATCHES[0]), primaries, transfer)).astype(np.uint8)
+    data = saved(samples, "AVIF", quality=100).replace(b"nclx\0\1\0\x0d", b"nclx\0%c\0%c" % (primaries, transfer))
+    assert np.abs(shown(data) - SWATCHES[0]).max() <= 4
 
 
 @pytest.mark.parametrize(("kind", "options"), [("GIF", {}), ("PNG", {}), ("TIFF", {}), ("WEBP", {"lossless": True})])

@@ -32,6 +32,8 @@ class Scratch:
         self._makers: dict[str, Callable[[Path], object]] = {
             "photos": _photos,
             "animals": _animals,
+            "pets": _pets,
+            "pets.csv": lambda path: path.write_text("file,age,breed\n0.jpg,3,pug\n1.jpg,5,collie\n"),
             "me.jpg": lambda path: _noise(50, 70).save(path),
             "faces.zip": self._dataset,
             "cats.zip": self._dataset,
@@ -100,6 +102,12 @@ def _photos(folder: Path) -> None:
 def _animals(folder: Path) -> None:
     for kind in ("cats", "dogs"):
         _photos(folder / kind)
+
+
+def _pets(folder: Path) -> None:
+    folder.mkdir()
+    for number in range(2):
+        _noise(32, 32).rotate(90 * number).save(folder / f"{number}.jpg")
 
 
 def _cifar(path: Path) -> None:

@@ -46,7 +46,7 @@ def _colour(text: str) -> tuple[int, int, int]:
     return red, green, blue
 
 
-@click.command(cls=Command, once=["--labels"])
+@click.command(cls=Command, once=["--labels", "--label-column"])
 @heading("Files")
 @click.option(
     "--source",
@@ -87,7 +87,8 @@ def _colour(text: str) -> tuple[int, int, int]:
 @click.option("--workers", type=click.IntRange(1, 256), metavar="N", help="Threads; by default one a core, up to 16.")
 @heading("Labels, in place of any dataset.json")
 @click.option("--labels-from-folders", is_flag=True, help="Make each folder a class.")
-@click.option("--labels", type=path_flag, metavar="FILE", help="A CSV with each file's name, and its class.")
+@click.option("--labels", type=path_flag, metavar="FILE", help="A table with each file's name, and its class.")
+@click.option("--label-column", metavar="NAME", help="The table's column of classes, by its heading or its number.")
 def _dataset_tool(**flags: Any) -> int:
     """Convert collections of images into a dataset for train.py: images of one size, with their labels.
 
@@ -102,6 +103,8 @@ def _dataset_tool(**flags: Any) -> int:
         raise InputError("Missing option '--dest'.")
     if flags["labels"] and flags["labels_from_folders"]:
         raise InputError("Give --labels or --labels-from-folders, not both.")
+    if flags["label_column"] is not None and not flags["labels"]:
+        raise InputError("--label-column has no effect without --labels. Add that, or drop it.")
     if flags["alpha"] and flags["background"]:
         raise InputError("--background has no effect with --alpha, which keeps transparency. Drop one of them.")
 

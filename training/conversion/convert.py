@@ -4,17 +4,18 @@ import collections
 import enum
 import io
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
 from dnnlib.errors import InputError
 from training.conversion.copies import Signature, signature_of
 from training.conversion.items import Item
+from training.conversion.likeness import close_up
 from training.conversion.shaping import Shape
 from training.data.images import Colour, header_of, picture
 from training.data.levels import Range, Survey
@@ -22,6 +23,9 @@ from training.data.levels import Range, Survey
 _AHEAD = 4  # images for each thread, so that one slow image does not idle the others
 _HUGE_PIXELS = 100_000_000
 _one_huge_image = threading.Lock()  # each takes gigabytes
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 
 class Verdict(enum.Enum):
@@ -81,23 +85,23 @@ class Conversion:
     min_size: int
 
     def run(self, items: Iterable[Item], workers: int, encode: bool) -> Generator[Result, None, None]:
-        """Converts the items, and yields the results in order. Threads suffice, since Pillow releases the GIL."""
-        pool = ThreadPoolExecutor(workers)
-        pending = collections.deque[Future[Result]]()
-        try:
-            for item in items:
-                pending.append(pool.submit(self._convert, item, encode))
-                if len(pending) > _AHEAD * workers:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        """Converts the items, and yields the results in order."""
+        return _mapped(lambda item: self._convert(item, encode), items, workers)
+
+    def close_ups(self, items: Iterable[tuple[int, Item]], workers: int) -> Iterator[tuple[int, Image.Image]]:
+        """Reads the items again, each with its place. One that has become unreadable is passed over."""
+
+        def read(placed: tuple[int, Item]) -> tuple[int, Image.Image] | None:
+            with suppress(InputError), _in_turn(placed[1]) as image:
+                return placed[0], close_up(picture(image, self.channels, self.background, self.levels))
+            return None
+
+        return filter(None, _mapped(read, items, workers))
 
     def _convert(self, item: Item, encode: bool) -> Result:
         shape = self.shape
         try:
-            with item.open() as image, _one_huge_image if image.width * image.height > _HUGE_PIXELS else nullcontext():
+            with _in_turn(item) as image:
                 if min(image.size) < self.min_size:
                     return Result(item, Verdict.UNDER_MIN_SIZE)
                 shown = picture(image, self.channels, self.background, self.levels)
@@ -116,3 +120,24 @@ class Conversion:
         if encode:
             shaped.save(png, "PNG", compress_level=0)  # quick to read in training
         return Result(item, Verdict.FINE, "", shaped, png.getvalue(), signature, *changes)
+
+
+def _mapped(work: Callable[[_In], _Out], items: Iterable[_In], workers: int) -> Generator[_Out, None, None]:
+    """Yields the results in order, and takes few items ahead. Threads suffice, since Pillow releases the GIL."""
+    pool = ThreadPoolExecutor(workers)
+    pending = collections.deque[Future[_Out]]()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > _AHEAD * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _in_turn(item: Item) -> Iterator[Image.Image]:
+    with item.open() as image, _one_huge_image if image.width * image.height > _HUGE_PIXELS else nullcontext():
+        yield image

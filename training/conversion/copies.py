@@ -2,28 +2,33 @@
 
 Each image is reduced to a thumbnail of 12 x 12. The thumbnails are sorted several times, by which side of some random
 planes they lie on, and each is compared only with its neighbours. So time and memory follow the number of images.
+Those that look alike are then read again, and compared closely.
 """
 
 import array
+import collections
 import hashlib
 import math
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from training.data.images import on_background
+from dnnlib.errors import ReportedError
+from training.conversion.likeness import CloseUps, show_one_picture
 from training.data.labels import Label
 
 _SIDE = 12
-_VALUES = 3 * _SIDE**2
 _SORTS = 12
 _PLANES = 32  # for each sort
 _NEIGHBOURS = 2
 _CHUNK = 4096
-# Two thumbnails show one picture if their root mean square difference is within both of the first two limits, no
+_CLOSE_LOOKS = 8  # for each image, at those whose thumbnails are nearest
+_RECENT = 256  # of a group's different pictures, among which the nearest are sought
+# Two thumbnails are alike if their root mean square difference is within both of the first two limits, no
 # value differs by more than the third, and their proportions agree.
 _MOST_RMS = 3.0
 _MOST_OF_CONTRAST = 0.06
@@ -31,6 +36,7 @@ _MOST_ANYWHERE = 12
 _MOST_STRETCH = 0.03
 
 Indices = NDArray[np.int64]
+Reader = Callable[[set[int]], Iterable[tuple[int, Image.Image]]]  # gives the close-ups of those places
 
 
 class Signature(NamedTuple):
@@ -47,13 +53,14 @@ class Copy(NamedTuple):
 
 
 def signature_of(image: Image.Image, label: Label | str | None) -> Signature:
-    small = on_background(image).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8).convert("RGB")
+    visible = image.convert("RGBa") if image.mode == "RGBA" else image
+    small = visible.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8)
     digest = _digest(repr((image.size, label)).encode(), image.tobytes())
     return Signature(digest, _digest(repr(label).encode()), small.tobytes(), *image.size)
 
 
 class Signatures:
-    """The signatures of many images, at under 500 bytes each."""
+    """The signatures of many images, of one mode, at about 500 bytes each."""
 
     def __init__(self) -> None:
         self._thumbnails = bytearray()
@@ -63,10 +70,12 @@ class Signatures:
         self._thumbnails += signature.thumbnail
         self._numbers.extend((place, signature.digest, signature.label, signature.width, signature.height))
 
-    def copies(self) -> dict[int, Copy]:
+    def copies(self, read: Reader) -> dict[int, Copy]:
         """Returns the copies, by their places."""
+        if not self._numbers:
+            return {}
         places, digests, self._labels, widths, heights = np.array(self._numbers, np.int64).reshape(-1, 5).T
-        self._pictures = np.frombuffer(self._thumbnails, np.uint8).reshape(-1, _VALUES)
+        self._pictures = np.frombuffer(self._thumbnails, np.uint8).reshape(len(places), -1)
         self._shapes = np.log(widths / heights)
         _, firsts, kinds = np.unique(digests, return_index=True, return_inverse=True)
         standing = np.argsort(np.argsort(-widths * heights, kind="stable"))  # the best copy has the lowest
@@ -78,13 +87,46 @@ class Signatures:
         for worse, better in (by_standing[list(pair)] for pair in sorted(pairs)):
             if original[worse] == worse and self._are_alike(worse[None], original[better][None])[0]:
                 original[worse] = original[better]
-        kept = original[firsts[kinds]]
+        groups = collections.defaultdict[int, list[int]](list)
+        for row in by_standing[original[by_standing] != by_standing]:
+            groups[original[row]].append(row)
+        kept = self._confirmed([[best, *rest] for best, rest in groups.items()], places, read)[firsts[kinds]]
         found = np.flatnonzero(kept != np.arange(len(places)))
         return {int(places[n]): Copy(int(places[kept[n]]), bool(digests[n] == digests[kept[n]])) for n in found}
 
+    def _confirmed(self, groups: list[list[int]], places: Indices, read: Reader) -> Indices:
+        """Returns each row's original. A group's rows look alike, and the best comes first."""
+        original = np.arange(len(places))
+        if not groups:
+            return original
+        try:
+            with tempfile.TemporaryFile() as file:
+                close_ups = CloseUps(file)
+                for place, image in read({int(places[row]) for group in groups for row in group}):
+                    close_ups.add(place, image)
+                for group in groups:
+                    distinct: list[int] = []
+                    for row in (row for row in group if places[row] in close_ups):
+                        image = close_ups[places[row]]
+                        nearest = self._nearest(row, distinct)
+                        same = (other for other in nearest if show_one_picture(image, close_ups[places[other]]))
+                        original[row] = next(same, row)
+                        distinct += [row] * int(original[row] == row)
+        except OSError as error:
+            raise ReportedError(
+                f"Cannot compare the near copies in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with more room."
+            ) from None
+        return original
+
+    def _nearest(self, row: int, others: list[int]) -> list[int]:
+        others = others[-_RECENT:]
+        gaps = np.square(self._pictures[others].astype(np.int32) - self._pictures[row]).sum(1)
+        return [others[n] for n in np.argsort(gaps, kind="stable")[:_CLOSE_LOOKS]]
+
     def _alike_neighbours(self, rows: Indices, standing: Indices) -> Iterator[list[int]]:
-        """Yields the standings of pairs that show one picture."""
-        planes = np.random.RandomState(0).randn(_VALUES, _SORTS * _PLANES).astype(np.float32)
+        """Yields the standings of pairs that look alike."""
+        planes = np.random.RandomState(0).randn(self._pictures.shape[1], _SORTS * _PLANES).astype(np.float32)
         planes -= planes.mean(0)  # so that brightness does not put all images on one side
         chunks = np.array_split(rows, math.ceil(len(rows) / _CHUNK) or 1)
         sides = [np.packbits(self._pictures[chunk].astype(np.float32) @ planes > 0, axis=1) for chunk in chunks]
@@ -101,7 +143,7 @@ class Signatures:
         alike = (np.abs(gaps).max(1) <= _MOST_ANYWHERE) & (self._labels[these] == self._labels[those])
         alike &= np.abs(self._shapes[these] - self._shapes[those]) <= _MOST_STRETCH
         near = np.flatnonzero(alike)
-        contrast = self._pictures[these[near]].reshape(-1, _SIDE**2, 3).std(1).mean(1)
+        contrast = self._pictures[these[near]].reshape(-1, _SIDE**2, gaps.shape[1] // _SIDE**2).std(1).mean(1)
         alike[near] = np.sqrt(np.square(gaps[near]).mean(1)) <= np.minimum(
             _MOST_OF_CONTRAST * contrast + 0.5, _MOST_RMS
         )

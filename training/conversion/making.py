@@ -1,5 +1,6 @@
 """Makes a dataset as the flags of dataset_tool.py ask, or says all that stands in the way."""
 
+import itertools
 import logging
 import math
 import os
@@ -10,7 +11,7 @@ from typing import Any
 
 from PIL import Image
 
-from dnnlib.errors import InputError
+from dnnlib.errors import InputError, ReportedError
 from dnnlib.terminal import AS_IT_IS
 from dnnlib.text import counted, first_few, printable
 from dnnlib.tracking import tracked
@@ -38,7 +39,12 @@ def make_dataset(flags: dict[str, Any]) -> list[str]:
     if dest:
         check_vacant(dest)
     source = open_sources(
-        flags["source"], flags["max_images"], flags["labels_from_folders"], flags["labels"], flags["fps"]
+        flags["source"],
+        flags["max_images"],
+        flags["labels_from_folders"],
+        flags["labels"],
+        flags["label_column"],
+        flags["fps"],
     )
     assert source.headers is not None
     with closing(tracked(source.headers(), source.count, "Looking")) as items:
@@ -48,7 +54,7 @@ def make_dataset(flags: dict[str, Any]) -> list[str]:
     copies = None
     if flags["dedupe"]:  # The best of several copies is known only once all have been seen.
         first = job.compare(source.items())
-        copies = first.signatures.copies()
+        copies = first.signatures.copies(job.close_ups)
         duplicates = describe_copies(copies, first.names, removed=True)
         del first
     kept = (item for place, item in enumerate(source.items()) if place not in (copies or ()))
@@ -64,7 +70,7 @@ def make_dataset(flags: dict[str, Any]) -> list[str]:
 
         tally = job.convert(kept, write if output else None)
     if copies is None:
-        duplicates = describe_copies(tally.signatures.copies(), tally.names, removed=False)
+        duplicates = job.report_copies(tally)
 
     notes = [*source.notes, *job.notes(tally), duplicates]
     if classes := source.class_names:
@@ -81,6 +87,7 @@ class _Job:
         self._flags = flags
         self._source = source
         self._findings = findings
+        self._workers = flags["workers"] or min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
         self._subject = f"--source {first_few(list(map(str, flags['source'])))}"
         with naming(self._subject):
             levels = _levels(flags["range"], findings)
@@ -102,6 +109,18 @@ class _Job:
                 tally.add(result)
         return tally
 
+    def close_ups(self, places: set[int]) -> Iterator[tuple[int, Image.Image]]:
+        wanted = (placed for placed in enumerate(self._source.items()) if placed[0] in places)
+        with closing(tracked(itertools.islice(wanted, len(places)), len(places), "Confirming")) as shown:
+            yield from self._conversion.close_ups(shown, self._workers)
+
+    def report_copies(self, tally: Tally) -> str:
+        """Says what --dedupe would leave out. A failure to find that out does not undo the conversion."""
+        try:
+            return describe_copies(tally.signatures.copies(self.close_ups), tally.names, removed=False)
+        except ReportedError as error:
+            return f"Warning: {error}"
+
     def convert(self, items: Iterable[Item], write: Callable[[Result], None] | None) -> Tally:
         """Converts the items, and raises at the end if any stands in the way. So one run names all the faults."""
         skip_bad = self._flags["skip_bad"]
@@ -114,23 +133,22 @@ class _Job:
                 if write and result.verdict is Verdict.FINE and tally.is_sound(skip_bad):
                     write(result)
         if self._flags["dry_run"] and not self._flags["dedupe"] and not tally.is_sound(skip_bad):
-            _log.warning(printable(describe_copies(tally.signatures.copies(), tally.names, False)), extra=AS_IT_IS)
+            _log.warning(printable(self.report_copies(tally)), extra=AS_IT_IS)
         with naming(self._subject):
             tally.refuse_faults(self._conversion.size, self._commonest, skip_bad)
         return tally
 
     @contextmanager
     def _results(self, items: Iterable[Item], title: str, encode: bool) -> Iterator[Iterator[Result]]:
-        workers = self._flags["workers"] or min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
         with (
             closing(tracked(items, self._source.count, title)) as shown,
-            closing(self._conversion.run(shown, workers, encode)) as results,
+            closing(self._conversion.run(shown, self._workers, encode)) as results,
         ):
             yield results
 
     def notes(self, tally: Tally) -> list[str]:
         conversion = self._conversion
-        notes = list(tally.notes(conversion.min_size, square=len(set(conversion.size or ())) == 1))
+        notes = list(tally.notes(conversion.min_size))
         if self.recorded_range and (found := self._findings.levels.found):
             notes.append(f"Images of more than 8 bits have values of {found}, and {self.recorded_range} became 0:255.")
         padded = conversion.shape and conversion.shape.transform in ("pad", "center-crop-wide")

@@ -29,7 +29,7 @@ class Shape:
             image = covering(image, *inner)
         elif self.transform == "center-crop-wide":
             # This distorts, but the published datasets were made so.
-            rows = round(self.width * image.height / image.width)
+            rows = self._band(image)
             if image.width < self.width or rows < self.height:
                 return None
             image = middle(image, image.width, rows)
@@ -47,7 +47,12 @@ class Shape:
         return self.transform != "center-crop-wide" and self._scale(image) > 1
 
     def stretches(self, image: Image.Image) -> bool:
-        return not self.transform and image.width * self.height != image.height * self.width
+        rows = self._band(image) if self.transform == "center-crop-wide" else image.height
+        return self.transform in (None, "center-crop-wide") and image.width * self.height != rows * self.width
+
+    def _band(self, image: Image.Image) -> int:
+        """Returns how many rows center-crop-wide takes."""
+        return round(self.width * image.height / image.width)
 
     def _scale(self, image: Image.Image) -> float:
         return (min if self.transform == "pad" else max)(self.width / image.width, self.height / image.height)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ from training.conversion.items import Item, Source
 from training.conversion.label_file import read_label_file
 from training.conversion.published import reader_for
 from training.conversion.videos import count_frames, frames, is_video_name
-from training.data.archive import Archive, naming
+from training.data.archive import Archive, naming, reading
 from training.data.images import SHEET_ENDING, is_heif_name, is_image_name, opened
 from training.data.labels import Label, find_listing, folder_classes, loose_files, numbered, read_listing
 
@@ -39,7 +39,12 @@ class _Files:
 
 
 def open_sources(
-    paths: Sequence[Path], limit: int | None, from_folders: bool, label_file: Path | None, fps: float | None
+    paths: Sequence[Path],
+    limit: int | None,
+    from_folders: bool,
+    label_file: Path | None,
+    label_column: str | None,
+    fps: float | None,
 ) -> Source:
     """Keeps only the first `limit` images. With several sources, each item's name begins with its source's."""
     if len({os.path.realpath(path) for path in paths}) < len(paths):
@@ -56,7 +61,7 @@ def open_sources(
     if from_folders:
         _label_by_folders(files)
     elif label_file:
-        notes += _label_by_table(files, label_file, limit)
+        notes += _label_by_table(files, label_file, label_column, limit)
     else:
         for part in files:
             _label_by_listing(part, limit)
@@ -140,14 +145,14 @@ def _label_by_folders(parts: list[_Files]) -> None:
         _deal(parts, *numbered([name for classes in found for name in classes or ()]))
 
 
-def _label_by_table(parts: list[_Files], table: Path, limit: int | None) -> list[str]:
+def _label_by_table(parts: list[_Files], table: Path, column: str | None, limit: int | None) -> list[str]:
     for part in parts:  # Only the images that are read need a label.
         part.names = part.names[:limit]
         limit = limit and max(limit - len(part.names), 0)
         part.others = [name for name in part.others if (part.archive.path / name).resolve() != table.resolve()]
     folders = [os.path.dirname(part.title) if part.archive.path != part.path else part.title for part in parts]
     files = [(folder, name) for folder, part in zip(folders, parts, strict=True) for name in part.names]
-    classes, notes = read_label_file(table, files)
+    classes, notes = read_label_file(table, files, column)
     numbers: list[Label] = [one for one in classes if isinstance(one, int)]
     with naming(f"--labels {table}"):
         _deal(parts, *((numbers, []) if numbers else numbered(list(map(str, classes)))))
@@ -194,14 +199,16 @@ def _source(part: _Files, fps: float) -> Source:
 def _frames(archive: Archive, name: str, fps: float, label: Label | None) -> Iterator[Item]:
     """Yields a video's frames. Where it breaks off, there follows one item that cannot be opened."""
     try:
-        for seconds, image in frames(name, archive.open, fps):
-            yield Item(f"{name}#t={seconds:.3f}", functools.partial(_as_opened, image), label, is_frame=True)
+        for seconds, draw in frames(name, archive.open, fps):
+            title = f"{name}#t={seconds:.3f}"
+            yield Item(title, functools.partial(_drawn, title, draw), label, is_frame=True)
     except InputError as error:
         yield Item(name, functools.partial(_refuse, str(error)))
 
 
-def _as_opened(image: Image.Image) -> AbstractContextManager[Image.Image]:
-    return nullcontext(image)
+def _drawn(name: str, draw: Callable[[], Image.Image]) -> AbstractContextManager[Image.Image]:
+    with reading(name):
+        return nullcontext(draw())
 
 
 def _refuse(problem: str) -> NoReturn:

@@ -52,7 +52,7 @@ class Tally:
     def __init__(self) -> None:
         self._verdicts = collections.defaultdict[Verdict, _Some](_Some)
         self._enlarged = _Some()
-        self._stretched = 0
+        self._stretched = _Some()
         self._frames = collections.Counter[str]()
         self._classes: set[int] = set()
         self._label_widths: set[int] = set()
@@ -67,12 +67,13 @@ class Tally:
         self._verdicts[result.verdict].add(name)
         if result.signature:
             self.signatures.add(len(self.names), result.signature)
-            self._stretched += result.stretched
             self._frames[name.rpartition("#")[0]] += is_frame
             self._classes.update([label] if isinstance(label, int) else [])
             self._label_widths.add(len(label) if isinstance(label, list) else 0)
             if result.enlarged:
                 self._enlarged.add(name)
+            if result.stretched:
+                self._stretched.add(name)
         self.names.append(name)
 
     def is_sound(self, skip_bad: bool) -> bool:
@@ -98,7 +99,7 @@ class Tally:
             why = [f": {who} found {self.count(kind):,} too small" for who, kind in judges.items() if self.count(kind)]
             raise InputError("no image is left to write" + "".join(why))
 
-    def notes(self, min_size: int, square: bool) -> Iterator[str]:
+    def notes(self, min_size: int) -> Iterator[str]:
         if videos := [name for name, count in self._frames.items() if count]:
             frames = counted(self._frames.total(), "frame")
             yield f"Took {frames} from {counted(len(videos), 'video')}: {first_few(videos)}."
@@ -110,10 +111,10 @@ class Tally:
             yield f"Left out {counted(small, 'image')} under {min_size} px: {self._verdicts[Verdict.UNDER_MIN_SIZE]}."
         if count := self._enlarged.count:
             yield f"Enlarged {counted(count, 'image')}: {self._enlarged}. --min-size would leave small ones out."
-        if self._stretched:
+        if count := self._stretched.count:
             yield (
-                f"Stretched {counted(self._stretched, 'image')} to {'a square' if square else 'that shape'}. "
-                "--transform center-crop would keep the proportions."
+                f"Stretched {counted(count, 'image')}: {self._stretched}. "
+                "--transform center-crop or pad would keep the proportions."
             )
         classes = max(self._classes, default=-1) + 1
         yield from empty_class_warnings(sorted(set(range(classes)) - self._classes), classes)

@@ -1,13 +1,18 @@
 """Frames of a video, as images."""
 
+import functools
+import itertools
 import math
+import os
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, NoReturn
 
 from PIL import Image
 
+from dnnlib.errors import InputError
+from training.conversion.playback import Decoded, check_colours, has_alpha, manner_of, shown
 from training.data.archive import reading
-from training.data.frames import converted
+from training.data.frames import container
 
 # The containers, by extension. Naming one keeps FFmpeg from taking a file for a playlist, which can name other files.
 _FORMATS = {
@@ -19,6 +24,16 @@ _FORMATS = {
     "avi": "avi",
     "mts": "mpegts",
 }
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own pass over WebM's transparency.
+_TS_PACKET_BYTES = 188, 192, 204
+_UNCOUNTED = 1 << 30  # frames, in the header of an AVI that was written to a pipe
+_SLACK_SECONDS = 0.1  # by which a whole video may end before its header says, besides a frame
+_RESTART_SECONDS = 1  # A longer step back in time begins another recording.
+
+
+class Frame(NamedTuple):
+    seconds: float
+    draw: Callable[[], Image.Image]  # may be called in any thread
 
 
 def is_video_name(name: str) -> bool:
@@ -27,38 +42,140 @@ def is_video_name(name: str) -> bool:
 
 def count_frames(name: str, open_file: Callable[[str], IO[bytes]], fps: float) -> int:
     """Estimates how many frames `frames` gives. It is 1 for a video that cannot be read."""
-    import av
-
     try:
-        with open_file(name) as file, _opened(name, file) as video:
+        with reading(name), open_file(name) as file, container(file, _format(name)) as video:
             rate = min(fps, float(video.streams.video[0].guessed_rate or fps))
-            return max(math.ceil((video.duration or 0) / av.time_base * rate), 1)
-    except (av.FFmpegError, OSError, IndexError):
+            return max(math.ceil(_duration(video) * rate), 1)
+    except InputError:
         return 1
 
 
-def frames(name: str, open_file: Callable[[str], IO[bytes]], fps: float) -> Iterator[tuple[float, Image.Image]]:
-    """Yields the first frame of each 1/fps of a second, as a player shows it, with its time. None comes twice."""
-    with reading(name), open_file(name) as file, _opened(name, file) as video:
+def frames(name: str, open_file: Callable[[str], IO[bytes]], fps: float) -> Iterator[Frame]:
+    """Yields the first frame of each 1/fps of a second, as a player shows it. None comes twice.
+
+    A damaged part gives one frame that cannot be drawn. A video that is cut short raises after its last frame.
+    """
+    kind = _format(name)
+    with reading(name), open_file(name) as file, container(file, kind) as video:
         if not video.streams.video:
             raise ValueError("it has no pictures")
         stream = video.streams.video[0]
-        stream.thread_type = "AUTO"
-        stretch = float(stream.sample_aspect_ratio or 1)
-        start = None
+        manner = manner_of(stream, kind)
+        clock = _Clock(1 / float(stream.guessed_rate or 25))
+        packets = _Packets(video, stream, kind)
         last = -1
-        for number, frame in enumerate(video.decode(stream)):
-            time = number / float(stream.guessed_rate or 25) if frame.time is None else frame.time
-            start = time if start is None else start
-            if (slot := math.floor((time - start + 1e-3) * fps)) > last:
+        damaged = False
+        for before, decoded, after in _with_neighbours(_decode(stream, iter(packets))):
+            seconds = clock.seconds(decoded.frame.time)
+            if decoded.is_damaged and not damaged:
+                yield Frame(seconds, _damaged)
+            # The frames that follow a damaged one are built on it, up to the next key frame.
+            damaged = decoded.is_damaged or (damaged and not decoded.frame.key_frame)
+            if not damaged and (slot := math.floor((seconds + 1e-3) * fps)) > last:
                 last = slot
-                image = converted(frame, "rgb24", round(frame.width * stretch)).to_image()
-                yield time - start, image.rotate(frame.rotation, expand=True)
-        if start is None:
+                check_colours(decoded.frame)
+                yield Frame(seconds, functools.partial(shown, decoded, before, after, manner))
+        packets.check_whole(file, clock.step)
+        if last < 0 and not damaged:
             raise ValueError("it has no pictures")
 
 
-def _opened(name: str, file: IO[bytes]) -> Any:
-    import av  # This takes 0.1 s.
+class _Clock:
+    """Counts from the first frame, and onwards where joined recordings each begin their times anew."""
 
-    return av.open(file, "r", _FORMATS[name.rpartition(".")[2].lower()])
+    def __init__(self, step: float) -> None:
+        self.step = step
+        self._start: float | None = None
+        self._latest = -step
+
+    def seconds(self, stamp: float | None) -> float:
+        following = self._latest + self.step
+        if stamp is not None and (self._start is None or stamp - self._start < self._latest - _RESTART_SECONDS):
+            self._start = stamp - following
+        self._latest = following if stamp is None or self._start is None else stamp - self._start
+        return self._latest
+
+
+class _Packets:
+    """A video's packets, and whether they reach the end that its header announces. FFmpeg stops without a word."""
+
+    def __init__(self, video: Any, stream: Any, kind: str) -> None:
+        self._video = video
+        self._stream = stream
+        self._kind = kind
+        self._end = 0.0
+        self._is_torn = False
+
+    def __iter__(self) -> Iterator[Any]:
+        # Matroska gives one duration for all its streams, and the sound may outlast the pictures.
+        for packet in self._video.demux() if self._kind == "matroska" else self._video.demux(self._stream):
+            if packet.size:
+                stamp = max(packet.pts or 0, packet.dts or 0)
+                self._end = max(self._end, float((stamp + (packet.duration or 0)) * packet.time_base))
+                # In a transport stream the flag also marks the harmless joint of two recordings.
+                self._is_torn = packet.is_corrupt and self._kind != "mpegts"
+            if packet.stream is self._stream and not (packet.size and self._is_torn):
+                yield packet
+
+    def check_whole(self, file: IO[bytes], step: float) -> None:
+        stream = self._stream
+        if self._kind == "mpegts":  # It announces no length, but consists of packets of one size.
+            announced = 0.0
+            size = file.seek(0, os.SEEK_END)
+            self._is_torn = all(size % each for each in _TS_PACKET_BYTES)
+        elif self._kind == "matroska":
+            announced = _duration(self._video)
+        elif self._kind == "avi":  # FFmpeg shortens its duration to suit the file, but keeps its count of frames.
+            announced = float(stream.frames * stream.time_base) if stream.frames < _UNCOUNTED else 0
+        else:
+            announced = float((stream.duration or 0) * stream.time_base)
+        if self._end < announced - step - _SLACK_SECONDS:
+            raise EOFError(f"it is cut short, at {self._end:.1f} of {announced:.1f} seconds")
+        if self._is_torn:
+            raise EOFError("it is cut short")
+
+
+def _decode(stream: Any, packets: Iterator[Any]) -> Iterator[Decoded]:
+    import av
+
+    alpha_mode = {name.lower(): value for name, value in stream.metadata.items()}.get("alpha_mode")
+    codec = _ALPHA_DECODERS.get(stream.codec_context.name) if alpha_mode == "1" else None
+    # This gives only the transparency, since the stream's own decoder knows what the container declares.
+    second: Any = codec and av.CodecContext.create(codec, "r")
+    # Threads for whole frames would put the two out of step.
+    stream.codec_context.thread_type = "SLICE" if second else "AUTO"
+    failure = None
+    for packet in packets:
+        try:
+            found = stream.decode(packet)
+            others = second.decode(packet) if second else found
+        except av.InvalidDataError as error:
+            failure = error
+            continue
+        for frame, other in zip(found, others, strict=True):
+            yield Decoded(frame, other if has_alpha(other) else None, frame.is_corrupt or bool(failure))
+            failure = None
+    if failure:
+        raise failure
+
+
+def _with_neighbours(decoded: Iterator[Decoded]) -> Iterator[tuple[Decoded | None, Decoded, Decoded | None]]:
+    before = current = None
+    for after in itertools.chain(decoded, [None]):
+        if current:
+            yield before, current, after
+        before, current = current, after
+
+
+def _damaged() -> NoReturn:
+    raise ValueError("the video is damaged there")
+
+
+def _duration(video: Any) -> float:
+    import av
+
+    return (video.duration or 0) / av.time_base
+
+
+def _format(name: str) -> str:
+    return _FORMATS[name.rpartition(".")[2].lower()]

@@ -50,6 +50,7 @@ class Dataset:
     has_unused_alpha: bool = field(default=False, compare=False)
     deep_names: tuple[str, ...] = field(default=(), compare=False)  # some of the images that have over 8 bits
     mirror_y: bool = False
+    unread_heic: tuple[str, ...] = field(default=(), compare=False)  # those without a readable image of their name
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -92,14 +93,19 @@ class Dataset:
 
         return np.array([first_readable(index) for index in indices], order="C"), unreadable
 
-    def check_levels(self) -> None:
-        """Refuses images of more than 8 bits that reading would spoil. A run that has begun on them is not asked."""
+    def check_for_new_run(self) -> None:
+        """Refuses images that reading would spoil or pass over. A run that has begun on them is not asked."""
         survey = Survey()
         for name in self.deep_names:
             with suppress(InputError), opened(name, self.archive.open) as image:
                 survey.add(image)
         with _naming(self.archive.path):
             survey.check(f"Convert them with {_TOOL}")
+            if heic := self.unread_heic:
+                raise InputError(
+                    f"training would leave out its {counted(len(heic), 'HEIC file')}: {first_few(heic)}. "
+                    f"Convert all the images with {_TOOL}, or move those away"
+                )
 
     def tolerate(self, unreadable: dict[str, str]) -> None:
         """Raises InputError if too many images are unreadable."""
@@ -182,6 +188,7 @@ def open_dataset(
             has_unused_alpha=not alpha and _shows_through(archive, headers),
             deep_names=tuple(deep[:: 1 + len(deep) // _DEEP_IMAGES_CHECKED]),
             mirror_y=mirror_y,
+            unread_heic=_unread_heic(files),
         )
 
 
@@ -217,6 +224,13 @@ def _read_headers(archive: Archive, names: list[str]) -> tuple[dict[str, Header]
         except InputError as error:
             unreadable[name] = str(error)
     return headers, unreadable
+
+
+def _unread_heic(files: list[str]) -> tuple[str, ...]:
+    """A phone's export often has a JPEG beside each HEIC file, and then nothing is lost."""
+    heic = list(filter(is_heif_name, files))
+    stems = {name.rpartition(".")[0] for name in files if is_image_name(name)} if heic else set()
+    return tuple(name for name in heic if name.rpartition(".")[0] not in stems)
 
 
 def _shows_through(archive: Archive, headers: dict[str, Header]) -> bool:

@@ -14,6 +14,8 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageErro
 from dnnlib.errors import InputError
 from training.config.sizes import ImageShape
 from training.data.archive import reading
+from training.data.code_points import colours_by_points, declared_points
+from training.data.colours import in_srgb
 from training.data.levels import DEEP_MODES, Range, is_deep, to_bytes, usual_range
 
 Colour = tuple[int, int, int]
@@ -105,10 +107,15 @@ def picture(image: Image.Image, channels: int, background: Colour = WHITE, level
     `levels` are the values that become black and white in an image of more than 8 bits.
     """
     mode = "L" if channels == 1 else "RGB"
-    scaled = to_bytes(image, levels) if levels and is_deep(image) else None  # before Pillow has closed the file
-    shown, alpha = _colours_and_alpha(image)
-    shown = shown if scaled is None else scaled.convert(shown.mode)
-    if (profile := image.info.get("icc_profile")) and (transform := _to_srgb(profile, shown.mode)):
+    # These read the file again, so they come before Pillow decodes and closes it.
+    points = declared_points(image)
+    colours = to_bytes(image, levels) if levels and is_deep(image) else None
+    layout = _png_layout(image)
+    if points and not points.is_srgb:
+        colours = in_srgb(np.asarray(colours.convert("RGB")), points) if colours else colours_by_points(image, points)
+    shown, alpha = _colours_and_alpha(image, layout)
+    shown = shown if colours is None else colours.convert(shown.mode)
+    if not points and (profile := image.info.get("icc_profile")) and (transform := _to_srgb(profile, shown.mode)):
         shown = transform.apply(shown)
     shown = shown.convert(mode)
     if channels == 4:
@@ -166,9 +173,8 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _colours_and_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+def _colours_and_alpha(image: Image.Image, layout: object) -> tuple[Image.Image, Image.Image | None]:
     """Decodes the image to L, RGB or CMYK. Returns that, and its alpha channel if it has any transparency."""
-    layout = _png_layout(image)
     colour_mode = "CMYK" if image.mode == "CMYK" else "RGB"
     mode = "L" if _is_grey(image) else colour_mode
     image.load()

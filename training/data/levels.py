@@ -1,6 +1,5 @@
 """Images of more than 8 bits: their values, and the one range of them that a dataset turns into 0 to 255."""
 
-import io
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from dnnlib.errors import InputError
-from training.data.frames import converted
+from training.data.frames import first_frame
 
 DEEP_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 
@@ -33,7 +32,7 @@ class Survey:
     usual: tuple[Range, ...] = ()
 
     def add(self, image: Image.Image) -> None:
-        values = _values(image)
+        values = values_of(image)
         finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
         if finite.size:
             low, high = self.found or (math.inf, -math.inf)
@@ -73,19 +72,31 @@ def usual_range(image: Image.Image, values: NDArray[Any] | None = None) -> Range
     """Returns the range that the image's format suggests. For floats it is a guess from the values."""
     tiff = getattr(image, "tag_v2", {})
     if image.mode == "F":
-        return Range(0, 1 if np.nan_to_num(_values(image) if values is None else values, posinf=0).max() <= 1 else 255)
+        return Range(
+            0, 1 if np.nan_to_num(values_of(image) if values is None else values, posinf=0).max() <= 1 else 255
+        )
     unsigned = tiff.get(ExifTags.Base.SampleFormat, (1,))[0] == 1
     return Range(0, 2 ** tiff.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1 if unsigned else 65535)
 
 
 def to_bytes(image: Image.Image, levels: Range) -> Image.Image:
     """Returns the colours of a deep image in 8 bits. A value that is not finite counts as the lowest."""
-    values = _values(image)
+    values = values_of(image)
     values = np.where(np.isfinite(values), values, levels.low)
     exact: Any = np.float32 if levels.low == 0 else np.float64
     scaled = ((values.astype(exact) - levels.low) * (255 / (levels.high - levels.low))).round().clip(0, 255)
     inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
     return Image.fromarray((255 - scaled if inverted else scaled).astype(np.uint8))
+
+
+def values_of(image: Image.Image) -> NDArray[Any]:
+    """Returns a deep image's values, as the file has them."""
+    if image.mode not in DEEP_MODES:
+        return _deep_colours(image)
+    values = np.asarray(image)
+    tiff = getattr(image, "tag_v2", {})
+    unsigned = image.mode != "F" and tiff.get(ExifTags.Base.SampleFormat, (1,))[0] == 1
+    return values.astype(np.uint32) if unsigned else values  # Pillow holds 32 bits with a sign.
 
 
 def _has_deep_colours(image: Image.Image) -> bool:
@@ -98,22 +109,10 @@ def _has_deep_colours(image: Image.Image) -> bool:
     return ";16" in layout
 
 
-def _values(image: Image.Image) -> NDArray[Any]:
-    if image.mode not in DEEP_MODES:
-        return _deep_colours(image)
-    values = np.asarray(image)
-    tiff = getattr(image, "tag_v2", {})
-    unsigned = image.mode != "F" and tiff.get(ExifTags.Base.SampleFormat, (1,))[0] == 1
-    return values.astype(np.uint32) if unsigned else values  # Pillow holds 32 bits with a sign.
-
-
 def _deep_colours(image: Any) -> NDArray[np.uint16]:
     """Decodes 16-bit colours with FFmpeg, since Pillow keeps only their high bytes."""
-    import av
-
     image.fp.seek(0)
-    with av.open(io.BytesIO(image.fp.read()), "r", f"{image.format.lower()}_pipe") as file:
-        values: NDArray[Any] = converted(next(file.decode(video=0)), "rgb48le").to_ndarray()
+    values = first_frame(image.fp.read(), f"{image.format.lower()}_pipe")
     # Pillow turns a TIFF as it decodes it.
     orientation = getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation, 1)
     values = values.swapaxes(0, 1) if orientation >= 5 else values

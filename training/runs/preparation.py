@@ -68,7 +68,7 @@ def _beginning(config: RunConfig, nodes: Nodes) -> Inputs:
         config = with_dataset_of(config, snapshot, stored_dataset(snapshot))
         notes += [f"No --data: using the snapshot's dataset, {config.data}."] if config.data else []
     dataset = open_data(config, config.seed or 0)
-    dataset.check_levels()
+    dataset.check_for_new_run()
     if config.freezee and not dataset.labels.width:
         raise InputError("--freezeE has no effect without labels. Add --cond 1, or drop it.")
     if config.blur_percent and snapshot:

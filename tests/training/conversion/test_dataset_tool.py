@@ -150,7 +150,7 @@ def test_a_transform_averages_the_region_that_it_keeps(tool, tmp_path, flags, re
     means = kept.reshape(height, len(kept) // height, 8, -1, 3).mean((1, 3))
     expected = np.pad(means, [((8 - height) // 2,) * 2, (0, 0), (0, 0)])
     assert np.abs(written(result)[0][0] - expected).max() <= 1  # each direction rounds
-    assert ("Stretched 1 image" in result.stdout) == ("transform" not in flags)
+    assert ("Stretched 1 image: wide.png" in result.stdout) == (kept.shape[1] // 8 != len(kept) // height)
 
 
 def test_the_tool_and_train_py_crop_and_resize_alike(tool, tmp_path):
@@ -208,6 +208,7 @@ def test_labels_stay_with_their_images_when_one_is_skipped(tool, source):
         ({}, "--resolution 100x100", "can have is 96x96"),
         ({}, "--resolution 8x16 --transform center-crop-wide", "not wide"),
         ({}, "--resolution 16x8 --transform center-crop-wide", "4 too small"),
+        ({}, "--label-column 2", "without --labels"),
         ({}, "--resolution big", "such as 256x256"),
         ({}, "--resolution 8 --width 8", "either"),
         ({}, "--transform center-crop", "needs a size"),

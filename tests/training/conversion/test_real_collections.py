@@ -8,10 +8,11 @@ import struct
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from dnnlib.errors import InputError
 from tests.support import REFERENCE
@@ -81,9 +82,65 @@ def test_a_dry_run_reports_copies_enlargements_and_videos_and_writes_nothing(too
 def test_among_many_images_every_copy_is_found_and_nothing_else():
     signatures = Signatures()
     images = [photo(number) for number in range(500)]
-    for place, image in enumerate([*images, *(image.resize((48, 32)) for image in images[:100])]):
+    images += [image.resize((48, 32)) for image in images[:100]]
+    for place, image in enumerate(images):
         signatures.add(place, signature_of(image, None))
-    assert {place: copy.original for place, copy in signatures.copies().items()} == {500 + n: n for n in range(100)}
+    copies = signatures.copies(lambda places: [(place, images[place]) for place in places])
+    assert {place: copy.original for place, copy in copies.items()} == {500 + n: n for n in range(100)}
+
+
+def sprite(side, eye, eye_side):
+    image = Image.new("RGB", (64, 64), "white")
+    ImageDraw.Draw(image).ellipse((12, 6, 52, 46), (240, 180, 120), "black")
+    ImageDraw.Draw(image).rectangle((20, 44, 44, 62), (200, 20, 20), "black")
+    image = image.resize((side, side), Image.Resampling.NEAREST)
+    image.paste(eye, (side // 2, side // 3, side // 2 + eye_side, side // 3 + eye_side))
+    return image
+
+
+@pytest.mark.parametrize(("side", "eye_side", "kind"), [(64, 1, "png"), (64, 2, "jpg"), (1024, 3, "png")])
+def test_sprites_that_differ_in_an_eye_stay_and_the_copy_of_each_goes(tool, side, eye_side, kind):
+    eyes = ["black", "blue", "green", "white"]
+    for eye in eyes:
+        save(sprite(side, eye, eye_side), f"in/{eye}.{kind}", quality=90)
+    save(sprite(side, "white", eye_side), "in/white2.jpg", quality=80)
+    shutil.copy(f"in/green.{kind}", f"in/green2.{kind}")
+    assert "Found 2 duplicates, 1 exact and 1 near" in tool("--dry-run --resolution 8").stdout
+    assert sources_of(written(tool("--dedupe --resolution 8"))[1]) == [f"{eye}.{kind}" for eye in eyes]
+
+
+@pytest.mark.parametrize("colour", ["white", "black"])
+def test_glyphs_that_differ_only_in_alpha_stay_and_invisible_colours_do_not_count(tool, colour):
+    def glyph(letter, hidden):
+        mask = Image.new("L", (64, 64))
+        ImageDraw.Draw(mask).text((32, 32), letter, 255, ImageFont.load_default(48), "mm")
+        image = Image.new("RGB", (64, 64), hidden)
+        image.paste(colour, mask=mask.point(lambda value: 255 * bool(value)))
+        image.putalpha(mask)
+        return image
+
+    for letter in "CGOQ":
+        save(glyph(letter, colour), f"in/{letter}.png")
+    save(glyph("O", "red"), "in/O2.png")
+    assert sources_of(written(tool("--alpha --dedupe --resolution 8"))[1]) == [f"{letter}.png" for letter in "CGOQ"]
+
+
+def test_without_room_to_compare_copies_only_dedupe_fails(tool):
+    save(photo(0), "in/a.png")
+    save(photo(0), "in/b.jpg")
+    with mock.patch("tempfile.tempdir", "absent"):
+        assert_refused(tool("--dedupe"), "Set TMPDIR", status=1)
+        result = tool()
+    assert len(written(result)[0]) == 2 and "Set TMPDIR" in result.stdout
+
+
+def test_a_new_run_does_not_pass_over_heic_files_in_silence(tool, three):
+    shutil.copy(REFERENCE / "phone.heic", "in/a.heic")
+    assert len(inputs_for("--data in --dry-run --subset 3").dataset) == 3
+    shutil.copy(REFERENCE / "phone.heic", "in/d.HEIC")
+    with pytest.raises(InputError, match=r"leave out its 1 HEIC file: d\.HEIC"):
+        inputs_for("--data in --dry-run --subset 3")
+    assert len(open_dataset(Path("in"))) == 3  # as a run that has begun opens it
 
 
 def test_every_source_is_used_and_may_be_a_class(tool):
@@ -111,6 +168,13 @@ TABLES = {
     "Unicode text": "file\tclass\r\nc\tcat\r\nB.PNG\tdog \r\nC:\\in\\a.png\tcat".encode("utf-16"),
     "class first": b"class,file\ncat,a.png\ndog,b.png\ncat\0,c.png\n",
     "Mac": b'sep=,\r"a.png","cat",\r"b.png","dog",\r"c.png","cat",',
+    "name in the middle": b"id,filename,species\n1,a.png,cat\n2,b.png,dog\n3,c.png,cat\n",
+    "pandas, shuffled": b",file,kind\n7,c.png,cat\n0,a.png,cat\n4,b.png,dog\n",
+    "R": b'"file" "kind"\n"1" "a.png" "cat"\n"2" "b.png" "dog"\n"3" "c.png" "cat"\n',
+    "spaces": b"a.png cat\nb.png   dog\nc.png cat\n",
+    "name and path": b"a,cat,data/a.png\nb,dog,data/b.png\nc,cat,data/c.png\n",
+    "one headed label": b"Pets, 2024\nsplit,image,Label\ntest,x,dog\ntest,a,cat\ntrain,b,dog\ntrain,c,cat\n",
+    "absent images first": b"".join(b"%d.png;cat\n" % n for n in range(99)) + b"a.png;cat\nb.png;dog\nc.png;cat",
 }
 
 
@@ -136,11 +200,44 @@ def test_a_table_gives_the_same_classes_however_it_was_saved(tool, three, table)
         ("a.png,x\na.png,y", "line 2 gives a.png a second class"),
         ("a.png,Cat\nb.png,cat\nc.png,cat", "differ only in case"),
         ("a.png,1\nb.png,0.5\nc.png,0", "0.5 is neither"),
+        ("file,kind,age\na.png,x,1\nb.png,y,2\nc.png,x,3", "2 (kind) with 'x', 3 (age) with '1'"),
+        ("a.png,x,p\nb.png,y,q\nc.png,x,p", "Give --label-column"),
+        ("file,label\na.png,x\nb.png,big, red\nc.png,x", "line 3 has 3 columns, but there are 2 headings"),
+        (",file,kind\n0,a.png,\n1,b.png,\n2,c.png,", "line 2 gives a.png no class"),
+        ("id,file,label\n5,a.png,\n6,b.png,\n7,c.png,", "line 2 gives a.png no class"),
+        ("a.png:x\nb.png:y\nc.png:x", "It begins 'a.png:x'"),
     ],
 )
 def test_an_ambiguous_table_is_refused_by_its_line(tool, three, text, words):
     Path("labels.csv").write_text(text)
     assert_refused(tool("--labels labels.csv"), words)
+
+
+@pytest.mark.parametrize("column", ["Age", "3"])
+@pytest.mark.parametrize("top", ["file label age", "3\nlabel age"], ids=["headed", "as CelebA"])
+def test_a_column_is_chosen_by_its_heading_or_its_number(tool, three, top, column):
+    Path("labels.txt").write_text(f"{top}\na.png x 2\nb.png y 0\nc.png x 1\n")
+    assert_refused(tool("--labels labels.txt --label-column breed"), "breed", "2 (label) with 'x', 3 (age)")
+    assert labels_of(written(tool(f"--labels labels.txt --label-column {column}"))[1]) == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("names", "text", "classes"),
+    [
+        ("0 1 2", ",id,label\n0,2,x\n1,0,y\n2,1,z", "y z x"),
+        ("0 1 2", "n,file,kind\n0,2.png,x\n1,0.png,y\n2,1.png,z", "y z x"),
+        ("0 1 2", ",kind,label\n0,p,x\n1,p,y\n2,q,z", "x y z"),
+        ("01 02 03", "01 Boeing 707\n02 A300\n03 Cessna 172", "Boeing_707 A300 Cessna_172"),
+        ("a my_b c", "a.png x\nmy b.png y\nc.png z", "x y z"),
+    ],
+)
+def test_row_numbers_and_spaces_are_not_taken_for_what_they_are_not(tool, names, text, classes):
+    for name in names.split():
+        save(photo(0, (8, 8)), f"in/{name.replace('_', ' ')}.png")
+    Path("labels.csv").write_text(text)
+    _, listing = written(tool("--labels labels.csv"))
+    found = {name: listing["class_names"][n] for name, n in zip(sources_of(listing), labels_of(listing), strict=True)}
+    assert [found[f"{name.replace('_', ' ')}.png"].replace(" ", "_") for name in names.split()] == classes.split()
 
 
 def test_quoted_classes_are_taken_and_empty_ones_are_named_when_converting_and_training(tool, three):

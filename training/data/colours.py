@@ -1,0 +1,136 @@
+"""Brings colours that are declared by the code points of ITU-T H.273, as HDR and wide gamuts are, to sRGB.
+
+FFmpeg's scaler can do this too, but it takes over a second to set up, and either clips HDR's highlights or dims all.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Floats = NDArray[np.floating[Any]]
+
+_PQ = 16
+_HLG = 18
+_BT709 = 1
+_BT2020 = 9
+_XYZ = 10
+_WHITE_NITS = 203  # of a sheet of paper in HDR, by ITU-R BT.2408
+_HLG_PEAK_NITS = 1000
+_HLG_GAMMA = 1.2  # at that peak
+_KNEE = 0.75  # HDR's light is kept up to this part of white, and all above it shares what is left.
+_STRIP_PIXELS = 1 << 16  # are converted at a time, which bounds the memory and keeps them in the cache
+_TOP = 65535
+
+_D65 = 0.3127, 0.3290
+_C = 0.310, 0.316
+_PRIMARIES = {  # x and y of red, green, blue and white
+    _BT709: ((0.640, 0.330), (0.300, 0.600), (0.150, 0.060), _D65),
+    4: ((0.67, 0.33), (0.21, 0.71), (0.14, 0.08), _C),  # NTSC of 1953
+    5: ((0.64, 0.33), (0.29, 0.60), (0.15, 0.06), _D65),  # PAL
+    6: ((0.630, 0.340), (0.310, 0.595), (0.155, 0.070), _D65),  # SMPTE 170M
+    7: ((0.630, 0.340), (0.310, 0.595), (0.155, 0.070), _D65),  # SMPTE 240M
+    8: ((0.681, 0.319), (0.243, 0.692), (0.145, 0.049), _C),  # film
+    _BT2020: ((0.708, 0.292), (0.170, 0.797), (0.131, 0.046), _D65),
+    _XYZ: ((1, 0), (0, 1), (0, 0), (1 / 3, 1 / 3)),
+    11: ((0.680, 0.320), (0.265, 0.690), (0.150, 0.060), (0.314, 0.351)),  # DCI-P3
+    12: ((0.680, 0.320), (0.265, 0.690), (0.150, 0.060), _D65),  # Display P3
+    22: ((0.630, 0.340), (0.295, 0.605), (0.155, 0.077), _D65),  # EBU 3213
+}
+_BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
+
+
+def _from_srgb(signal: Floats) -> Floats:
+    return np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
+
+
+def _from_pq(signal: Floats) -> Floats:
+    root = signal ** (32 / 2523)
+    return 10_000 / _WHITE_NITS * (np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
+
+
+def _from_hlg(signal: Floats) -> Floats:
+    """Returns the scene's light. The display's depends on all three colours."""
+    return np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+
+
+# From the signal to light, with white at 1. Any other curve, such as BT.709's, is shown as sRGB's, as browsers do.
+_CURVES: dict[int, Callable[[Floats], Floats]] = {
+    4: lambda signal: signal**2.2,
+    5: lambda signal: signal**2.8,
+    8: lambda signal: signal,
+    9: lambda signal: (signal > 0) * 10 ** (2 * (signal - 1)),
+    10: lambda signal: (signal > 0) * 10 ** (2.5 * (signal - 1)),
+    _PQ: _from_pq,
+    17: lambda signal: 52.37 / 48 * signal**2.6,
+    _HLG: _from_hlg,
+}
+
+
+class CodePoints(NamedTuple):
+    primaries: int
+    transfer: int
+    full_range: bool = True  # of the red, green and blue values
+
+    @property
+    def is_hdr(self) -> bool:
+        return self.transfer in (_PQ, _HLG)
+
+    @property
+    def gamut(self) -> int:
+        """The primaries, or the usual ones if they are not given."""
+        return self.primaries if self.primaries in _PRIMARIES else _BT2020 if self.is_hdr else _BT709
+
+    @property
+    def is_srgb(self) -> bool:
+        return self.gamut == _BT709 and self.transfer not in _CURVES and self.full_range
+
+
+def in_srgb(values: NDArray[Any], points: CodePoints) -> Image.Image:
+    """Converts unsigned values of 8 or 16 bits, [height, width, 3]."""
+    to_light = _light_table(points, np.iinfo(values.dtype).max)
+    matrix = _gamut_matrix(points.gamut)
+    luminance = _to_xyz(points.gamut)[1].astype(np.float32)
+    result = np.empty(values.shape, np.uint8)
+    rows = max(_STRIP_PIXELS // values.shape[1], 1)
+    for top in range(0, len(values), rows):
+        light = to_light.take(values[top : top + rows].transpose(2, 0, 1))  # [3, rows, width]
+        if points.transfer == _HLG:
+            light *= _HLG_PEAK_NITS / _WHITE_NITS * np.einsum("c,chw->hw", luminance, light) ** (_HLG_GAMMA - 1)
+        light = np.einsum("dc,chw->dhw", matrix, light)  # A matrix product would start threads of its own.
+        if points.is_hdr:  # One factor for the three colours keeps the hue.
+            peak = np.maximum(light.max(0), _KNEE)
+            light *= (1 - (1 - _KNEE) ** 2 / (peak + 1 - 2 * _KNEE)) / peak
+        result[top : top + rows] = _srgb_table().take((light.clip(0, 1) * _TOP).astype(np.uint16)).transpose(1, 2, 0)
+    return Image.fromarray(result)
+
+
+@functools.lru_cache(16)
+def _light_table(points: CodePoints, top: int) -> NDArray[np.float32]:
+    values = np.arange(top + 1)
+    signal = values / top if points.full_range else ((values * 256 / (top + 1) - 16) / 219).clip(0, 1)
+    return _CURVES.get(points.transfer, _from_srgb)(signal).astype(np.float32)
+
+
+@functools.cache
+def _srgb_table() -> NDArray[np.uint8]:
+    """Returns the nearest level of sRGB for each of 65,536 steps of light."""
+    borders = _from_srgb((np.arange(255) + 0.5) / 255)
+    return np.searchsorted(borders, (np.arange(_TOP + 1) + 0.5) / _TOP).astype(np.uint8)
+
+
+@functools.cache
+def _to_xyz(gamut: int) -> Floats:
+    *colours, white = (np.array([x, y, 1 - x - y]) for x, y in _PRIMARIES[gamut])
+    columns = np.stack(colours, 1)
+    return columns * np.linalg.solve(columns, white / white[1])
+
+
+@functools.cache
+def _gamut_matrix(gamut: int) -> NDArray[np.float32]:
+    """Returns the matrix from those primaries to sRGB's. It adapts their white to sRGB's too."""
+    source, target = _BRADFORD @ _to_xyz(gamut), _BRADFORD @ _to_xyz(_BT709)
+    return np.linalg.solve(target, source * (target.sum(1) / source.sum(1))[:, None]).astype(np.float32)
