@@ -9,6 +9,7 @@ def load_network_pkl(f: BinaryIO, force_fp16: bool = False) -> dict[str, Any]:
     """Return `G`, `D`, `G_ema`, `augment_pipe` and `training_set_kwargs`, with the networks on the CPU.
 
     Nothing in the file is executed. One that is no StyleGAN2 snapshot raises a ValueError that says why.
+    Whatever cannot be used beside the generator is left out, with a logged warning.
     `force_fp16` makes the four largest blocks of each network run in 16 bits on a card.
     """
     from training.commands.snapshots import load_snapshot  # and torch with it, which `--help` does without

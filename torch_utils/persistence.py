@@ -4,7 +4,7 @@ import inspect
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from torch import Tensor, nn
 
@@ -17,9 +17,13 @@ _PORTABLE_TEXT = inspect.getsource(portable_networks)  # now, since the checkout
 
 
 def write_snapshot(path: Path, contents: Mapping[str, Any]) -> None:
-    portable = {key: portable_twin(value) if isinstance(value, nn.Module) else value for key, value in contents.items()}
     with atomic_write(path) as file:
-        _SnapshotPickler(file, protocol=4).dump(portable)
+        dump_snapshot(file, contents)
+
+
+def dump_snapshot(file: BinaryIO, contents: Mapping[str, Any]) -> None:
+    portable = {key: portable_twin(value) if isinstance(value, nn.Module) else value for key, value in contents.items()}
+    _SnapshotPickler(file, protocol=4).dump(portable)
 
 
 def own_tensors(network: nn.Module) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from PIL import Image
 
 import legacy
 from dnnlib.errors import InputError
-from tests.support import REFERENCE
+from tests.support import REFERENCE, ROOT
 from tests.support.commands import inputs_for, python, train, write_images
 from torch_utils.persistence import write_snapshot
 from training.commands.exports import export
@@ -124,7 +124,7 @@ def test_a_round_trip_through_that_format_keeps_the_images(tmp_path, caplog):
 def test_onnx_draws_the_same_at_any_batch(tmp_path, name):
     onnxruntime = pytest.importorskip("onnxruntime")
     export(tmp_path / "g.onnx", snapshot := load_file(REFERENCE / name))
-    assert b"site-packages" not in (tmp_path / "g.onnx").read_bytes()
+    assert not any(path in (tmp_path / "g.onnx").read_bytes() for path in (b"site-packages", bytes(ROOT)))
     G, session = snapshot["G_ema"], onnxruntime.InferenceSession(tmp_path / "g.onnx")
     for batch, psi in [(1, [1.0]), (5, [0.7]), (3, [0.2, 1, 1.5])]:
         inputs = {"z": torch.randn(batch, G.z_dim), "psi": torch.tensor(psi)}
@@ -138,8 +138,8 @@ class Network:
     __module__ = "dnnlib.tflib.network"
 
 
-def edited(change):
-    """tf-config-f.pkl, after `change` has had the states of G and D. If it returns True, G_ema alone."""
+def edited(change, name="tf-config-f"):
+    """That file, after `change` has had the states of G and D. If it returns True, G_ema alone."""
 
     class Reader(pickle.Unpickler):
         def find_class(self, module, name):
@@ -151,7 +151,7 @@ def edited(change):
                 return super().save_global(value, name)
             self.write(b"cdnnlib.tflib.network\nNetwork\n")
 
-    G, D, G_ema = Reader(io.BytesIO((REFERENCE / "tf-config-f.pkl").read_bytes())).load()
+    G, D, G_ema = Reader(io.BytesIO((REFERENCE / f"{name}.pkl").read_bytes())).load()
     networks = G_ema if change(vars(G), vars(D)) is True else (G, D, G_ema)
     Writer(file := io.BytesIO(), 4).dump(networks)
     return io.BytesIO(file.getvalue())
@@ -163,17 +163,42 @@ def edited(change):
         (lambda G, D: G.update(version=3), "version 3, from StyleGAN 1"),
         (lambda G, D: G["static_kwargs"].update(use_attention=True), "not supported: use_attention"),
         (lambda G, D: G["static_kwargs"].update(nonlinearity="relu"), "nonlinearity is not lrelu"),
-        (lambda G, D: D["static_kwargs"].update(resample_kernel=[1, 2, 1]), "resample_kernel"),
-        (lambda G, D: D["static_kwargs"].update(mbstd_num_features=2), "mbstd_num_features"),
+        (lambda G, D: G["static_kwargs"].update(resample_kernel=[1, 2, 1]), "resample_kernel"),
         (lambda G, D: G["variables"].append(("ToRGB_lod1/weight", np.ones(1))), "configs a to d: ToRGB_lod1"),
-        (lambda G, D: D["variables"].append(("4x4/Conv/u", np.ones(1))), "not supported: 4x4/Conv/u"),
-        (lambda G, D: D["variables"].pop(), "differs in b4.out.bias"),
-        (lambda G, D: D["variables"].append(("Output/bias", np.array([print]))), "could run code"),
+        (lambda G, D: G["variables"].pop(), "differs in mapping.w_avg"),
+        (lambda G, D: G["variables"].append(("dlatent_avg", np.array([print]))), "not of plain numbers"),
     ],
 )
 def test_what_is_not_stylegan2_is_refused_by_name(change, message):
     with pytest.raises(InputError, match=message):
         legacy.load_network_pkl(edited(change))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda G, D: D["static_kwargs"].update(resample_kernel=[1, 2, 1]), "resample_kernel"),
+        (lambda G, D: D["static_kwargs"].update(mbstd_num_features=2), "mbstd_num_features"),
+        (lambda G, D: D["variables"].append(("4x4/Conv/u", np.ones(1))), "not supported: 4x4/Conv/u"),
+        (lambda G, D: D["variables"].pop(), "differs in b4.out.bias"),
+        (lambda G, D: D["variables"].append(("Output/bias", np.array([print]))), "not of plain numbers"),
+    ],
+)
+def test_a_discriminator_of_another_kind_is_left_out_by_name(change, message, caplog):
+    snapshot, expected = legacy.load_network_pkl(edited(change)), recorded("tf-config-f")
+    assert "D" not in snapshot and "'D' of the snapshot is left out" in caplog.text and message in caplog.text
+    assert_gives(snapshot, {key: value for key, value in expected.items() if key != "logits"})
+
+
+@pytest.mark.parametrize(("name", "height", "width"), [("tf-config-f", 16, 16), ("tf-tall", 20, 12)])
+def test_settings_that_repeat_the_size_change_nothing(name, height, width):
+    def restate(*networks):
+        for settings in (network["static_kwargs"] for network in networks):
+            for side in ("min_h", "min_w"):
+                settings.pop(side, None)
+            settings.update(resolution_h=height, resolution_w=width, fmap_min=1, dtype="float32")
+
+    assert_gives(legacy.load_network_pkl(edited(restate, name)), recorded(name))
 
 
 def test_a_lone_generator_opens():

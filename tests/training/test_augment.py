@@ -1,17 +1,24 @@
 import dataclasses
 import math
+import pickle
+import sys
+import zipfile
 
 import numpy as np
 import pytest
 import torch
 
+from tests.support import ROOT
 from tests.support.backends import KERNELS, relative_error, running
+from torch_utils.persistence import write_snapshot
 from training.augment.corruptions import band_taps, filter_bands, filter_bank
 from training.augment.geometry import move, position_matrices, warp_maps, without_still_samples
 from training.augment.parameters import draw_parameters
 from training.augment.pipe import AugmentPipe, augment
-from training.config.transforms import TRANSFORMS
+from training.commands.snapshots import load_file
+from training.config.transforms import PIPES, TRANSFORMS
 from training.draws import Draws
+from training.rundir.checkpoint import checkpoint_at
 
 ONE = ("scale", "aniso", "contrast", "saturation", "imgfilter")  # whose neutral value is 1
 
@@ -110,3 +117,20 @@ def test_samples_that_drew_no_geometry_skip_the_warp_with_the_same_result(way):
             results.append((y, *torch.autograd.grad(y, x, weights.to(y))))
     assert 0 < still.sum() < 6 and torch.equal(y.cpu()[still], images[still])
     assert max(map(relative_error, results[1], results[0])) < 1e-5
+
+
+def test_appending_a_transform_leaves_stored_files_and_the_draws_as_they_were(monkeypatch, tmp_path):
+    for name in ("exports-1c7dd6b.zip", "run-1c7dd6b.zip"):
+        zipfile.ZipFile(ROOT / "tests/fixtures" / name).extractall(tmp_path)
+    earlier, pickled = TRANSFORMS, pickle.dumps(AugmentPipe(PIPES["bg"], 0.25))
+    before = draw_parameters(earlier, 0.5, 32, draws(5))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("training.") and "TRANSFORMS" in vars(module):
+            monkeypatch.setattr(module, "TRANSFORMS", (*earlier, "solarise"))
+
+    write_snapshot(tmp_path / "again.pkl", {**load_file(tmp_path / "pets.pkl"), "augment_pipe": pickle.loads(pickled)})
+    for name in ("pets.pkl", "pets.safetensors", "again.pkl"):
+        pipe = load_file(tmp_path / name)["augment_pipe"]
+        assert (tuple(pipe.transforms), float(pipe.p), pipe.solarise) == (PIPES["bg"], 0.25, 0)
+    assert checkpoint_at(next(tmp_path.glob("runs/*/*.safetensors"))).recipe.transforms == PIPES["bgc"]
+    np.testing.assert_equal(draw_parameters(earlier, 0.5, 32, draws(5)), before)

@@ -1,15 +1,19 @@
 """Starting a new run from a snapshot's weights."""
 
+import pickle
 import re
 
 import pytest
 import torch
 
 import legacy
+from dnnlib.errors import InputError
 from tests.support import REFERENCE
 from tests.support.commands import inputs_for
 from tests.support.drawn import RGB, generator
-from training.engine.transfer import starting_networks
+from training.commands.exports import export
+from training.engine.transfer import starting_networks, stored_augment_p
+from training.networks.generator import Generator
 
 
 def transferred(case, flags):
@@ -84,3 +88,32 @@ def test_a_square_opaque_snapshot_gives_every_layer_to_another_shape(flags, shap
     if shape[0] == 4:
         torch.testing.assert_close(images[:, :3], old(z, noise_mode="const"))
         assert (images[:, 3] == 1).all()
+
+
+def narrow_generator(base):
+    sizes = {"img_resolution": 32, "img_channels": 3, "channel_base": base, "channel_max": 8, "mapping_layers": 2}
+    return Generator(z_dim=8, c_dim=0, w_dim=8, num_fp16_res=0, conv_clamp=None, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "side"), [(256, "a.pkl", 32), (256, "a.pkl", 64), (1024, "a.pkl", 32), (1024, "a.safetensors", 64)]
+)
+def test_the_base_is_the_one_that_the_snapshot_was_trained_with(tmp_path, base, name, side):
+    export(tmp_path / name, {"G_ema": narrow_generator(base)})
+    inputs = inputs_for(f"--resume {tmp_path / name} --resolution {side} --batch 4 --dry-run")
+    assert inputs.recipe.channel_base == base
+    assert set(re.findall(r"--cbase \d+ --cmax \d+", "\n".join(inputs.notes))) == {f"--cbase {base} --cmax 8"}
+
+
+def test_a_base_that_leaves_no_channel_at_the_new_size_gives_way_to_the_usual_one(tmp_path):
+    export(tmp_path / "a.pkl", {"G_ema": narrow_generator(256)})
+    inputs = inputs_for(f"--resume {tmp_path / 'a.pkl'} --resolution 512 --batch 4 --dry-run")
+    assert set(inputs.recipe.widths_for(inputs.dataset.shape).values()) == {8}
+
+
+def test_a_part_that_is_left_out_is_named_in_a_transfer_and_refuses_a_branch(tmp_path):
+    (path := tmp_path / "a.pkl").write_bytes(pickle.dumps({"G_ema": narrow_generator(256), "D": torch.nn.Linear(1, 1)}))
+    notes = "\n".join(inputs_for(f"--resume {path} --resolution 32 --batch 4 --dry-run").notes)
+    assert re.search(r"'D' of .* is left out.*Linear", notes) and "starts afresh" in notes
+    with pytest.raises(InputError, match="drop --branch"):
+        stored_augment_p(path)

@@ -5,6 +5,7 @@ the C stack, hash for ever, or set attributes on the globals that it is allowed.
 """
 
 import io
+import pickle
 import pickletools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -17,6 +18,13 @@ _MAX_NAME = 256
 _CHUNK = 1 << 24
 
 _LITERALS = {
+    "INT",
+    "LONG",
+    "FLOAT",
+    "UNICODE",
+    "SHORT_BINUNICODE",
+    "BINUNICODE",
+    "BINUNICODE8",
     "BININT",
     "BININT1",
     "BININT2",
@@ -32,6 +40,16 @@ _CONTAINERS: dict[str, type] = {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_S
 _OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}  # the others take all since the mark
 
 
+class Unknown:
+    """Stands for something that has no place in a snapshot. Whatever the pickle then gives it is dropped."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason  # why a network that holds it cannot be read
+
+
+_ODD_KEY = Unknown("it has a key that is neither a name nor a number")
+
+
 class Source:
     """Reads a file in chunks, so that a false length in a pickle cannot allocate much more than the file has."""
 
@@ -39,6 +57,7 @@ class Source:
         """Reads `head`, which was taken from `file` already, and then the rest of `file`."""
         self._file = file
         self._head = io.BytesIO(head)
+        self._last = b""
         self.length = 0  # the bytes read so far
 
     def read(self, size: int) -> bytes:
@@ -49,12 +68,15 @@ class Source:
         return b"".join(chunks)
 
     def readline(self) -> bytes:
+        """Reads a name or a number, or else one of protocol 0's texts, which may have any length."""
+        limit = -1 if self._last in (pickle.UNICODE, pickle.PERSID) else _MAX_NAME
         line = self._head.readline()
-        return self._noted(line if line.endswith(b"\n") else line + self._file.readline(_MAX_NAME))
+        return self._noted(line if line.endswith(b"\n") else line + self._file.readline(limit))
 
     def _noted(self, data: bytes) -> bytes:
         if not data:
             raise EOFError
+        self._last = data
         self.length += len(data)
         return data
 
@@ -70,9 +92,6 @@ class PickleMachine(ABC):
 
     @abstractmethod
     def set_state(self, target: Any, state: Any) -> None: ...
-
-    @abstractmethod
-    def see_text(self, text: str) -> None: ...
 
     def count_steps(self, count: int) -> None:
         self._steps += count
@@ -95,13 +114,16 @@ class PickleMachine(ABC):
                     pass
                 case "MARK":
                     marks.append(len(stack))
+                case "POP":
+                    (marks if marks and marks[-1] == len(stack) else stack).pop()
+                case "POP_MARK":
+                    take(None)
                 case "MEMOIZE" | "BINPUT" | "LONG_BINPUT":
                     memo[len(memo) if argument is None else argument] = stack[-1]
-                case "BINGET" | "LONG_BINGET":
+                case "PUT":
+                    memo[checked_keys([argument])[0]] = stack[-1]
+                case "GET" | "BINGET" | "LONG_BINGET":
                     stack.append(memo[cast(int, argument)])
-                case "SHORT_BINUNICODE" | "BINUNICODE" | "BINUNICODE8":
-                    self.see_text(str(argument))
-                    stack.append(argument)
                 case name if name in _LITERALS:
                     stack.append(argument)
                 case name if name in _CONSTANTS:
@@ -110,36 +132,65 @@ class PickleMachine(ABC):
                     stack.append(_CONTAINERS[name]())
                 case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
                     stack.append(tuple(take(_OPERANDS.get(opcode.name))))
-                case "APPEND" | "APPENDS":
+                case "LIST":
+                    stack.append(take(None))
+                case "DICT":
+                    stack.append(dict(_pairs(take(None))))
+                case "FROZENSET":
+                    stack.append(frozenset(as_keys(take(None))))
+                case "APPEND" | "APPENDS" | "SETITEM" | "SETITEMS" | "ADDITEMS":
                     items = take(_OPERANDS.get(opcode.name))
-                    list.extend(stack[-1], items)
-                case "SETITEM" | "SETITEMS":
-                    items = take(_OPERANDS.get(opcode.name))
-                    dict.update(stack[-1], zip(checked_keys(items[::2]), items[1::2], strict=True))
-                case "ADDITEMS":
-                    items = take(None)
-                    set.update(stack[-1], checked_keys(items))
-                case "GLOBAL" | "INST":
+                    _add(stack[-1], opcode.name, items)
+                case "GLOBAL":
                     stack.append(self.find(*str(argument).split(" ", 1)))
                 case "STACK_GLOBAL":
                     stack.append(self.find(*checked_keys(take(2))))
                 case "REDUCE" | "NEWOBJ":
                     function, arguments = take(2)  # only what `find` returned can be called
                     self.count_steps(len(arguments))
-                    stack.append(function(*arguments))
+                    unknown = next((one for one in (function, *arguments) if isinstance(one, Unknown)), None)
+                    stack.append(unknown or function(*arguments))
+                case "NEWOBJ_EX" if isinstance(stack[-3], Unknown):
+                    take(2)
                 case "BUILD":
                     state = stack.pop()
-                    self.set_state(stack[-1], state)
-                case "BINPERSID" if persistent:
-                    stack.append(persistent(stack.pop()))
+                    if not isinstance(stack[-1], Unknown):
+                        self.set_state(stack[-1], state)
+                case "PERSID" | "BINPERSID" if persistent:
+                    stack.append(persistent(stack.pop() if argument is None else argument))
                 case name:
                     raise ValueError(f"{name} has no use in a snapshot")
         return stack.pop()
 
 
 def checked_keys(keys: Iterable[Any]) -> list[Any]:
-    """Returns the keys as a list, and refuses any but short strings and small integers, which are quick to hash."""
+    """Returns the keys as a list, and refuses any but names and numbers."""
     keys = list(keys)
-    if not all(len(key) <= _MAX_NAME if type(key) is str else type(key) is int and abs(key) < 1 << 60 for key in keys):
+    if not all(map(_is_key, keys)):
         raise ValueError("a key is neither a name nor a number")
     return keys
+
+
+def as_keys(keys: Iterable[Any]) -> list[Any]:
+    """Returns the keys of a dict or a set, with an Unknown in place of each that is neither a name nor a number."""
+    return [key if _is_key(key) or isinstance(key, Unknown) else _ODD_KEY for key in keys]
+
+
+def _is_key(key: Any) -> bool:
+    """Only short strings and small integers are sure to be quick to hash."""
+    return len(key) <= _MAX_NAME if type(key) is str else type(key) is int and abs(key) < 1 << 60
+
+
+def _pairs(items: list[Any]) -> Iterable[tuple[Any, Any]]:
+    return zip(as_keys(items[::2]), items[1::2], strict=True)
+
+
+def _add(target: Any, instruction: str, items: list[Any]) -> None:
+    if isinstance(target, Unknown):
+        return
+    if instruction.startswith("APPEND"):
+        list.extend(target, items)
+    elif instruction.startswith("SETITEM"):
+        dict.update(target, _pairs(items))
+    else:
+        set.update(target, as_keys(items))

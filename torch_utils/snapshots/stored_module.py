@@ -1,5 +1,6 @@
 """A module as a snapshot stores it: a class name and a state, with no code. Nothing in the state is trusted."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from dnnlib.errors import InputError
 from dnnlib.text import printable
+from torch_utils.snapshots.pickle_machine import Unknown
 
 STYLEGAN3 = "it holds a StyleGAN3 generator, and only StyleGAN2 is supported"
 TENSORFLOW_NETWORK = "TensorFlow network"  # the class name of those
@@ -19,18 +21,30 @@ _MAX_DEPTH = 8
 _MAX_USES = 3  # The three networks may be one.
 
 
+class DamageError(InputError):
+    """A value that no program writes. It refuses the whole file, unlike a network that is merely of another kind."""
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    """A network of a safetensors file."""
+
+    options: str  # JSON
+    tensors: dict[str, Tensor]
+
+
 class StoredArray:
     """A NumPy array of floats, once the pickle has given it its values."""
 
-    def __init__(self, values: Tensor | None = None) -> None:
+    def __init__(self, values: Tensor | Unknown | None = None) -> None:
         self.values = values
         self._uses = 0
 
     def take(self) -> Tensor:
         """Returns the values. A pickle can name one array any number of times, and each use may be copied."""
         self._uses += 1
-        if self.values is None or self._uses > _MAX_USES:
-            raise InputError("it is damaged: its variables are larger than their data")
+        if not isinstance(self.values, Tensor) or self._uses > _MAX_USES:
+            raise DamageError("it is damaged: its variables are larger than their data")
         return self.values
 
 
@@ -55,13 +69,23 @@ class StoredModule:
             raise self._damaged(name)
         return value
 
+    def argument(self, name: str) -> Any:
+        """Returns what the constructor was given under that name, unchecked, or None."""
+        arguments = self.state.get("_init_kwargs")
+        return arguments.get(name) if isinstance(arguments, dict) else None
+
+    def layer(self, name: str) -> "StoredModule":
+        if not isinstance(layer := self[name], StoredModule):
+            raise InputError(f"its {self.class_name} is not StyleGAN2's: its '{name}' is no layer")
+        return layer
+
     def whole(self, name: str, least: int, most: int) -> int:
         """Returns the attribute `name`, which must be an integer from `least` to `most`."""
         return self.whole_of(self[name], name, least, most)
 
     def whole_of(self, value: Any, name: str, least: int, most: int) -> int:
         if type(value) is not int or not least <= value <= most:
-            raise InputError(f"the {name} of its {self.class_name} is not a whole number from {least} to {most:,}")
+            raise DamageError(f"the {name} of its {self.class_name} is not a whole number from {least} to {most:,}")
         return value
 
     def numbers(self, name: str) -> list[Any]:
@@ -83,7 +107,7 @@ class StoredModule:
         """Returns the attribute `name`, which must be a positive number."""
         value = self[name]
         if type(value) not in (int, float) or not 1e-30 < value < 1e30:
-            raise InputError(f"the {name} of its {self.class_name} is not a positive number")
+            raise DamageError(f"the {name} of its {self.class_name} is not a positive number")
         return value
 
     def modules(self) -> dict[str, "StoredModule"]:
@@ -116,8 +140,8 @@ class StoredModule:
             raise self._damaged(name)
         return table
 
-    def _damaged(self, name: str) -> InputError:
-        return InputError(f"it is damaged: a {self.class_name} has an impossible {name}")
+    def _damaged(self, name: str) -> DamageError:
+        return DamageError(f"it is damaged: a {self.class_name} has an impossible {name}")
 
 
 def restore(stored: StoredModule) -> nn.Module | StoredModule:
@@ -127,8 +151,8 @@ def restore(stored: StoredModule) -> nn.Module | StoredModule:
     return BUILDERS[stored.class_name](stored) if stored.class_name in BUILDERS else stored
 
 
-def restore_foreign(origin: str, stored: Any) -> dict[str, Any]:
-    """Returns the networks of a file from "tensorflow" or "rosinality", under their usual keys."""
-    from training.networks.restore import FOREIGN_READERS
+def restore_as(class_name: str, stored: Any, latent_avg: Any) -> nn.Module | None:
+    """Returns the network of that class, whichever program stored it, or None if `stored` is something else."""
+    from training.networks.restore import network_of
 
-    return FOREIGN_READERS[origin](stored)
+    return network_of(class_name, stored, latent_avg)

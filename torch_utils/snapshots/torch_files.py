@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import zipfile
 from typing import Any, BinaryIO
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from dnnlib.errors import InputError
-from torch_utils.snapshots.pickle_machine import Source, checked_keys
+from torch_utils.snapshots.pickle_machine import Source, Unknown, checked_keys
 from torch_utils.snapshots.snapshot_machine import SnapshotMachine
 
 _CHUNK = 1 << 24
+# Protocol 0 stores a persistent id as `str` prints it.
+_PRINTED_ID = re.compile(r"\('(\w+)', <class '([\w.]{1,200})'>(?:, '(\w+)', '[\w:]+', ([0-9]{1,18}))?")
 
 
 def read_torch_file(file: BinaryIO, head: bytes) -> Any:
@@ -62,7 +65,12 @@ class _Storages:
             _fill(self._by_key[key], file)
         return saved
 
-    def _storage(self, identity: tuple[Any, ...]) -> Tensor:
+    def _storage(self, identity: Any) -> Any:
+        if isinstance(identity, str) and (printed := _PRINTED_ID.match(identity)):
+            module, _, name = printed[2].rpartition(".")
+            identity = printed[1], self._machine.find(module, name), printed[3], None, int(printed[4] or 0)
+        if identity[0] == "module" or isinstance(identity[1], Unknown):  # The stream names each module's class so.
+            return identity[1]
         _, dtype, key, _, count, *view = identity
         if not isinstance(dtype, torch.dtype) or type(count) is not int or count < 0 or any(view):
             raise ValueError("no storage")

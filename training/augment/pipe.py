@@ -26,13 +26,12 @@ class AugmentPipe(nn.Module):
         super().__init__()
         self.transforms = list(transforms)
         self.init_kwargs = {"transforms": self.transforms}
-        for name in TRANSFORMS:  # as snapshots record them
-            setattr(self, name, float(name in self.transforms))
+        vars(self).update(self.portable_kwargs)  # as snapshots record them
         self.register_buffer("p", torch.tensor(p, dtype=torch.float64))
 
     @property
     def portable_kwargs(self) -> dict[str, float]:
-        return {name: getattr(self, name) for name in TRANSFORMS}
+        return {name: float(name in self.transforms) for name in TRANSFORMS}
 
     def forward(self, images: Tensor, draws: Draws | None = None) -> Tensor:
         """Augments the images. Without `draws`, torch's global generator picks a seed."""

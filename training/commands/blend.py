@@ -11,7 +11,7 @@ from dnnlib.settings import Real
 from dnnlib.text import printable
 from training.commands.convert import check_is_not_a_source, dest_option, destination
 from training.commands.drawing import snapshot_file
-from training.commands.pictures import writing_in
+from training.commands.outputs import writing_in
 
 
 @click.command(cls=Command)

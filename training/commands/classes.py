@@ -1,5 +1,6 @@
 """Reads `--class` and `--label`, for every command that draws from a conditional network."""
 
+import functools
 import logging
 import math
 import re
@@ -24,13 +25,24 @@ class Label(NamedTuple):
     suffix: str  # for the names of its images' files
 
 
+def label_facts(c_dim: int, contents: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns what a snapshot says of its labels, or else what the dataset that it names does, if that is at hand."""
+    from training.data.dataset import read_label_table
+
+    path = (contents.get("training_set_kwargs") or {}).get("path")
+    if c_dim and not contents.get("labels") and isinstance(path, str):
+        with suppress(InputError):
+            if (table := read_label_table(Path(path))).width == c_dim:
+                return table.facts
+    return contents.get("labels")
+
+
 class Labels:
     """What is known of a network's labels: from its snapshot, or else from the dataset that the snapshot names."""
 
     def __init__(self, c_dim: int, contents: dict[str, Any]) -> None:
         self._width = c_dim
-        self._facts = contents.get("labels")
-        self._dataset = (contents.get("training_set_kwargs") or {}).get("path")
+        self._described = {key: contents.get(key) for key in ("labels", "training_set_kwargs")}
 
     def chosen(self, classes: str | None, vector: str | None) -> list[Label]:
         """Returns the labels that the flags name: one, unless `--class` has a list or a range."""
@@ -44,7 +56,6 @@ class Labels:
             return [Label(np.zeros(0, np.float32), "")]
         if vector is not None:
             return [self._vector(vector)]
-        self._facts = self._facts or self._facts_of_dataset()
         if self._facts["vectors"]:
             raise InputError(
                 f"The network was trained on label vectors, so it takes no --class. Give --label with "
@@ -69,17 +80,13 @@ class Labels:
             raise InputError(f"--class {classes}: this command takes one class, or one blend such as 0+1.")
         return first.vector
 
-    def _facts_of_dataset(self) -> dict[str, Any]:
-        from training.data.dataset import read_label_table
-
-        with suppress(InputError):
-            if isinstance(self._dataset, str) and (table := read_label_table(Path(self._dataset))).width == self._width:
-                return table.facts
-        return {"vectors": False, "names": [], "empty": []}
+    @functools.cached_property
+    def _facts(self) -> dict[str, Any]:
+        return label_facts(self._width, self._described) or {"vectors": False, "names": [], "empty": []}
 
     @property
     def _names(self) -> list[str]:
-        return (self._facts or {}).get("names", [])[: self._width]
+        return self._facts["names"][: self._width]
 
     def _on_offer(self) -> str:
         names = f", or by name: {first_few(self._names, 20)}" if self._names else ""

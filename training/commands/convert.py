@@ -11,7 +11,7 @@ from dnnlib.errors import InputError
 from dnnlib.files import user_path
 from dnnlib.text import printable
 from training.commands.drawing import snapshot_file
-from training.commands.pictures import writing_in
+from training.commands.outputs import writing_in
 
 _EXTENSIONS = (".pkl", ".safetensors", ".pt", ".onnx")
 

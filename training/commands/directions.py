@@ -11,7 +11,8 @@ from dnnlib.settings import Real
 from dnnlib.spelling import as_typed
 from dnnlib.text import counted, printable
 from training.commands import drawing
-from training.commands.pictures import ImageGrid, save_png, writing_in
+from training.commands.outputs import writing_in
+from training.commands.pictures import ImageGrid, save_png
 
 _SAMPLES = 10_000
 _STEPS = 7  # in a row of the sheet

@@ -12,27 +12,41 @@ import torch
 from torch import Tensor, nn
 
 from dnnlib.errors import InputError
-from dnnlib.files import atomic_write
 from dnnlib.spelling import pip_install
-from torch_utils.persistence import own_tensors, portable_twin, write_snapshot
+from torch_utils.persistence import dump_snapshot, own_tensors, portable_twin
+from training.commands.classes import label_facts
+from training.commands.outputs import output_file
 from training.commands.snapshots import generator_of
+from training.data.dataset import SAMPLE
 from training.networks.rosinality import to_rosinality
 
 _ONNX_OPSET = 18
+_PUBLIC_TEXTS = ("class_name", "resolution")  # Any other text in `training_set_kwargs` may be a path.
 
 _log = logging.getLogger(__name__)
 
 
 def export(path: Path, contents: dict[str, Any]) -> None:
     writers = {".pkl": _snapshot, ".safetensors": _safetensors, ".pt": _rosinality, ".onnx": _onnx}
-    writers[path.suffix.lower()](path, contents)
+    writers[path.suffix.lower()](path, _for_sharing(contents))
+
+
+def _for_sharing(contents: dict[str, Any]) -> dict[str, Any]:
+    """Returns the contents without the dataset's place. What only the dataset knew of the labels is added."""
+    if not (options := contents.get("training_set_kwargs")):
+        return contents
+    public = {key: value for key, value in options.items() if key in _PUBLIC_TEXTS or not isinstance(value, str)}
+    if Path(str(options.get("path"))).parts[-3:] == SAMPLE.parts[-3:]:  # Every copy of the project finds it by these.
+        public["path"] = "/".join(SAMPLE.parts[-3:])
+    facts = label_facts(getattr(contents.get("G_ema"), "c_dim", 0), contents)
+    return contents | {"training_set_kwargs": public} | ({"labels": facts} if facts else {})
 
 
 def _snapshot(path: Path, contents: dict[str, Any]) -> None:
     if contents.get("D") is None:
         _log.warning("there is no discriminator to write, and NVIDIA's own loader expects one.")
-    G, G_ema = contents.get("G"), contents.get("G_ema")
-    write_snapshot(path, contents | {"G": G or G_ema, "G_ema": G_ema or G})
+    with output_file(path) as file:
+        dump_snapshot(file, contents | {"G": contents.get("G") or contents.get("G_ema")})
 
 
 def _safetensors(path: Path, contents: dict[str, Any]) -> None:
@@ -42,7 +56,7 @@ def _safetensors(path: Path, contents: dict[str, Any]) -> None:
     }
     options = {key: network.init_kwargs for key, network in networks.items()}
     notes = {key: json.dumps(options.get(key, value)) for key, value in contents.items() if value is not None}
-    with atomic_write(path) as file:
+    with output_file(path) as file:
         file.write(safetensors.torch.save(tensors, {"format": "pt", **notes}))
 
 
@@ -53,7 +67,7 @@ def _rosinality(path: Path, contents: dict[str, Any]) -> None:
         raise InputError(f"--dest {path}: {error}. A .pkl or an .onnx can hold this network.") from None
     for remark in remarks:
         _log.warning(remark)
-    with atomic_write(path) as file:
+    with output_file(path) as file:
         torch.save(saved, file)
 
 
@@ -73,7 +87,7 @@ def _onnx(path: Path, contents: dict[str, Any]) -> None:
     G = generator_of(contents, "The snapshot")
     inputs = {"z": torch.ones(2, G.z_dim), "psi": torch.ones(3)} | ({"c": torch.ones(2, G.c_dim)} if G.c_dim else {})
     batch, psis = torch.export.Dim("batch"), torch.export.Dim("one_or_batch")
-    with warnings.catch_warnings(), atomic_write(path) as file:
+    with warnings.catch_warnings(), output_file(path) as file:
         warnings.simplefilter("ignore")  # The exporter's remarks are about torch's own insides.
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         program = torch.onnx.export(

@@ -14,7 +14,8 @@ from training.commands.classes import Label
 from training.commands.drawing import MAX_IMAGES
 from training.commands.image_generator import ImageGenerator
 from training.commands.latents import Floats
-from training.commands.pictures import ImageGrid, tiled, writing_in
+from training.commands.outputs import writing_in
+from training.commands.pictures import ImageGrid, tiled
 from training.commands.video import check_video, write_video
 
 _THROUGH_KEYS = {"spline": curves.spline, "cubic": curves.cubic, "linear": curves.linear, "spherical": curves.spherical}

@@ -13,7 +13,8 @@ from dnnlib.files import user_path
 from dnnlib.settings import Real, flag_of
 from dnnlib.text import counted, printable
 from training.commands import drawing
-from training.commands.pictures import ImageGrid, save_png, saving, writing_in
+from training.commands.outputs import writing_in
+from training.commands.pictures import ImageGrid, save_png, saving
 from training.commands.video import FPS
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ generate_options = stacked(
         "--seeds", type=drawing.number_list, metavar="LIST", help="An image for each, such as 1,2,3 or 600-605."
     ),
     click.option(
-        "--projected-w", multiple=True, metavar="FILE", help="Draw what projector.py saved instead. May be repeated."
+        "--projected-w", multiple=True, metavar="FILE", help="Draw the w of an .npz or .npy instead. May be repeated."
     ),
     click.option(
         "--trunc",
@@ -139,13 +140,13 @@ def _scene(generator: "ImageGenerator", flags: dict[str, Any], stored: list["Flo
     import numpy as np
 
     from training.commands.film import Scene
+    from training.commands.latents import for_network
 
     wanted = generator.G.num_ws, generator.G.w_dim
-    for flag, name, ws in [*(("--projected-w", "w", ws) for ws in stored), ("--direction", "it", direction)]:
-        if ws is not None and ws.shape[1:] != wanted:
-            raise InputError(
-                f"{flag}: {name} has the shape {list(ws.shape)}, and this network takes [N, {wanted[0]}, {wanted[1]}]."
-            )
+    files = zip(flags["projected_w"], stored, strict=True)
+    stored = [for_network(ws, *wanted, f"--projected-w {name}") for name, ws in files]
+    if direction is not None:
+        direction = for_network(direction, *wanted, f"--direction {flags['direction']}")
     shift = {"direction": direction[0], "amount": flags["amount"] or (2, 2)} if direction is not None else {}
     psi = flags["trunc"]
     if not stored:

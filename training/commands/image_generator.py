@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from dnnlib.errors import InputError
+from dnnlib.errors import InputError, ReportedError
 from dnnlib.micro_batches import ShrinkingMicroBatches
 from dnnlib.tracking import tracked
 from training.commands.classes import Labels
@@ -69,7 +69,11 @@ class ImageGenerator:
 
         def draw(part: range) -> list[Image.Image]:
             images = self.G.synthesis(torch.from_numpy(ws_of(part)).to(self.device), noise_mode=noise_mode)
-            pixels = (images * 127.5 + 128).nan_to_num().clamp(0, 255).byte().permute(0, 2, 3, 1).contiguous()
+            if images.isnan().any():
+                raise ReportedError(
+                    "The network draws values that are not numbers. It has diverged, or a w is too large."
+                )
+            pixels = (images * 127.5 + 128).clamp(0, 255).byte().permute(0, 2, 3, 1).contiguous()
             return [as_picture(one) for one in pixels.cpu().numpy()]
 
         return tracked(

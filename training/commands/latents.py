@@ -1,13 +1,16 @@
 """Latents in files."""
 
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dnnlib.errors import InputError
-from dnnlib.files import atomic_write, user_path
+from dnnlib.files import user_path
+from training.commands.outputs import output_file
 
 Floats = NDArray[np.float32]
 
@@ -15,23 +18,46 @@ _MAX_BYTES = 1 << 30
 
 
 def write_ws(path: Path, ws: Floats, key: str = "w") -> None:
-    with atomic_write(path) as file:
+    with output_file(path) as file:
         np.savez(file, **{key: ws})  # type: ignore[arg-type]
 
 
 def read_ws(name: str, flag: str = "--projected-w", key: str = "w") -> Floats:
-    """Reads ws [N, num_ws, w_dim] from a file such as `write_ws` saves."""
+    """Reads the array `key` of an .npz, such as `write_ws` saves, or a bare .npy. `for_network` checks its shape."""
     try:
-        with zipfile.ZipFile(user_path(name)) as archive, archive.open(f"{key}.npy") as member:
-            too_large = archive.getinfo(f"{key}.npy").file_size > _MAX_BYTES
-            ws = None if too_large else np.lib.format.read_array(member, allow_pickle=False)
+        ws = _read_array(user_path(name), key)
     except Exception as error:  # zipfile, its decompressors and NumPy each have errors of their own
-        reason = getattr(error, "strerror", None) or f"it is not an intact .npz file with an array named {key}"
-        raise InputError(f"{flag} {name}: {reason}.") from None
+        wanted = f"an intact .npy file of numbers, nor an .npz file with an array named {key}"
+        raise InputError(f"{flag} {name}: {getattr(error, 'strerror', None) or f'it is neither {wanted}'}.") from None
     if ws is None:
         raise InputError(f"{flag} {name}: {key} is over the limit of {_MAX_BYTES >> 30} GiB.")
-    if ws.ndim != 3 or not ws.size or ws.dtype.kind not in "fiu":
+    if not 1 <= ws.ndim <= 3 or not ws.size or ws.dtype.kind not in "fiu":
         raise InputError(f"{flag} {name}: {key} must be numbers [N, num_ws, w_dim], not {ws.dtype} {list(ws.shape)}.")
     if not -1e30 < float(ws.min()) <= float(ws.max()) < 1e30:
         raise InputError(f"{flag} {name}: {key} has values that are not finite.")
-    return ws.astype(np.float32)
+    return ws.astype(np.float32).reshape((1, 1, *ws.shape)[-3:])
+
+
+def for_network(ws: Floats, num_ws: int, w_dim: int, source: str) -> Floats:
+    """Returns ws [N, num_ws, w_dim]. A lone w serves all the layers. `source` is the flag with its file."""
+    if ws.shape[1:] not in ((num_ws, w_dim), (1, w_dim)):
+        raise InputError(
+            f"{source}: as [N, num_ws, w_dim] it has the shape {list(ws.shape)}. This network takes "
+            f"[N, {num_ws}, {w_dim}], or [N, 1, {w_dim}] with one w for all its layers."
+        )
+    if (every := np.broadcast_to(ws, (len(ws), num_ws, w_dim))).nbytes > _MAX_BYTES:
+        raise InputError(f"{source}: with a w for each layer, it is over the limit of {_MAX_BYTES >> 30} GiB.")
+    return every
+
+
+def _read_array(path: Path, key: str) -> NDArray[Any] | None:
+    """Returns None if the array is too large."""
+    with ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        size = path.stat().st_size
+        is_bare = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+        file.seek(0)
+        if not is_bare:
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            file, size = stack.enter_context(archive.open(f"{key}.npy")), archive.getinfo(f"{key}.npy").file_size
+        return None if size > _MAX_BYTES else np.lib.format.read_array(file, allow_pickle=False)

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import math
-import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,31 +10,16 @@ from pathlib import Path
 
 from PIL import Image
 
-from dnnlib.errors import InputError, ReportedError
-from dnnlib.files import atomic_write
+from dnnlib.errors import InputError
+from training.commands.outputs import output_file
 from training.config.sizes import spell_size
 
 _MAX_GRID_PIXELS = 1 << 28
 _SAVING_THREADS = 4
 
 
-@contextmanager
-def writing_in(folder: Path) -> Iterator[None]:
-    """Makes the folder and tries it, before any work whose result could not be kept."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"Cannot write in {folder}: {reason}.") from None
-    try:
-        yield
-    except OSError as error:
-        raise ReportedError(f"Cannot write in {folder}: {error.strerror or error}.") from error
-
-
 def save_png(image: Image.Image, path: Path) -> None:
-    with atomic_write(path) as file:
+    with output_file(path) as file:
         image.save(file, "PNG")
 
 

@@ -14,7 +14,8 @@ from dnnlib.spelling import as_typed
 from dnnlib.text import printable
 from dnnlib.tracking import tracked
 from training.commands import drawing
-from training.commands.pictures import ImageGrid, save_png, writing_in
+from training.commands.outputs import writing_in
+from training.commands.pictures import ImageGrid, save_png
 from training.commands.video import write_video
 from training.config.sizes import ImageShape
 

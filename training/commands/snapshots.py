@@ -1,5 +1,6 @@
 """Snapshots as the commands read them."""
 
+import logging
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -8,9 +9,11 @@ from torch_utils.snapshots.reader import read_snapshot
 from training.networks.generator import Generator
 from training.networks.restore import with_fp16
 
+_log = logging.getLogger(__name__)
+
 
 def load_snapshot(file: BinaryIO, name: str, force_fp16: bool = False) -> dict[str, Any]:
-    contents = read_snapshot(file, name)
+    contents = read_snapshot(file, name, _log.warning)
     changed = [key for key in ("G", "D", "G_ema") if force_fp16 and contents.get(key) is not None]
     return contents | {key: with_fp16(contents[key]) for key in changed}
 
@@ -31,6 +34,6 @@ def load_file(path: Path, force_fp16: bool = False) -> dict[str, Any]:
 
 def generator_of(contents: dict[str, Any], name: object) -> Generator:
     """Returns the generator to draw with."""
-    if (G := contents.get("G_ema") or contents.get("G")) is None:
+    if (G := contents.get("G_ema")) is None:
         raise InputError(f"{name} holds no generator.")
     return G

@@ -9,7 +9,8 @@ from dnnlib.commands import Command, heading, run_command
 from dnnlib.errors import InputError
 from dnnlib.text import counted, printable
 from training.commands import drawing
-from training.commands.pictures import ImageGrid, save_png, saving, writing_in
+from training.commands.outputs import writing_in
+from training.commands.pictures import ImageGrid, save_png, saving
 
 _DEFAULT_STYLES = 7
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from dnnlib.errors import InputError, ReportedError
-from dnnlib.files import atomic_write
+from training.commands.outputs import output_file
 from training.config.sizes import spell_size
 from training.data.frames import converted
 
@@ -46,13 +46,14 @@ def _write_mp4(path: Path, frames: Iterable[Image.Image], fps: float) -> None:
     rest = iter(frames)
     first = next(rest)
     try:
-        with atomic_write(path) as file, av.open(f"file:{file.name}", "w", "mp4", {"movflags": "+faststart"}) as video:
+        with output_file(path) as file, av.open(f"file:{file.name}", "w", "mp4", {"movflags": "+faststart"}) as video:
             stream = video.add_stream("h264", Fraction(fps).limit_denominator(1001), {"crf": "17"})
-            stream.width, stream.height = first.size
-            stream.pix_fmt = "yuv420p"
-            stream.codec_context.colorspace = _BT_601
+            encoder = stream.codec_context
+            encoder.width, encoder.height = first.size
+            encoder.pix_fmt = "yuv420p"
+            encoder.colorspace = _BT_601
             for frame in itertools.chain([first], rest):
-                video.mux(stream.encode(converted(av.VideoFrame.from_image(frame.convert("RGB")), stream.pix_fmt)))
+                video.mux(stream.encode(converted(av.VideoFrame.from_image(frame.convert("RGB")), encoder.pix_fmt)))
             video.mux(stream.encode())
     except av.FFmpegError as error:
         raise ReportedError(f"Cannot write {path}: {error.strerror}.") from None
@@ -60,7 +61,7 @@ def _write_mp4(path: Path, frames: Iterable[Image.Image], fps: float) -> None:
 
 def _write_gif(path: Path, frames: Iterable[Image.Image], fps: float) -> None:
     rest = (frame.convert("P", palette=Image.Palette.ADAPTIVE) if frame.mode == "RGB" else frame for frame in frames)
-    with atomic_write(path) as file:
+    with output_file(path) as file:
         first, *others = rest
         # Each frame begins at the nearest hundredth of a second, so that the whole keeps the rate.
         starts = [10 * round(100 * frame / fps) for frame in range(len(others) + 2)]

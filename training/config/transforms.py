@@ -4,7 +4,8 @@ BLIT = ("xflip", "rotate90", "xint")
 GEOMETRY = ("scale", "rotate", "aniso", "xfrac")
 COLOUR = ("brightness", "contrast", "lumaflip", "hue", "saturation")
 
-# A transform's place here selects its random draws, so new ones go at the end.
+# A transform's place here selects its random draws, so new ones go at the end. Stored files then keep their
+# meaning: a transform that a file does not name is off.
 TRANSFORMS = (*BLIT, *GEOMETRY, *COLOUR, "imgfilter", "noise", "cutout")
 
 PIPES = {

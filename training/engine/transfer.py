@@ -25,14 +25,14 @@ def stored_architecture(snapshot: Path, shape: ImageShape, usual_base: int) -> d
     """Returns the snapshot's architecture for images of that shape, as fields of a recipe."""
     stored = _stored(snapshot)
     G = stored["G"].init_kwargs
-    # Where no block is narrower than the widest, the snapshot says nothing of the blocks that a larger image adds.
-    base = usual_base if _widths(G | {"channel_base": usual_base}) == _widths(G) else G["channel_base"]
+    # The snapshot's base may leave no channel for a far larger image. The usual one serves if it has the same widths.
+    needs_usual = G["channel_base"] < shape.resolution and _widths(G | {"channel_base": usual_base}) == _widths(G)
     height, width = G.get("init_res", (4, 4))
     scale = shape.height // height
     has_its_shape = scale.bit_count() == 1 and (height * scale, width * scale) == shape[1:]
     fields = {
         **{name: G.get(name) for name in ("channel_max", "mapping_layers", "mapping_rate", "mapping_width", "w_dim")},
-        "channel_base": base,
+        "channel_base": usual_base if needs_usual else G["channel_base"],
         "latent_dim": G["z_dim"],
         "embed_width": G.get("embed_width"),
         "g_architecture": G.get("architecture", "skip"),
@@ -56,8 +56,11 @@ def stored_dataset(snapshot: Path) -> dict[str, Any]:
 
 
 def stored_augment_p(snapshot: Path) -> float:
-    pipe = _stored(snapshot).get("augment_pipe")
-    return 0.0 if pipe is None else float(pipe.p)
+    """Returns p for a branch. That needs all of its parent's snapshot, so no part may have been left out."""
+    stored = _stored(snapshot)
+    if stored["notes"]:
+        raise InputError(f"{stored['notes'][0]} To start from the other weights, drop --branch.")
+    return 0.0 if stored["augment_pipe"] is None else float(stored["augment_pipe"].p)
 
 
 def starting_networks(recipe: Recipe, dataset: Dataset, snapshot: Path | None) -> tuple[Networks, list[str]]:
@@ -71,7 +74,7 @@ def starting_networks(recipe: Recipe, dataset: Dataset, snapshot: Path | None) -
     stored = _stored(snapshot)
     _stored.cache_clear()
     advice = _advice(stored["G"], networks.G)
-    notes = [advice] if advice else []
+    notes = [f"Warning: {note}" for note in stored["notes"]] + ([advice] if advice else [])
     fresh = []
     unused = []
     for name, network in vars(networks).items():
@@ -93,16 +96,16 @@ def starting_networks(recipe: Recipe, dataset: Dataset, snapshot: Path | None) -
 
 @functools.lru_cache(maxsize=1)  # the launcher asks several times
 def _stored(snapshot: Path) -> dict[str, Any]:
-    """Returns the snapshot's contents. A lone generator stands for both G and G_ema."""
+    """Returns the snapshot's contents, with the reader's `notes`. A lone generator stands for both G and G_ema."""
+    notes: list[str] = []
     try:
         with snapshot.open("rb") as file:
-            stored = read_snapshot(file, str(snapshot))
+            stored = read_snapshot(file, str(snapshot), notes.append)
     except OSError as error:
         raise InputError(f"--resume {snapshot}: {error.strerror}.") from None
-    G, G_ema = stored.get("G"), stored.get("G_ema")
-    if G is None and G_ema is None:
+    if stored.get("G_ema") is None:
         raise InputError(f"--resume {snapshot}: the snapshot has no generator.")
-    return stored | {"G": G or G_ema, "G_ema": G_ema or G}
+    return stored | {"G": stored.get("G") or stored["G_ema"], "notes": notes}
 
 
 def _fitting(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,13 +1,15 @@
 """Mixes the weights of two generators. That makes sense only if they descend from one network."""
 
-import copy
 import re
 from collections.abc import Callable
+from typing import cast
 
 import torch
 
 from dnnlib.errors import InputError
 from dnnlib.text import first_few
+from torch_utils.persistence import own_tensors
+from torch_utils.snapshots.skeletons import holding, skeleton
 from training.networks.generator import Generator
 
 
@@ -17,7 +19,10 @@ def blended(first: Generator, second: Generator, share: Callable[[int | None], f
         raise InputError("The two mappings were trained at different learning-rate multipliers, and cannot be mixed.")
     if len(kinds := {G.init_kwargs.get("architecture", "skip") for G in (first, second)}) > 1:
         raise InputError(f"The two networks differ in their architectures: {' and '.join(sorted(kinds))}.")
-    result = copy.deepcopy(first)
+    # A network has one clamp, and that matters most in the last block, where the activations are largest.
+    last = (second if share(first.img_resolution) > 0.5 else first).init_kwargs
+    options = first.init_kwargs | {name: last[name] for name in ("conv_clamp", "num_fp16_res")}
+    result = cast(Generator, holding(skeleton(Generator, options), own_tensors(first)))
     theirs = second.state_dict()
     misfits = []
     for name, tensor in result.state_dict().items():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dnnlib.errors import InputError
 from dnnlib.text import first_few, printable
 from torch_utils.snapshots.skeletons import holding, skeleton
-from training.config.sizes import block_sides
+from training.config.sizes import block_sides, block_widths
 from training.networks.discriminator import Discriminator
 from training.networks.generator import Generator
 from training.networks.layers import blur_filter
@@ -82,6 +82,21 @@ def discriminator_sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         "img_channels": shape_of(tensors, f"b{resolution}.fromrgb.weight", 4)[1],
         "architecture": "resnet" if has_skips else "skip" if "b4.fromrgb.weight" in tensors else "orig",
     }
+
+
+def with_stated_base(sizes: dict[str, Any], stated: Any) -> dict[str, Any]:
+    """Returns the sizes with the channel base that the file states, if that gives the same widths.
+
+    Where every block has the greatest width, the shapes give only the least base that would do.
+    """
+    side, base, most = (sizes[name] for name in ("img_resolution", "channel_base", "channel_max"))
+    if type(stated) is not int or not 0 < stated <= MAX_WIDTH:
+        return sizes
+    return (
+        sizes | {"channel_base": stated}
+        if block_widths(side, stated, most) == block_widths(side, base, most)
+        else sizes
+    )
 
 
 def checked_init_res(sides: Any) -> list[int]:

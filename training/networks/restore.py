@@ -1,16 +1,17 @@
 """Rebuilds networks from a snapshot's stored modules, ours or NVIDIA's.
 
 The options come from the tensors' shapes and each layer's state. The stored constructor arguments will not do:
-they omit defaults, and those differ between NVIDIA's repositories.
+they omit defaults, and those differ between NVIDIA's repositories. Only the channel base is taken from them.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from torch import Tensor, nn
 
 from dnnlib.errors import InputError
 from torch_utils.snapshots.skeletons import holding, skeleton
-from torch_utils.snapshots.stored_module import STYLEGAN3, StoredModule
+from torch_utils.snapshots.stored_module import STYLEGAN3, TENSORFLOW_NETWORK, DamageError, StoredModule, StoredWeights
 from training.augment.pipe import AugmentPipe
 from training.config.transforms import TRANSFORMS
 from training.networks.discriminator import Discriminator
@@ -22,6 +23,7 @@ from training.networks.filling import (
     filled,
     generator_sizes,
     refuse_layers,
+    with_stated_base,
 )
 from training.networks.generator import Generator
 from training.networks.rosinality import from_rosinality
@@ -29,6 +31,39 @@ from training.networks.tensorflow import from_tensorflow
 
 _SETTINGS = ("use_noise", "act_gain", "weight_gain")
 _LINEAR_LAYERS = ("affine", "embed", "out", "skip")
+
+_Positive = Annotated[float, msgspec.Meta(gt=1e-30, lt=1e30)]
+
+
+class _ExportedOptions(msgspec.Struct):
+    """Those of a network's options in a safetensors file that its tensors' shapes do not settle."""
+
+    channel_base: int
+    conv_clamp: _Positive | None
+    num_fp16_res: Annotated[int, msgspec.Meta(ge=0, le=64)]
+    mapping_rate: _Positive
+    group_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_WIDTH)] | None = None
+    init_res: tuple[int, int] = (4, 4)
+
+
+class _ExportedPipe(msgspec.Struct):
+    transforms: list[str]
+
+
+def network_of(class_name: str, stored: Any, latent_avg: Any) -> nn.Module | None:
+    """Returns the network of that class, whichever program stored it, or None if `stored` is something else."""
+    if isinstance(stored, StoredWeights):
+        try:
+            return _exported(class_name, stored)
+        except msgspec.DecodeError:
+            raise DamageError(f"it is damaged: its {class_name} has impossible options") from None
+    if isinstance(stored, StoredModule) and stored.class_name == class_name:
+        return BUILDERS[class_name](stored)
+    if class_name == "AugmentPipe":
+        return None
+    if isinstance(stored, StoredModule) and stored.class_name == TENSORFLOW_NETWORK:
+        return from_tensorflow(class_name, stored)
+    return from_rosinality(class_name, stored, latent_avg) if isinstance(stored, dict) else None
 
 
 def with_fp16(network: Any) -> nn.Module:
@@ -38,27 +73,43 @@ def with_fp16(network: Any) -> nn.Module:
 
 
 def _generator(stored: StoredModule) -> nn.Module:
-    if "input" in stored["synthesis"]:
+    if "input" in stored.layer("synthesis"):
         raise InputError(STYLEGAN3)
     tensors = stored.tensors()
-    return _checked(Generator, generator_sizes(tensors) | _settings(stored), stored, tensors)
+    sizes = with_stated_base(generator_sizes(tensors), stored.layer("synthesis").argument("channel_base"))
+    return _checked(Generator, sizes | _settings(stored), stored, tensors)
 
 
 def _discriminator(stored: StoredModule) -> nn.Module:
     tensors = stored.tensors()
-    options = discriminator_sizes(tensors) | _settings(stored)
-    groups = stored["b4"]["mbstd"]
+    options = with_stated_base(discriminator_sizes(tensors), stored.argument("channel_base")) | _settings(stored)
+    groups = stored.layer("b4").layer("mbstd")
     options["group_size"] = None if groups["group_size"] is None else groups.whole("group_size", 1, MAX_WIDTH)
     options["init_res"] = _init_res(stored)
     return _checked(Discriminator, options, stored, tensors)
 
 
 def _augment_pipe(stored: StoredModule) -> nn.Module:
-    return AugmentPipe([name for name in TRANSFORMS if stored[name]], float(stored["p"])).eval()
+    named = [name for name in TRANSFORMS if name in stored]  # A file may be older than a transform.
+    return AugmentPipe([name for name in named if stored[name]], float(stored["p"])).eval()
 
 
 BUILDERS = {"Generator": _generator, "Discriminator": _discriminator, "AugmentPipe": _augment_pipe}
-FOREIGN_READERS = {"tensorflow": from_tensorflow, "rosinality": from_rosinality}
+
+
+def _exported(class_name: str, stored: StoredWeights) -> nn.Module:
+    tensors = stored.tensors
+    if class_name == "AugmentPipe":
+        used = msgspec.json.decode(stored.options, type=_ExportedPipe).transforms
+        return AugmentPipe([name for name in TRANSFORMS if name in used], float(tensors["p"])).eval()
+    stated = msgspec.json.decode(stored.options, type=_ExportedOptions)
+    settings = {name: getattr(stated, name) for name in ("conv_clamp", "num_fp16_res", "mapping_rate")}
+    if class_name == "Generator":
+        return filled(Generator, with_stated_base(generator_sizes(tensors), stated.channel_base) | settings, tensors)
+    settings |= {"group_size": stated.group_size, "init_res": checked_init_res(stated.init_res)}
+    return filled(
+        Discriminator, with_stated_base(discriminator_sizes(tensors), stated.channel_base) | settings, tensors
+    )
 
 
 def _settings(stored: StoredModule) -> dict[str, Any]:

@@ -11,11 +11,16 @@ from dnnlib.errors import InputError
 from dnnlib.text import first_few, printable
 from training.config.sizes import block_sides, block_widths
 from training.networks.discriminator import Discriminator
-from training.networks.filling import MAX_MAPPING_LAYERS, MAX_RESOLUTION, discriminator_sizes, filled, generator_sizes
+from training.networks.filling import (
+    MAX_MAPPING_LAYERS,
+    MAX_RESOLUTION,
+    discriminator_sizes,
+    filled,
+    generator_sizes,
+    with_stated_base,
+)
 from training.networks.generator import Generator
 from training.networks.layers import blur_filter
-
-KEYS = {"G": "g", "D": "d", "G_ema": "g_ema"}
 
 _SETTINGS: dict[str, Any] = {"conv_clamp": None, "num_fp16_res": 0, "mapping_rate": 0.01}
 _MEAN_OF = 4096
@@ -30,10 +35,10 @@ _AXES = {
 }
 
 
-def from_rosinality(stored: Mapping[str, Any]) -> dict[str, Any]:
-    found = {ours: _state(stored[theirs], theirs) for ours, theirs in KEYS.items() if stored.get(theirs) is not None}
-    networks = {key: _generator(state, stored.get("latent_avg")) for key, state in found.items() if key != "D"}
-    return networks | ({"D": _discriminator(found["D"])} if "D" in found else {})
+def from_rosinality(class_name: str, stored: dict[Any, Any], latent_avg: Any) -> nn.Module:
+    """Converts the state dict of a "Generator" or a "Discriminator"."""
+    state = _state(stored, class_name)
+    return _generator(state, latent_avg) if class_name == "Generator" else _discriminator(state)
 
 
 def to_rosinality(networks: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -107,9 +112,9 @@ def _discriminator_names(blocks: int) -> dict[str, str | Tensor]:
     return names
 
 
-def _state(state: Any, key: str) -> dict[str, Tensor]:
-    if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
-        raise InputError(f"its {key} is not a state dict")
+def _state(state: dict[Any, Any], class_name: str) -> dict[str, Tensor]:
+    if not all(isinstance(value, Tensor) for value in state.values()):
+        raise InputError(f"its {class_name} is not a state dict")
     tensors = {str(name).removeprefix("module."): tensor for name, tensor in state.items()}  # as DataParallel saves
     if any("iwt." in name or "dwt." in name for name in tensors):
         raise InputError("it holds a SWAGAN, and only StyleGAN2 is supported")
@@ -130,6 +135,8 @@ def _generator(state: dict[str, Tensor], latent_avg: Any) -> nn.Module:
         state = state | {name: torch.randn(1, 1, side, side, generator=source) for name, side in planes.items()}
     tensors = _imported(state, names)
     options = generator_sizes(tensors) | _SETTINGS
+    if options["channel_max"] == 512:  # Its own classes have this width, and by default that base.
+        options = with_stated_base(options, 32768)
     known = isinstance(latent_avg, Tensor)
     tensors["mapping.w_avg"] = latent_avg.flatten().clone() if known else torch.zeros(options["w_dim"])
     G: Any = filled(Generator, options, tensors)

@@ -10,25 +10,33 @@ from dnnlib.errors import InputError
 from dnnlib.text import first_few, printable
 from torch_utils.snapshots.stored_module import TENSORFLOW_NETWORK, StoredModule
 from training.networks.discriminator import Discriminator
-from training.networks.filling import MAX_WIDTH, checked_init_res, discriminator_sizes, filled, generator_sizes
+from training.networks.filling import (
+    MAX_WIDTH,
+    checked_init_res,
+    discriminator_sizes,
+    filled,
+    generator_sizes,
+    with_stated_base,
+)
 from training.networks.generator import Generator
 
 _MAX_VARIABLES = 2000
 _KNOWN = re.compile(
     # What the tensors' shapes tell too.
-    r"resolution|num_channels|label_size|d?latent_size|fmap_base|fmap_max|architecture|mapping_layers|mapping_fmaps"
-    r"|label_fmaps|res_log2"
+    r"resolution(_[hw])?|num_channels|label_size|d?latent_size|fmap_(base|max|min|decay)|architecture|mapping_layers"
+    r"|mapping_fmaps|label_fmaps|res_log2|dlatent_broadcast"
     # What is read here.
     r"|conv_clamp|num_fp16_res|mapping_lrmul|mbstd_group_size|init_res|min_h|min_w"
     # What has no bearing on the network.
     r"|truncation_\w+|style_mixing_prob|\w+_avg_beta|randomize_noise|structure|conditioning|fused_modconv|impl"
-    r"|freeze_layers|freezeD"
+    r"|freeze_layers|freezeD|dtype"
 )
 _ONLY_VALUES: dict[str, Any] = {
     "nonlinearity": "lrelu",
     "mapping_nonlinearity": "lrelu",
     "resample_kernel": [1, 3, 3, 1],
     "use_noise": True,
+    "normalize_latents": True,
     "mbstd_num_features": 1,
 }
 _G_LAYERS = {"Conv": "conv1", "Conv0_up": "conv0", "Conv1": "conv1", "ToRGB": "torgb", "Skip": "skip"}
@@ -49,15 +57,9 @@ _PARTS = {
 }
 
 
-def from_tensorflow(stored: Any) -> dict[str, Any]:
-    """Converts a pickled (G, D, G_ema), or a lone G_ema."""
-    networks = list(stored) if isinstance(stored, list | tuple) else [stored]
-    if len(networks) not in (1, 3) or not all(map(_is_network, networks)):
-        raise InputError("it is a TensorFlow pickle, but holds neither G, D and G_ema nor one generator")
-    if len(networks) == 1:
-        return {"G_ema": _generator(_Network(networks[0]))}
-    G, D, G_ema = map(_Network, networks)
-    return {"G": _generator(G), "D": _discriminator(D), "G_ema": _generator(G_ema)}
+def from_tensorflow(class_name: str, stored: StoredModule) -> nn.Module:
+    """Converts a network that is to be a "Generator" or a "Discriminator"."""
+    return (_generator if class_name == "Generator" else _discriminator)(_Network(stored))
 
 
 def _is_network(value: Any) -> bool:
@@ -92,6 +94,17 @@ class _Network:
             "num_fp16_res": min(int(self.number("num_fp16_res", 0) or 0), 16),
             "mapping_rate": self.number("mapping_lrmul", None) or usual_rate,
         }
+
+    def init_res(self, resolution: int) -> list[int]:
+        """Returns the size of a discriminator's last block. Each fork has settings of its own for that."""
+        height, width = (self.number(f"resolution_{side}", None) for side in "hw")
+        usual = (
+            [int(4 * side // resolution) for side in (height, width)]
+            if height and width and height != width
+            else [4, 4]
+        )
+        least = [self.settings.get(f"min_{side}", size) for side, size in zip("hw", usual, strict=True)]
+        return checked_init_res(self.settings.get("init_res") or least)
 
     def nominal_sides(self) -> dict[str, int]:
         """Returns our name for each block, by theirs. One fork names the blocks by their true sizes."""
@@ -138,7 +151,8 @@ def _generator(network: _Network) -> nn.Module:
             case _:
                 left_over.append(name)
     _refuse(left_over, "generator")
-    return filled(Generator, generator_sizes(tensors) | network.options(0.01), tensors)
+    sizes = with_stated_base(generator_sizes(tensors), 2 * int(network.number("fmap_base", 16384) or 0))
+    return filled(Generator, sizes | network.options(0.01), tensors)
 
 
 def _discriminator(network: _Network) -> nn.Module:
@@ -159,13 +173,10 @@ def _discriminator(network: _Network) -> nn.Module:
             case _:
                 left_over.append(name)
     _refuse(left_over, "discriminator")
-    settings = network.settings
+    sizes = discriminator_sizes(tensors)
     group_size = network.number("mbstd_group_size", 4 if network.version == 4 else None)
-    options = {
-        "group_size": int(group_size or 0) or None,
-        "init_res": checked_init_res(settings.get("init_res") or [settings.get("min_h", 4), settings.get("min_w", 4)]),
-    }
-    return filled(Discriminator, discriminator_sizes(tensors) | network.options(0.1) | options, tensors)
+    options = {"group_size": int(group_size or 0) or None, "init_res": network.init_res(sizes["img_resolution"])}
+    return filled(Discriminator, sizes | network.options(0.1) | options, tensors)
 
 
 def _mapping_layer(layer: str, stem: str) -> str | None:

@@ -53,6 +53,16 @@ def test_an_impossible_blend_is_refused(blend, flags, first, words):
     assert not Path("a.pkl").exists()
 
 
+def test_a_blend_that_is_all_the_second_network_draws_as_that_does_despite_another_clamp(run):
+    clamped = generator(REFERENCE / "clamped.pkl")
+    unclamped = type(clamped)(**clamped.init_kwargs | {"conv_clamp": None})
+    write_snapshot(Path("first.pkl"), {"G_ema": unclamped})
+    run("blend", "--network", "first.pkl", "--network", REFERENCE / "clamped.pkl", "--mix", 1, "--dest", "a.pkl")
+    arrays = np.load(REFERENCE / "clamped.npz")
+    images = generator("a.pkl")(torch.from_numpy(arrays["z"]), noise_mode="const")
+    np.testing.assert_allclose(images, arrays["img_const"], rtol=0, atol=1e-4 * np.abs(arrays["img_const"]).max())
+
+
 def found_directions(run, flags):
     result = run("directions", "--network", RGB, "--outdir", "out", *flags.split())
     assert result.returncode == 0, result.stderr

@@ -12,6 +12,7 @@ from PIL import Image, ImageSequence
 from tests.support import REFERENCE
 from tests.support.commands import assert_refused, python
 from tests.support.drawn import CONDITIONAL, RGB, generator, levels_apart, mp4_frames, pixels, seed_ws
+from torch_utils.persistence import write_snapshot
 
 
 @pytest.fixture
@@ -43,6 +44,17 @@ def test_projected_latents_give_the_recorded_pictures(generate):
     np.savez_compressed("w.npz", w=arrays["ws"].astype(">f8"))
     assert "ignored" in generate("--projected-w w.npz --noise-mode none --seeds 1").stderr
     assert all(levels_apart(f"out/proj{n:02}.png", arrays["img_none"][n : n + 1]) <= 1 for n in range(8))
+
+
+@pytest.mark.parametrize(
+    "part", [np.s_[:2], np.s_[0], np.s_[:2, :1], np.s_[0, :1], np.s_[0, 0]], ids=["all", "one", "ws", "row", "vector"]
+)
+def test_a_bare_npy_is_drawn_in_each_shape_that_tools_save(generate, part):
+    arrays = np.load(REFERENCE / "rgb.npz")  # Each of its ws has one w in all layers.
+    np.save("w.npy", ws := arrays["ws"][part])
+    assert generate("--projected-w w.npy --noise-mode none").returncode == 0
+    assert len(os.listdir("out")) == (count := 2 if ws.ndim == 3 else 1)
+    assert all(levels_apart(f"out/proj{n:02}.png", arrays["img_none"][n : n + 1]) <= 1 for n in range(count))
 
 
 @pytest.mark.parametrize("flag", ["--grid", "--grid=true"])
@@ -96,6 +108,8 @@ def test_a_video_is_an_mp4_by_default_and_needs_no_program(generate, monkeypatch
         ("--projected-w flat.npz", "[N, num_ws, w_dim]"),
         ("--projected-w nan.npz", "not finite"),
         ("--projected-w other.npz", "takes [N, 8, "),
+        ("--projected-w deeper.npy", "[1, 18, 16]"),
+        ("--projected-w objects.npy", ".npy file of numbers"),
     ],
     ids=lambda value: value.replace(str(REFERENCE), ""),
 )
@@ -104,6 +118,8 @@ def test_bad_input_is_named_and_nothing_is_written(generate, flags, words):
     arrays = {"objects": [[[None]]], "flat": np.zeros(3), "nan": [[[np.nan]]], "other": np.zeros((1, 18, 512))}
     for name, w in arrays.items():
         np.savez(name, w=w)
+    np.save("deeper", np.zeros((18, 16)))
+    np.save("objects", [None])
     assert_refused(generate(flags), words)
     assert not Path("out").exists()
 
@@ -121,6 +137,46 @@ def test_a_full_disk_is_reported_and_leaves_no_part_of_a_file(generate, monkeypa
     monkeypatch.setattr(os, "fsync", no_space)
     assert_refused(generate("--seeds 1-20"), "No space left", status=1)
     assert not os.listdir("out")
+
+
+def test_a_network_that_has_diverged_is_reported_and_draws_no_black_pictures(generate):
+    G = generator(RGB)
+    G.synthesis.b8.conv1.bias[0] = torch.nan
+    write_snapshot(Path("diverged.pkl"), {"G_ema": G})
+    assert_refused(generate("--seeds 1", "diverged.pkl"), "has diverged", status=1)
+    assert not os.listdir("out")
+
+
+def test_drawing_again_keeps_each_earlier_file_that_differs(generate):
+    def files():
+        return {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+    flags = "--seeds 1,2 --frames 1 --video gif --trunc"
+    generate(f"{flags} 1")
+    first = files()
+    assert not generate(f"{flags} 1").stderr and files() == first
+    assert "Kept 2 earlier files in out, as seed0001.png.~1~" in generate(f"{flags} 0.5").stderr
+    second = {name: files()[name] for name in first}
+    generate(f"{flags} 0.2")
+    G = generator(RGB)
+    assert len(files()) == 9 and levels_apart("out/seed0001.png", G.synthesis(seed_ws(G, 1, None, 0.2), "const")) <= 1
+    assert all((files()[f"{name}.~1~"], files()[f"{name}.~2~"]) == (first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("legacy --dest a.pkl --source", "a.pkl"),
+        ("legacy --dest a.safetensors --source", "a.safetensors"),
+        ("legacy --dest a.pt --source", "a.pt"),
+        ("directions --count 1 --outdir . --network", "directions.npz"),
+        ("gen_video --seeds 1,2 --w-frames 1 --output a.mp4 --network", "a.mp4"),
+    ],
+)
+def test_no_command_destroys_a_file_that_has_its_outputs_name(run, command, name):
+    Path(name).write_text("a week's work")
+    assert f"{name}.~1~" in run(*command.split(), RGB).stderr
+    assert Path(f"{name}.~1~").read_text() == "a week's work" and Path(name).stat().st_size > 500
 
 
 def test_mixing_takes_the_named_styles_from_the_column(mix):
