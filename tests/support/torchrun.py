@@ -10,7 +10,7 @@ from tests.support import ROOT
 from tests.support.commands import with_faults
 
 
-def on_two_nodes(tmp_path, common_flags, *nodes, meanwhile=lambda processes: None, faults=(), env=None):
+def on_two_nodes(tmp_path, common_flags, *nodes, meanwhile=lambda processes: None, faults=(), env=None, restarts=0):
     """Each node is (processes, flags). Returns each one's status and output."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -19,7 +19,7 @@ def on_two_nodes(tmp_path, common_flags, *nodes, meanwhile=lambda processes: Non
         for number, (count, flags) in enumerate(nodes):
             torchrun = (
                 f"--nnodes 2 --node-rank {number} --nproc-per-node {count} --master-addr 127.0.0.1 --master-port {port}"
-                f" --max-restarts {1 if faults else 0}"
+                f" --max-restarts {1 if faults else restarts}"
             )
             command = [
                 sys.executable,

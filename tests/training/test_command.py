@@ -155,7 +155,7 @@ def test_a_dry_run_needs_no_data_and_writes_nothing(tmp_path):
         ("--resume latest", "no run in"),
         ("--resume runs/00001-gone", "no such file or folder"),
         ("--reproduce tests", "manifest.json"),
-        ("--reproduce tests --dry-run", "without --resume"),
+        ("--reproduce tests --dry-run", "without --dry-run"),
         ("--gpus 2", "no NVIDIA card"),
         ("--rig p40 --master-gpu 3", "no card 3"),
         ("--rig p40,p100 --batch-split 16,16 --batch 30", "sums to 32"),

@@ -36,6 +36,7 @@ def test_a_run_folder_continues_as_it_did_then(tmp_path, name):
 def test_a_run_from_before_the_fakes_had_shares_is_reproduced_on_its_own_plan_and_continues(tmp_path):
     zipfile.ZipFile(FIXTURES / "run-1c7dd6b.zip").extractall(tmp_path)
     folder = tmp_path / "runs/three-cards"
+    its_last = (folder / "network-snapshot-000000.pkl").read_bytes()
     result = python("train.py", "--reproduce", folder, "--outdir", tmp_path / "again")
     assert "shares:" not in result.stdout and "Error" not in result.stderr, result.stdout + result.stderr
     (again,) = (tmp_path / "again").iterdir()
@@ -46,6 +47,7 @@ def test_a_run_from_before_the_fakes_had_shares_is_reproduced_on_its_own_plan_an
     train(folder.parent, "--resume", folder, "--kimg", "0.08", "--rig", "p40,2xp100")
     train(again.parent, "--resume", again, "--kimg", "0.08")
     assert_same_networks(again, folder)
+    assert (folder / "network-snapshot-000000.050.pkl").read_bytes() == its_last
 
 
 @pytest.mark.thorough

@@ -16,7 +16,7 @@ import pytest
 
 from dnnlib.errors import InputError
 from tests.support import ROOT, exhaustive, thorough
-from tests.support.commands import SPECK, eventually, last_digest, python, train, with_faults, write_images
+from tests.support.commands import SPECK, eventually, last_digest, manifest, python, train, with_faults, write_images
 from training.data.archive import DatasetAway
 from training.data.dataset import open_dataset
 from training.rundir.checkpoint import newest_checkpoint
@@ -127,6 +127,36 @@ def test_a_killed_launcher_leaves_a_run_and_a_report_that_say_so(job):
     assert job.run("0 5 kill_launcher").returncode == -signal.SIGKILL
     assert eventually(lambda: (job.folder / "report.html").read_text().endswith('<template id="died"></template>\n'))
     assert eventually(lambda: run_state(job.folder).name == "died")
+
+
+@pytest.mark.parametrize("flags", ["", exhaustive("--rig 2xp100")])
+def test_a_stop_saves_the_run_although_its_loader_is_stuck(job, flags):
+    result = job.run("0 5 freeze_workers", "0 5 stop_after 1.5", flags=flags.split())
+    assert (result.returncode, result.stderr) == (143, "") and saved_step(job.folder) > 5
+
+
+@pytest.mark.thorough
+def test_a_stuck_loader_is_replaced_at_no_cost_in_steps(job, calm):
+    result = job.run("0 5 freeze_workers", flags=["--hang-seconds", "3"])
+    assert result.returncode == 0 and "A loader worker has not answered" in result.stderr
+    assert manifest(job.folder)["plans"][1]["step"] > 5 and last_digest(job.folder) == calm
+
+
+@pytest.mark.thorough
+def test_a_signal_while_the_cards_change_finds_the_run_saved_and_says_so(job):
+    rig = ("--rig", "2xp100")
+    command = [sys.executable, *job.arguments, *rig, "--gpus", "all", "--kimg", "99"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as launcher:
+        try:
+            assert any(line.startswith("tick 0") for line in launcher.stdout)
+            with subprocess.Popen([sys.executable, "-m", "gpu_planner", "release", *rig, "1"], cwd=ROOT):
+                assert any(line.startswith("Released") for line in launcher.stdout)
+                launcher.terminate()
+            output = launcher.stdout.read()
+        finally:
+            launcher.terminate()
+    stopped = f"Stopped at {saved_step(job.folder) * 0.004:g} kimg: {job.folder}/network-snapshot"
+    assert launcher.returncode == 143 and stopped in output and "To continue" in output and "Run folder" not in output
 
 
 def test_a_dataset_that_is_away_for_a_moment_is_waited_for_and_changes_no_bit(job, tmp_path, calm):

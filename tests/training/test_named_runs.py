@@ -51,7 +51,7 @@ def test_the_same_command_starts_continues_and_ends_a_run_whose_stops_change_no_
 
 
 def test_a_stop_is_begun_early_by_a_margin_and_twice_the_slowest_step_and_save(monkeypatch):
-    clock = iter([0, 5, 5, 6, 6, 26])
+    clock = iter([0, 0, 5, 5, 6, 6, 26])
     monkeypatch.setattr(deadline.time, "monotonic", lambda: next(clock, 900))
     stop = StopFlag()
     keeper = deadline.Deadline(deadline.TimeLimit(1000, 1000), stop)
@@ -59,6 +59,8 @@ def test_a_stop_is_begun_early_by_a_margin_and_twice_the_slowest_step_and_save(m
     for work in ("step", "step", "checkpoint"):
         with keeper.timing(work):
             pass
+    with keeper.nothing_to_save():
+        assert stop.deadline == 940 and not stop.is_set()
     assert (stop.deadline, stop.is_set(), stop.status) == (890, True, OUT_OF_TIME)
 
 

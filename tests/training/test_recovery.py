@@ -157,9 +157,12 @@ def test_too_many_unreadable_images_stop_the_run_and_are_not_retried(tmp_path):
 
 @pytest.mark.thorough
 def test_a_short_soak():
-    result = python("tools/soak.py", "--kills", "4", "--ranks", "2", "--seed", "14", timeout=1800)
+    result = python("tools/soak.py", "--kills", "5", "--ranks", "2", "--seed", "22", timeout=1800)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert all(word in result.stdout for word in ("killed rank", "killed launcher", "twice", "undisturbed run's"))
+    assert all(
+        word in result.stdout
+        for word in ("killed rank", "killed launcher", "twice", "change", "frozen", "nothing is lost")
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,15 @@
 """Metrics in train.py and calc_metrics.py, on tiny random extractors."""
 
+import itertools
 import json
+import math
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 
+import training
 from gpu_planner.discovery import discover
 from tests.support import REFERENCE
 from tests.support.commands import (
@@ -21,8 +26,10 @@ from tests.support.weights import add_vgg16
 from training.config.run_config import RunConfig
 from training.data.dataset import SAMPLE
 from training.launch.nodes import Nodes
+from training.launch.task import StopFlag
 from training.rundir.metric_files import best_snapshots
 from training.runs.preparation import find_inputs
+from training.worker import deadline
 
 # Snapshots after steps 1, 3 and 5.
 FLAGS = (*TINY, *"--batch 4 --kimg 0.02 --tick 0.008 --snap 1 --cond 1 --seed 2".split())
@@ -64,13 +71,13 @@ def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_
 
 
 @pytest.mark.thorough
-def test_a_replaced_snapshot_loses_its_score_and_a_run_is_scored_in_one_start(tmp_path, weights):
+def test_a_scored_snapshot_outlasts_the_next_and_a_run_is_scored_in_one_start(tmp_path, weights):
     quick = ("--metrics", "ppl2_wend", "--num-images", "24", "--weights", weights)
     flags = ("--outdir", tmp_path, "--name", "run", *FLAGS, *quick, "--nkimg", "0.992", "--kimg", "2")
     assert python("train.py", *flags, env=with_faults(tmp_path, "0 3 stop")).returncode == 143
     folder = tmp_path / "run"
-    assert [(line["kimg"], line["replaced"]) for line in scores(folder, "ppl2_wend")] == [(1.004, True)]
-    assert best_snapshots(folder) == {}
+    assert best_snapshots(folder) == {"ppl2_wend_quick24": "network-snapshot-000001.004.pkl"}
+    assert (folder / "network-snapshot-000001.004.pkl").exists()
 
     (folder / "network-snapshot-000000.pkl").rename(tmp_path / "first.pkl")
     (folder / "network-snapshot-000000.pkl").write_bytes(b"")
@@ -80,8 +87,33 @@ def test_a_replaced_snapshot_loses_its_score_and_a_run_is_scored_in_one_start(tm
     (tmp_path / "first.pkl").rename(folder / "network-snapshot-000000.pkl")
     assert python("calc_metrics.py", "--network", folder, *quick).stdout.count("snapshot_pkl") == 1
     assert "has been scored" in python("calc_metrics.py", "--network", folder, *quick).stderr
-    best = min(scores(folder, "ppl2_wend")[1:], key=lambda line: line["results"]["ppl2_wend_quick24"])
+    best = min(scores(folder, "ppl2_wend"), key=lambda line: line["results"]["ppl2_wend_quick24"])
     assert best_snapshots(folder) == {"ppl2_wend_quick24": best["snapshot_pkl"]}
+
+
+def test_max_time_leaves_time_to_score_the_last_snapshot_where_that_is_known_to_fit(tmp_path, weights, monkeypatch):
+    clock = itertools.count(0, 10)  # Every look at the deadline's clock takes ten seconds, out of a thousand.
+    monkeypatch.setattr(deadline, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + next(clock)))
+    settings = {"cbase": 32, "cmax": 4, "batch": 4, "subset": 48, "metrics": "ppl2_wend", "num_images": 24}
+    run = training.train(outdir=tmp_path, kimg=0.004, weights=weights, in_process=True, **settings)
+    (line,) = run.metrics
+    (path,) = run.folder.glob("metric-*.jsonl")
+    path.write_text(json.dumps(line | {"total_time": 100}) + "\n")
+    run = training.train(resume=run, kimg=0.4, max_time="1000s", in_process=True)
+    assert not run.finished and [line["kimg"] for line in run.metrics] == [0.004, run.kimg]
+    assert run.metrics[-1]["snapshot_pkl"] == run.snapshot("latest").name
+
+
+@pytest.mark.parametrize(("seconds", "reserved"), [(100, 125), (400, 0), (math.nan, 0)])
+def test_no_time_is_kept_for_a_metric_that_is_unknown_or_would_crowd_out_the_training(monkeypatch, seconds, reserved):
+    monkeypatch.setattr(deadline, "time", clock := SimpleNamespace(monotonic=lambda: 0))
+    keeper = deadline.Deadline(deadline.TimeLimit(1000, 1000), StopFlag())
+    keeper.reserve(seconds)
+    due = []
+    for now in range(940):
+        clock.monotonic = lambda now=now: now
+        due.append(keeper.is_time_to_score)
+    assert due == [False] * (940 - reserved) + [True] * reserved
 
 
 def test_missing_weights_are_an_error_if_asked_for_and_a_notice_if_not(tmp_path, monkeypatch):

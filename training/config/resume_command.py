@@ -31,3 +31,11 @@ def resume_command(folder: Path, config: RunConfig, visible_devices: str | None)
             flags.append(flag_of(name))
     command = f"{as_typed('python train.py')} {shlex.join([*flags, '--resume', str(folder)])}"
     return command if visible_devices is None else f"CUDA_VISIBLE_DEVICES={shlex.quote(visible_devices)} {command}"
+
+
+def to_continue(command: str, node: int | None, has_unsaved_changes: bool) -> str:
+    """Returns the line that a stopped run ends with. `node` is None on a lone machine."""
+    where = "" if node is None else ", under torchrun on every machine"
+    if has_unsaved_changes:
+        return f"To continue{where}, repeat your command. Its changes are not saved until a step has been made."
+    return f"To continue{where}: {command}"

@@ -205,7 +205,10 @@ class RunConfig(CardSettings):
         bool, "Be bit-exact on the same hardware, software and plan.", "remembered", form="on/off", default=False
     )
     reproduce: str | None = _resume(
-        str, "Make that run again, up to --kimg, and compare weights.", "afresh", metavar="RUN_FOLDER"
+        str,
+        "Make that run again, up to --kimg, and compare weights. --resume gives its first snapshot, if that has moved.",
+        "afresh",
+        metavar="RUN_FOLDER",
     )
 
     precision: str | None = _compute(
@@ -297,8 +300,8 @@ class RunConfig(CardSettings):
             return
         if self.json and trains(self):
             raise InputError("--json needs --dry-run or --benchmark. A run writes its plan as plan.json.")
-        if self.reproduce is not None and (self.resume or not trains(self)):
-            raise InputError("--reproduce runs on one machine, without --resume, --dry-run or --benchmark.")
+        if self.reproduce is not None and not trains(self):
+            raise InputError("--reproduce runs on one machine, without --dry-run or --benchmark.")
         unused = [flag_of(name) for name in _ONLY_IN_A_RUN if getattr(self, name)]
         if unused and (self.benchmark or self.reproduce is not None):
             raise InputError(

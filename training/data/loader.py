@@ -9,10 +9,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, suppress
-from typing import NamedTuple
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,8 +28,10 @@ from training.data.ring import Ring, new_ring
 _BATCHES_AHEAD = 2
 _BATCHES_IN_USE = 2  # the one that the ranks are copying, and the next
 _RETRY_SECONDS = 0.25
+_LEAVING_SECONDS = 1  # for the workers to end by themselves, and as long again once they have been killed
 _TASK_BYTES = 1 << 20  # smaller tasks would cost more to hand out than to do
 
+_T = TypeVar("_T")
 Indices = NDArray[np.int64]
 _Problems = dict[str, str]  # why each image that was replaced could not be read
 _Task = tuple[Future[_Problems], Callable[[], Future[_Problems]]]  # with the call that starts it again
@@ -37,22 +39,36 @@ _Task = tuple[Future[_Problems], Callable[[], Future[_Problems]]]  # with the ca
 _dataset: Dataset  # set only in a worker process
 
 
+class WorkerFailure(ReportedError):
+    """A worker has died or is stuck. New ones may do better."""
+
+    transient = True
+
+
+class Patience(NamedTuple):
+    """Each of these is asked again and again, with the seconds so far, whether to wait longer."""
+
+    for_dataset: Callable[[float], bool] = lambda seconds: False  # while it is away
+    for_worker: Callable[[float], bool] = lambda seconds: True
+
+
 class Loader:
-    """Decodes batches of images in worker processes, ahead of training.
+    """Decodes batches of images in worker processes, ahead of training."""
 
-    While the dataset is away, `waits` is asked again and again, with the seconds so far, whether to wait longer.
-    """
-
-    def __init__(self, dataset: Dataset, workers: int, waits: Callable[[float], bool] = lambda seconds: False) -> None:
+    def __init__(self, dataset: Dataset, workers: int, patience: Patience = Patience()) -> None:  # noqa: B008 (frozen)
         self._dataset = dataset
-        self._waits = waits
+        self._patience = patience
         self.unreadable = dict(dataset.unreadable)  # the images that were replaced so far, with the cause
         self._workers = workers
         self._rings = ExitStack()
         gc.collect()  # A worker that freed a library's leftovers could wait for threads that it does not have.
         # Forked workers share the list of names, and leave no named semaphores behind if the rank is killed.
         self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (dataset,))
-        self._pool.submit(int).result()  # the first task forks them all
+        others = set(multiprocessing.active_children())
+        first_task = self._pool.submit(int)  # This forks them all.
+        self._processes = set(multiprocessing.active_children()) - others
+        with _noticing_deaths():
+            self._await(first_task)
 
     def read(self, indices: Indices) -> NDArray[np.uint8]:
         """Returns the pixels of those images."""
@@ -67,8 +83,15 @@ class Loader:
         ring = self._rings.enter_context(new_ring(ahead + _BATCHES_IN_USE, size, *self._dataset.shape))
         return Loading(ring, self._fill(ring, batches, ahead).__next__)
 
-    def close(self, wait: bool = True) -> None:
-        self._pool.shutdown(wait, cancel_futures=True)
+    def close(self) -> None:
+        """Ends the workers. It returns within seconds, even if one is stuck in a read from a dead server."""
+        closing = threading.Thread(target=lambda: self._pool.shutdown(cancel_futures=True), daemon=True)
+        closing.start()
+        closing.join(_LEAVING_SECONDS)
+        if closing.is_alive():
+            for process in self._processes:
+                process.kill()
+            closing.join(_LEAVING_SECONDS)
         self._rings.close()
 
     def _task_size(self, batch: int) -> int:
@@ -78,7 +101,7 @@ class Loader:
         """Yields whenever the next batch is in its slot, with `ahead` more under way."""
         pending: collections.deque[list[_Task]] = collections.deque()
         size = self._task_size(ring.shape[1])
-        try:
+        with _noticing_deaths():
             for number, indices in enumerate(batches):
                 parts = ((first, indices[first : first + size].tolist()) for first in range(0, len(indices), size))
                 slot = number % ring.shape[0]
@@ -90,10 +113,6 @@ class Loader:
             while pending:
                 self._collect(pending.popleft())
                 yield
-        except BrokenProcessPool:
-            error = ReportedError("A loader worker died, perhaps for lack of memory. Fewer --workers need less.")
-            error.transient = True
-            raise error from None
 
     def _start(self, ring: Ring, slot: int, first: int, indices: list[int]) -> Future[_Problems]:
         return self._pool.submit(_decode, ring, slot, first, indices)
@@ -105,19 +124,26 @@ class Loader:
 
     def _result(self, future: Future[_Problems], start_again: Callable[[], Future[_Problems]]) -> _Problems:
         with suppress(DatasetAway):  # This was begun some steps ago, and the dataset may be back by now.
-            return future.result()
+            return self._await(future)
         began = time.monotonic()
         tries = 0
         while True:
             try:
-                return start_again().result()
+                return self._await(start_again())
             except DatasetAway as absence:
                 if not tries:
                     RUN_LOG.warning(f"{absence} Waiting for it.")
-                if not self._waits(waited := time.monotonic() - began):
+                if not self._patience.for_dataset(waited := time.monotonic() - began):
                     raise InputError(f"{absence} It has not come back in {duration(waited)}.") from None
             tries += 1
             time.sleep(_RETRY_SECONDS)
+
+    def _await(self, future: Future[_T]) -> _T:
+        waited = 0.0  # It is counted and not timed, so that time in which the whole job was suspended adds nothing.
+        while not wait([future], _RETRY_SECONDS).done:
+            if not self._patience.for_worker(waited := waited + _RETRY_SECONDS):
+                raise WorkerFailure(f"A loader worker has not answered for {duration(waited)}.")
+        return future.result()
 
 
 class Loading(NamedTuple):
@@ -125,6 +151,14 @@ class Loading(NamedTuple):
 
     ring: Ring
     wait_for_next: Callable[[], None]
+
+
+@contextmanager
+def _noticing_deaths() -> Iterator[None]:
+    try:
+        yield
+    except BrokenProcessPool:
+        raise WorkerFailure("A loader worker died, perhaps for lack of memory. Fewer --workers need less.") from None
 
 
 def _start_worker(dataset: Dataset) -> None:

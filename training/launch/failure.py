@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dnnlib.errors import NO_ENGINE, InputError, KernelFault, ReportedError, RunError, first_line, ran_out_of_memory
+from training.rundir.checkpoint import Diverged
 
 _CUDNN_HINT = "cuDNN failed with memory to spare. CUDNN_LOGLEVEL_DBG=2 CUDNN_LOGDEST_DBG=stderr makes it say why."
 
@@ -16,6 +17,7 @@ class Cause(enum.IntEnum):
     """The kinds of failure. One failure brings others about, and the lowest of them is taken for the root cause."""
 
     BAD_INPUT = enum.auto()
+    DIVERGED = enum.auto()
     FINAL = enum.auto()  # a restart would only meet it again
     KERNEL_FAULT = enum.auto()  # while the project's kernels were being checked
     OUT_OF_MEMORY = enum.auto()
@@ -40,7 +42,11 @@ class Failure:
 
     def error(self, more: str = "") -> ReportedError:
         gap = "\n" if "\n" in self.text else " "
-        return (InputError if self.cause is Cause.BAD_INPUT else ReportedError)(f"{self.text}{gap}{more}".strip())
+        kind = {Cause.BAD_INPUT: InputError, Cause.DIVERGED: Diverged}.get(self.cause, ReportedError)
+        error = kind(f"{self.text}{gap}{more}".strip())
+        if isinstance(error, Diverged):
+            error.step = self.step
+        return error
 
     def repeats(self, earlier: "Failure | None") -> bool:
         """Says whether `earlier` was the same error at the same step, as with a bug, and seldom with hardware."""
@@ -65,6 +71,8 @@ def _classify(error: Exception) -> tuple[Cause, str]:
     text = str(error)
     if isinstance(error, InputError):
         return Cause.BAD_INPUT, text
+    if isinstance(error, Diverged):
+        return Cause.DIVERGED, text
     if isinstance(error, KernelFault):
         return Cause.KERNEL_FAULT, text
     if isinstance(error, ReportedError) and not error.transient:

@@ -22,6 +22,8 @@ from dnnlib.text import first_few
 
 _T = TypeVar("_T")
 _MEETING_SECONDS = 600
+_MEETING_SECONDS_AFTER_A_STOP = 15  # If torchrun restarts all the nodes, it does so at once.
+_CONNECTING_SECONDS = 10  # to a store that has just answered, but may have gone since
 _PIECE_BYTES = 1 << 22  # the store takes values of 8 MiB at most
 _FAREWELL_SECONDS = _PATIENCE_SECONDS = 5
 _BEAT_SECONDS = 1
@@ -38,14 +40,30 @@ class Address(NamedTuple):
     prefix: str
     loopback: bool = False  # all the nodes are on this machine
 
-    def open(self, serve: bool = False) -> Any:
+    def open(self, serve: bool = False, seconds: float = _MEETING_SECONDS) -> Any:
+        """Returns the store. Torch tries to connect for `seconds`, and no signal can interrupt that."""
         with lasting_imports():
             import torch.distributed  # only a run on several machines needs it in the launcher
 
         dist: Any = torch.distributed
-        timeout = timedelta(seconds=_MEETING_SECONDS)
+        timeout = timedelta(seconds=seconds)
         store = dist.TCPStore(self.host, self.port, is_master=serve, timeout=timeout, wait_for_workers=False)
+        store.set_timeout(timedelta(seconds=_MEETING_SECONDS))
         return dist.PrefixStore(self.prefix, store)
+
+    def wait_for_store(self, seconds: float) -> None:
+        """Waits until the store takes connections. Unlike `open`, it ends at a signal."""
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                return socket.create_connection((self.host, self.port), _SILENCE_SECONDS).close()
+            except OSError as error:
+                if time.monotonic() >= deadline:
+                    raise ReportedError(
+                        f"Nothing answers at {self.host}:{self.port} ({error.strerror or error}). "
+                        "The first node has been stopped, or cannot be reached."
+                    ) from None
+            time.sleep(_BEAT_SECONDS)
 
 
 def torchrun_setting(name: str, default: int) -> int:
@@ -64,12 +82,14 @@ class Nodes:
             self._launches = 0
             self.address = Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), "stylegan2-hetero")
             with _in_contact():
-                self._server = self.address.open(
-                    self.number == 0 and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
-                )
+                torchrun_serves = os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
+                serves = self.number == 0 and not torchrun_serves
+                if not serves:  # Torchrun opens its store before it starts anything, so that one is not waited for.
+                    self.address.wait_for_store(0 if torchrun_serves else _MEETING_SECONDS)
+                self._server = self.address.open(serves, _CONNECTING_SECONDS)
                 self._tokens = self._meet(self._server)
                 self.address = self.address._replace(prefix=f"{self.address.prefix}/{b''.join(self._tokens).decode()}")
-                self._store = self.address.open()
+                self._store = self.address.open(seconds=_CONNECTING_SECONDS)
             self._beats: dict[int, tuple[int, float]] = {}  # each node's heartbeat count, and when it last changed
             self._left = threading.Event()
             self._heartbeat_thread = threading.Thread(target=self._beat, daemon=True)
@@ -102,6 +122,12 @@ class Nodes:
         if self.count > 1:
             with _in_contact():
                 self._store.set(f"{event} {self._launches}", "")
+
+    def note_stop(self) -> None:
+        """Records a stop for any launchers that torchrun starts next, so that they do not wait long for this node."""
+        if self.count > 1:
+            with suppress(RuntimeError):
+                self._server.set("stopped", "")
 
     def signalled(self, event: Literal["failure", "stop"]) -> bool:
         self.check()
@@ -170,9 +196,11 @@ class Nodes:
         try:
             yield
         except KeyboardInterrupt:
+            self.note_stop()
             self._give_up("it was stopped.", 130)
             raise
         except SystemExit as stop:
+            self.note_stop()
             self._give_up("it was stopped.", stop.code)
             raise
         except Exception as error:
@@ -189,13 +217,24 @@ class Nodes:
         The store outlasts restarts, which torchrun's agents may count unequally.
         """
         store.set(f"token/{self.number}", secrets.token_hex(4))
-        deadline = time.monotonic() + _MEETING_SECONDS
-        while time.monotonic() < deadline:
-            tokens = [store.get(f"token/{node}") for node in range(self.count)]
-            store.set(f"seen/{self.number}", name := b"".join(tokens))
-            if all(store.get(f"seen/{node}") == name for node in range(self.count)):
-                return tokens
+        # Torchrun restarts a launcher after a stop too, even if a node's own torchrun has gone for good.
+        after_a_stop = store.check(["stopped"])
+        deadline = time.monotonic() + (_MEETING_SECONDS_AFTER_A_STOP if after_a_stop else _MEETING_SECONDS)
+
+        def values(kind: str) -> list[bytes]:
+            keys = [f"{kind}/{node}" for node in range(self.count)]
+            return list(map(store.get, keys)) if store.check(keys) else []  # No signal can interrupt a waiting `get`.
+
+        while time.monotonic() < deadline and not store.check(["abandoned"]):
+            if tokens := values("token"):
+                store.set(f"seen/{self.number}", name := b"".join(tokens))
+                if values("seen") == [name] * self.count:
+                    store.delete_key("stopped")
+                    return tokens
             time.sleep(0.05)
+        if after_a_stop:
+            store.set("abandoned", "")
+            raise ReportedError("The run has been stopped, and not all the nodes have come back. So this one ends too.")
         raise ReportedError(f"The other nodes have not all started after {_MEETING_SECONDS} s.")
 
     def _beat(self) -> None:

@@ -1,6 +1,7 @@
 """Runs a task as one rank: in a process that the launcher has started for it, or in the launcher's own."""
 
 import gc
+import multiprocessing
 import os
 import pickle
 import sys
@@ -35,6 +36,9 @@ def main(link: str, folder: str, number_text: str) -> None:
             send("failure", failure_from(error, number, placement.name_rank(number, task.title)))
             sys.stdout.flush()
             os._exit(1)  # An orderly exit could wait for ever on a collective.
+        if multiprocessing.active_children():  # And so it could on a loader worker that not even SIGKILL has ended.
+            sys.stdout.flush()
+            os._exit(0)
 
 
 def run_in_process(task: Task, placement: Placement, attempt: Attempt, receive: Callable[[str, Any], Any]) -> None:

@@ -121,6 +121,8 @@ class RankProcesses:
             if self.signal and owes_notice:
                 RUN_LOG.info("\nStopping after this step, to save the run. A second Ctrl-C would end it unsaved.")
                 owes_notice = False
+                if nodes:  # Their ranks may be waiting for a stuck loader, and these for them.
+                    nodes.signal("stop")
             ended = self._all_ended()
             if failure := self._trouble(nodes):
                 if failure.cause in (Cause.DIED, Cause.LOST_PEER) and not self._task.saves_when_stopped:

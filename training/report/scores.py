@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dnnlib.lenient_json import Journal, Json, as_dict, as_number, as_text
 from training.report.charts import packed
+from training.rundir.snapshot_files import SNAPSHOT_NAME
 
 
 class _Evaluation(NamedTuple):
@@ -18,7 +19,7 @@ class _Evaluation(NamedTuple):
 
 
 def snapshot_kimg(name: str) -> float:
-    match = re.fullmatch(r"network-snapshot-([0-9]+)\.pkl", name)
+    match = SNAPSHOT_NAME.fullmatch(name)
     return float(match[1]) if match else math.nan
 
 
@@ -74,7 +75,6 @@ def _chart(metric: str, evaluations: list[_Evaluation], best: str | None, files:
         ],
         "log": True,
     }
-    # Snapshots within one kimg share a name, and the file holds the last of them.
     places = {each.snapshot: place for place, each in enumerate(evaluations) if not each.replaced}
     if best in places:
         chart["best"] = {"place": places[best], "snapshot": best, "kept": best in files}

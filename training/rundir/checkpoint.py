@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -96,9 +96,12 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.stem.rpartition("-")[2])
 
 
-def thin_checkpoints(folder: Path, keep: int) -> None:
-    """Deletes all but `keep` checkpoints. The last two stay, and the ages of the rest grow by about equal factors."""
-    paths = checkpoint_files(folder)
+def thin_checkpoints(folder: Path, keep: int, spared: Collection[int] = ()) -> None:
+    """Deletes all but `keep` checkpoints. The last two stay, and the ages of the rest grow by about equal factors.
+
+    Those of the `spared` steps stay besides.
+    """
+    paths = [path for path in checkpoint_files(folder) if step_of(path) not in spared]
     while len(paths) > keep:
         newest = step_of(paths[0])
         ages = [*(newest - step_of(path) for path in paths), newest]  # The run's beginning needs no checkpoint.
@@ -169,9 +172,15 @@ def _open(path: Path) -> Checkpoint:
         )
 
 
-def diverged(finding: str) -> RunError:
+class Diverged(RunError):
+    """The gradients or the weights are no longer finite."""
+
+    step = -1  # at which that was found
+
+
+def diverged(finding: str) -> Diverged:
     """Returns the error for a run that has diverged, with advice."""
-    return RunError(f"{finding} Try a lower --glr and --dlr, a higher --gamma, or --precision fp32.")
+    return Diverged(f"{finding} Try a lower --glr and --dlr, a higher --gamma, or --precision fp32.")
 
 
 @dataclass
@@ -189,6 +198,7 @@ class Progress:
     not_finite: dict[str, int] = field(default_factory=dict)  # the tick's gradients, by phase
     streaks: dict[str, int] = field(default_factory=dict)  # how many in a row were not finite, by phase
     unreadable: list[str] = field(default_factory=list)  # the images that were replaced
+    returned_to: int | None = None  # the step that the run was last taken back to, after it had diverged
 
     @property
     def sound(self) -> bool:

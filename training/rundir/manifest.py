@@ -1,7 +1,9 @@
 """manifest.json: what it takes to make a run again, and to tell whether that came out the same."""
 
+import itertools
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import msgspec
 from dnnlib.errors import InputError
 from dnnlib.files import write_text
 from dnnlib.lenient_json import Json, as_dict, as_list
+from training.config.recipe import Recipe
 
 FORMAT = 1
 
@@ -42,20 +45,27 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def history(folder: Path, step: int) -> dict[str, Any]:
     """Returns the parent, plans and snapshots that led up to `step`. A lost manifest gives none, and ends no run.
 
-    The snapshot of that very step is left out if its file is missing or cut short, so that it is written again.
+    The snapshot of that very step is left out unless its file is there and whole, so that it is written again.
     """
     try:
         manifest = read_manifest(folder)
     except InputError:
         return {"parent": None, "plans": [], "snapshots": []}
+    entries = manifest["snapshots"]
+    overwritten = [entry.get("file") for entry in entries if entry["step"] > step]
+    own = [entry for entry in entries if entry["step"] == step]
+    whole = [entry for entry in own if _is_there(folder, entry) and entry["file"] not in overwritten]
+    overwritten += [entry.get("file") for entry in own if not whole]
+    # The entries that are dropped were the only sign that these files hold other weights by now.
+    earlier = [
+        entry | {"file": None} if entry.get("file") in overwritten else entry
+        for entry in entries
+        if entry["step"] < step
+    ]
     return {
         "parent": manifest.get("parent"),
         "plans": [plan for plan in plans_of(manifest) if plan["step"] < step],
-        "snapshots": [
-            entry
-            for entry in manifest["snapshots"]
-            if entry["step"] < step or (entry["step"] == step and _is_there(folder, entry))
-        ],
+        "snapshots": [*earlier, *whole],
     }
 
 
@@ -68,6 +78,19 @@ def plans_of(manifest: Json) -> list[Json]:
 def plans_from_the_beginning(manifest: Json) -> list[Json]:
     """Like `plans_of`, but begins with the plans of the runs that this one has branched from."""
     return [*as_list(as_dict(manifest.get("parent")).get("plans")), *plans_of(manifest)]
+
+
+def steps_of_changes(plans: list[Json], kimg_counts: bool = False) -> set[int]:
+    """Returns the steps from which the recipe or the images were not as before."""
+
+    def learned(plan: Json) -> object:
+        with suppress(AttributeError, LookupError, TypeError, ValueError):  # People edit manifests.
+            recipe = Recipe.from_document(plan["recipe"] | ({} if kimg_counts else {"kimg": 1}))
+            return recipe, plan["data"]["digest"], plan["data"]["mirror"]
+        return None
+
+    pairs = itertools.pairwise((plan["step"], learned(plan)) for plan in plans)
+    return {step for (_, before), (step, after) in pairs if before != after}
 
 
 def data_entry(options: Json, dataset: Json) -> Json:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from dnnlib.files import append, rewrite
 from dnnlib.lenient_json import Json, as_dict, as_number, parse_object, read_lines
 from metrics.catalogue import Metric, parse_metrics
 from training.events import MetricComputed
+
+_FILES = "metric-*.jsonl"
 
 
 class Score(NamedTuple):
@@ -42,7 +45,7 @@ def scored_snapshots(folder: Path, metric: Metric, data: str | None) -> set[str]
 def best_scores(folder: Path) -> dict[str, Score]:
     """Returns the best score by each metric, keyed by the metric's name."""
     best = {}
-    for path in sorted(folder.glob("metric-*.jsonl")):
+    for path in sorted(folder.glob(_FILES)):
         try:
             (metric,) = parse_metrics(path.stem.removeprefix("metric-"))
         except ValueError:  # some other program's metric
@@ -58,27 +61,34 @@ def best_snapshots(folder: Path) -> dict[str, str]:
     return {metric: score.snapshot for metric, score in best_scores(folder).items()}
 
 
+def has_score(folder: Path, snapshot: str) -> bool:
+    return any(_snapshot_of(record) == snapshot for path in folder.glob(_FILES) for record in _standing(path))
+
+
+def scoring_seconds(folder: Path, metric: Metric, cards: int) -> float:
+    """Returns how long the metric should take on so many cards, by the last time. It is NaN if that is unknown."""
+    last = [{}, *read_lines(_path(folder, metric.name))][-1]
+    return as_number(last.get("total_time")) * max(1, as_number(last.get("num_gpus")) / max(cards, 1))
+
+
+def rename_scores(folder: Path, snapshot: str, new_name: str) -> None:
+    _amend_scores(folder, snapshot, lambda record: {"snapshot_pkl": new_name})
+
+
 def retire_scores(folder: Path, snapshot: str, kimg: float) -> None:
     """Marks the scores of a snapshot whose file is about to get the weights from `kimg`. They no longer rank it."""
+    _amend_scores(folder, snapshot, lambda record: {} if record.get("kimg") == kimg else {"replaced": True})
 
-    def marked(line: bytes) -> bytes:
+
+def _amend_scores(folder: Path, snapshot: str, amendment: Callable[[Json], Json]) -> None:
+    def amended(line: bytes) -> bytes:
         record = parse_object(line) if snapshot.encode() in line else {}
-        if _snapshot_of(record) != snapshot or record.get("kimg") == kimg:
+        if _snapshot_of(record) != snapshot or record.get("replaced"):
             return line
-        return f"{json.dumps({**record, 'replaced': True})}\n".encode()
+        return f"{json.dumps(record | amendment(record))}\n".encode()
 
-    for path in folder.glob("metric-*.jsonl"):
-        rewrite(path, lambda text: b"".join(map(marked, text.splitlines(keepends=True))))
-
-
-def prune_snapshots(folder: Path, latest: str, keep: int) -> None:
-    """Deletes all snapshots but the best ones and the last `keep` up to `latest`.
-
-    Any later ones stay: they are from before a restart, and will be replaced.
-    """
-    names = sorted(path.name for path in folder.glob("network-snapshot-" + "[0-9]" * 6 + ".pkl") if path.name <= latest)
-    for name in set(names[:-keep]) - set(best_snapshots(folder).values()):
-        (folder / name).unlink(missing_ok=True)
+    for path in folder.glob(_FILES):
+        rewrite(path, lambda text: b"".join(map(amended, text.splitlines(keepends=True))))
 
 
 def _scores(path: Path, metric: Metric) -> dict[str, float]:

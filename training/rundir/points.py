@@ -11,8 +11,7 @@ from dnnlib.lenient_json import as_dict, as_list, as_number, read_document, read
 from training.rundir.checkpoint import Checkpoint, checkpoint_files, is_whole, unchecked_checkpoints
 from training.rundir.metric_files import best_snapshots
 from training.rundir.rewind import STATS_NAME
-
-SNAPSHOT_NAME = re.compile(r"network-snapshot-([0-9]+)\.pkl")
+from training.rundir.snapshot_files import SNAPSHOT_NAME
 
 _KIMG = re.compile(r"[0-9]{1,9}(?:\.([0-9]{1,9}))?")
 _POINTS_IN_A_MESSAGE = 20
@@ -47,7 +46,7 @@ def snapshots_of(folder: Path) -> dict[float, Path]:
         matches = filter(None, map(SNAPSHOT_NAME.fullmatch, os.listdir(folder)))
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
-    return dict(sorted((exact.get(match[0], int(match[1])), folder / match[0]) for match in matches))
+    return dict(sorted((exact.get(match[0], float(match[1])), folder / match[0]) for match in matches))
 
 
 def snapshot_at(folder: Path, point: str) -> Path:
@@ -94,12 +93,13 @@ def has_checkpoint(folder: Path) -> bool:
 def _named(text: str, kimgs: Collection[float]) -> list[float]:
     """Returns those that a typed kimg may mean, the nearest first.
 
-    A whole number takes in all of that kimg, as a snapshot's name does. Any other is taken as rounded, as in the log.
+    A whole number takes in all of that kimg and means the latest, as a snapshot's name does. Any other is taken as
+    rounded, as in the log.
     """
     if not (number := _KIMG.fullmatch(text)):
         return []
     if number[1] is None:
-        return sorted(kimg for kimg in kimgs if int(kimg) == int(text))
+        return sorted((kimg for kimg in kimgs if int(kimg) == int(text)), reverse=True)
     distances = {kimg: abs(kimg - float(text)) for kimg in kimgs}
     return sorted((kimg for kimg in kimgs if distances[kimg] < 0.501 / 10 ** len(number[1])), key=distances.__getitem__)
 

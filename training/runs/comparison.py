@@ -31,19 +31,20 @@ def compare_runs(original: Path, again: Path) -> tuple[bool, str]:
     if not all(entry["computing"]["deterministic"] for entry in manifests[0]["plans"]):
         lines.append("The run was made without --deterministic, so cards need not round alike twice.")
 
-    files_then, files_now = _steps_by_file(then), _steps_by_file(now)
+    files_then, files_now = _files_by_step(then), _files_by_step(now)
     distances = (
-        _distance(original / name, again / name, now[step]["kimg"])
-        for name, step in reversed(files_now.items())
-        if step in unequal and files_then.get(name) == step
+        _distance(original / files_then[step], again / files_now[step], now[step]["kimg"])
+        for step in reversed(unequal)
+        if step in files_then and step in files_now
     )
     lines.append(next(filter(None, distances), "The run no longer has those snapshots, to measure the distance by."))
     return False, "\n".join(lines)
 
 
-def _steps_by_file(snapshots: dict[int, dict[str, Any]]) -> dict[Any, int]:
-    """Returns the step that each snapshot file holds. A later snapshot in the same whole kimg replaces an earlier."""
-    return {entry.get("file"): step for step, entry in sorted(snapshots.items())}
+def _files_by_step(snapshots: dict[int, dict[str, Any]]) -> dict[int, str]:
+    """Returns the file that holds each step's weights. Of several entries with one name, that is so for the last."""
+    steps = {entry.get("file"): step for step, entry in sorted(snapshots.items())}
+    return {step: name for name, step in steps.items() if name}
 
 
 def _differences_in_setting(manifests: Sequence[dict[str, Any]], last_step: int) -> dict[str, tuple[Any, Any]]:

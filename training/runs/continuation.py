@@ -79,6 +79,16 @@ def changes_from(
     return changes
 
 
+def check_steps_remain(point: Point, recipe: Recipe, changes: dict[str, str]) -> None:
+    """Refuses changes under which no step would be made, since the earlier results would pass for theirs."""
+    if recipe.steps == point.step and (words := [text for name, text in changes.items() if name != "kimg"]):
+        raise InputError(
+            f"{point.folder} has finished at {point.kimg:g} kimg with other settings, so these would train nothing: "
+            f"{' '.join(words)} Choose another --name to start afresh, or go on from its weights with "
+            f"--resume {point.folder} --branch and a higher --kimg."
+        )
+
+
 def check_place(config: RunConfig, point: Point, changes: dict[str, str]) -> list[str]:
     """Refuses to change a run by a command that seems meant for a new one. Returns notes on flags that cannot apply."""
     folder = point.folder

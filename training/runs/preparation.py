@@ -22,7 +22,7 @@ from training.data.labels import empty_class_warnings
 from training.inputs import CYCLE_STEPS, WARM_UP_STEPS, Inputs, asked_metrics
 from training.launch.nodes import Nodes
 from training.rundir.points import is_run_folder
-from training.runs.continuation import changes_from, check_place, continued, has_finished
+from training.runs.continuation import changes_from, check_place, check_steps_remain, continued, has_finished
 from training.runs.datasets import open_data, with_dataset_of
 from training.runs.latest import has_description
 from training.runs.pretrained import find_snapshot
@@ -103,6 +103,7 @@ def _going_on(asked: RunConfig, start: Start, point: Point) -> Inputs:
         notes += check_place(asked, point, changes)
         if not (asked.desc and (asked.name or has_description(point.folder, point.options, asked.desc))):
             config = dataclasses.replace(config, desc=point.options.get("desc"))
+    check_steps_remain(point, recipe, changes)
     return Inputs(
         config=config,
         recipe=recipe,

@@ -1,6 +1,7 @@
 """`--reproduce`: makes a run again, in a folder of its own, and compares the weights at each of its snapshots."""
 
 import dataclasses
+import glob
 import json
 import os
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from training.runs.comparison import compare_runs, recorded_split
 from training.runs.continuation import with_remembered
 from training.runs.latest import REPRODUCTION
 from training.runs.past_datasets import PastDatasets
+from training.runs.pretrained import find_snapshot
 from training.runs.supervisor import Supervisor
 from training.scoring.settings import Scoring
 
@@ -65,10 +67,7 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
         steps = _snapshot_steps(manifest, dataclasses.replace(recipe, kimg=config.kimg or recipe.kimg), original)
         segments = _segments(plans_from_the_beginning(manifest), steps[-1], original)
         remembered = with_remembered(config, manifest["options"], original, manifest["dataset"])
-        transfer = manifest["options"]["transfer"]
-        unchanged = not transfer or (
-            os.path.isfile(transfer["path"]) and file_digest(Path(transfer["path"])) == transfer["sha256"]
-        )
+        transfer = _first_weights(manifest["options"]["transfer"], config.resume, original)
     except (LookupError, TypeError) as error:
         raise InputError(f"The manifest of {original} is damaged: {error!r}.") from None
     quiet: dict[str, Any] = {"num_images": None, "keep": None, "wandb": config.wandb, "batch": None}
@@ -91,8 +90,6 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
         )
         all_inputs.append(inputs)
     check_outdir(user_path(config.outdir))
-    if not unchanged:
-        raise InputError(f"{original} started from {transfer['path']}, which has since been changed or removed.")
 
     with RunFolder() as folder, private_folder("sg2-rig-") as scratch:
         supervisor = Supervisor(all_inputs[0], nodes, folder)
@@ -111,6 +108,24 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
         with subscribed(folder):
             RUN_LOG.info(f"\n{report}")
     return 0 if same else 1
+
+
+def _first_weights(transfer: dict[str, Any] | None, source: str | None, original: Path) -> dict[str, Any] | None:
+    """Returns the run's transfer, with the present place of its snapshot. `source` is --resume."""
+    if not transfer:
+        if source is not None:
+            raise InputError(f"--resume {source}: {original} did not start from a snapshot, so --reproduce needs none.")
+        return None
+    recorded = Path(transfer["path"])
+    # If the snapshot's own run has gone on, it has moved aside there.
+    moved_aside = recorded.parent.glob(f"{glob.escape(recorded.stem)}.*.pkl")
+    for path in [recorded, *moved_aside] if source is None else [find_snapshot(source)]:
+        if os.path.isfile(path) and file_digest(path) == transfer["sha256"]:
+            return transfer | {"path": str(path)}
+    began = f"{original} started from {recorded}, with SHA-256 {transfer['sha256']}."
+    if source is None:
+        raise InputError(f"{began} That has been changed or moved. Give the file's present place with --resume.")
+    raise InputError(f"--resume {source} is another file. {began}")
 
 
 def _snapshot_steps(manifest: dict[str, Any], recipe: Recipe, original: Path) -> list[int]:

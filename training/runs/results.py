@@ -12,7 +12,7 @@ from dnnlib.lenient_json import as_number, read_lines
 from gpu_planner.plan import Plan
 from training.config.recipe import Recipe
 from training.rundir.checkpoint import unchecked_checkpoints
-from training.rundir.points import is_run_folder, reached_kimg, snapshot_at
+from training.rundir.points import is_run_folder, reached_kimg, snapshot_at, snapshots_of
 from training.rundir.rewind import STATS_NAME
 
 
@@ -74,4 +74,5 @@ class Run:
             raise InputError('A metric chooses the "best" snapshot, and no other.')
         if isinstance(which, str):
             return snapshot_at(self.folder, f"best:{metric}" if metric else which)
-        return snapshot_at(self.folder, str(int(which) if math.isfinite(which) else which))
+        exact = snapshots_of(self.folder).get(which) if which % 1 else None
+        return exact or snapshot_at(self.folder, str(int(which) if math.isfinite(which) else which))

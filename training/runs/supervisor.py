@@ -14,7 +14,6 @@ from dnnlib.terminal import RUN_LOG, subscribed
 from dnnlib.text import counted, printable
 from gpu_planner.claims import Claim
 from gpu_planner.tables import plan_table
-from training.config.resume_command import resume_command
 from training.events import Advanced, Event, Started, Subscriber
 from training.inputs import Inputs
 from training.launch.failure import Cause, Failure
@@ -23,11 +22,12 @@ from training.launch.nodes import Nodes
 from training.launch.questions import MOVED
 from training.launch.task import OUT_OF_TIME, Attempt, Placement
 from training.planning.planner import Planner
-from training.rundir.checkpoint import checkpoint_files, newest_checkpoint
-from training.rundir.folder import RESCUED, RunFolder
+from training.rundir.checkpoint import newest_checkpoint
+from training.rundir.folder import RunFolder
 from training.rundir.lock import TIME_RAN_OUT
 from training.rundir.outdir import describe_run
 from training.runs.datasets import check_unchanged
+from training.runs.parting import announce_stop, way_on_after
 from training.runs.pilot import Pilot
 from training.runs.subscribers import lasting_subscribers, usual_subscribers
 from training.worker.deadline import TimeLimit
@@ -104,18 +104,18 @@ class Supervisor:
                 status = self._until_ended(task, planner, placement, attempt, lasting)
             except ReportedError as error:
                 folder.record("failed", str(error))
-                checkpoints = checkpoint_files(folder.opened.handle) if folder.opened else []
-                if folder.path and checkpoints and RESCUED not in str(error):
-                    last = folder.path / checkpoints[0].name
-                    command = resume_command(folder.path, inputs.config, inputs.visible_devices)
-                    error.args = (f"{error}\nThe last good checkpoint is {last}. To continue from it: {command}",)
+                if folder.opened and (advice := way_on_after(error, folder.opened, inputs)):
+                    error.args = (f"{error}\n{advice}",)
                 folder.log(f"Error: {error}")
                 raise
             except BaseException as error:
                 stopped = isinstance(error, SystemExit | KeyboardInterrupt)
                 folder.record("stopped" if stopped else "failed", "" if stopped else first_line(error))
+                if stopped and folder.opened and not self._unsaved:  # The ranks were starting, or changing cards.
+                    announce_stop(folder.opened, inputs, self._nodes.number)
                 raise
             if status:
+                self._nodes.note_stop()
                 why = _why_stopped(status)
                 folder.log(why)
                 folder.record("stopped", why)
@@ -130,8 +130,11 @@ class Supervisor:
         try:
             while True:
                 outcome = self._launch(task, placement, pilot.begin(placement, attempt), lasting, pilot)
-                if not isinstance(outcome, Failure) and (outcome or self._launcher.result != MOVED):
-                    return outcome
+                if not isinstance(outcome, Failure):
+                    if self._launcher.result != MOVED:
+                        return outcome
+                    if outcome:  # The stop came when the ranks had saved the run and were leaving.
+                        raise SystemExit(outcome)
                 with self._nodes.together():
                     if isinstance(outcome, Failure):
                         # Only rank 0's machine has heard of any rebalancing.

@@ -26,8 +26,9 @@ from training.rundir.checkpoint import (
 )
 from training.rundir.earlier_data import keep_checksums
 from training.rundir.folder import PARENT_COPY, OpenFolder, writing
-from training.rundir.manifest import data_entry, history, write_manifest
-from training.rundir.metric_files import prune_snapshots, retire_scores
+from training.rundir.manifest import data_entry, history, steps_of_changes, write_manifest
+from training.rundir.metric_files import retire_scores
+from training.rundir.snapshot_files import move_aside, prune_snapshots, snapshot_name
 from training.worker import provenance
 from training.worker.grids import Grid
 from training.worker.setup import Worker
@@ -61,6 +62,7 @@ class Checkpointer:
         self._history = history(self._files, self._state.step)
         self._history["parent"] = inputs.parent or self._history["parent"]
         self._history["plans"].append(self._plan_entry(worker.rank.attempt.reason))
+        self._changes = steps_of_changes(self._history["plans"])  # Their checkpoints are kept, to go back to.
 
     @property
     def kimg(self) -> float:
@@ -128,14 +130,13 @@ class Checkpointer:
             name = self._write_checkpoint(self._files, progress).name
             self._saved_kimg = self.kimg
             (self._files / PARENT_COPY).unlink(missing_ok=True)
-            thin_checkpoints(self._files, self._inputs.options["keep_checkpoints"])
+            thin_checkpoints(self._files, self._inputs.options["keep_checkpoints"], self._changes)
             self._worker.rank.emit(CheckpointSaved(self.folder.path / name, self.kimg))
 
     def save_snapshot(self) -> None:
         self.save_grid()
         with writing(self._snapshot_name):
-            if (self._files / self._snapshot_name).exists():
-                retire_scores(self._files, self._snapshot_name, self.kimg)
+            self._free_the_name()
             self._history["snapshots"].append(self._write_snapshot(self._files))
             self._save_manifest()
             self._worker.rank.emit(SnapshotSaved(self.snapshot_path, self.kimg))
@@ -167,7 +168,7 @@ class Checkpointer:
 
     @property
     def _snapshot_name(self) -> str:
-        return f"network-snapshot-{int(self.kimg):06}.pkl"
+        return snapshot_name(self.kimg)
 
     @property
     def _manifest(self) -> dict[str, Any]:
@@ -199,6 +200,18 @@ class Checkpointer:
             "versions": provenance.versions(bool(placement.cards)),
             "source": provenance.source(),
         }
+
+    def _free_the_name(self) -> None:
+        """Deals with an earlier snapshot of the same whole kimg, before the present one takes its name."""
+        entries = self._history["snapshots"]
+        if entries and (last := entries[-1]).get("file") == self._snapshot_name:
+            # Where a run has ended and gone on, the manifest has a new plan.
+            ended = any(plan["step"] == last["step"] for plan in self._history["plans"])
+            entries[-1] = move_aside(self._files, last, ended)
+            if entries[-1] != last:
+                write_manifest(self._files, self._manifest)  # If this fails, the name must not be taken yet.
+        if (self._files / self._snapshot_name).exists():
+            retire_scores(self._files, self._snapshot_name, self.kimg)
 
     def _has_other_reals(self, checkpoint: Checkpoint) -> bool:
         then, now = (data_entry(each["options"], each["dataset"]) for each in (checkpoint.document, self._settings))

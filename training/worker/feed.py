@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dnnlib.errors import InputError
+from dnnlib.errors import ReportedError
 from torch_utils.collectives import ProcessGroup
 from training.config.recipe import Recipe
 from training.data.dataset import Dataset
@@ -43,7 +43,7 @@ class Feed:
         self._local_ranks = local_ranks if rows else []  # those that exchange messages
         self._steps = range(first_step, recipe.steps)
         self._taken = 0
-        self.failure: InputError | None = None  # says why there is no next batch; the one last taken is sound
+        self.failure: ReportedError | None = None  # says why there is no next batch; the one last taken is sound
         batches = (self._indices(step)[rows] for step in self._steps)
         self._loading = loader.load(batches, len(rows)) if loader and rows else None
         self.unreadable = loader.unreadable if loader else {}
@@ -78,7 +78,7 @@ class Feed:
         try:
             if self._loading:
                 self._loading.wait_for_next()
-        except InputError as error:
+        except ReportedError as error:
             self.failure = error
         return self._signal(to_loader=False)
 

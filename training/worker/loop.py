@@ -9,21 +9,22 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from dnnlib.errors import InputError
+from dnnlib.errors import ReportedError
 from dnnlib.terminal import RUN_LOG
 from metrics.catalogue import Metric
 from torch_utils.collectives import ProcessGroup
 from torch_utils.statistics import Moments, combine
 from training.config.recipe import whole_images
+from training.config.resume_command import to_continue
 from training.data.loader import Loader
 from training.engine.state import TrainingState
 from training.events import TRAINING, Advanced, Started
 from training.inputs import CYCLE_STEPS, Inputs
 from training.launch.questions import MOVED
 from training.launch.task import OUT_OF_TIME, RankContext
-from training.rundir.checkpoint import Progress
+from training.rundir.checkpoint import Diverged, Progress
 from training.rundir.folder import OpenFolder
-from training.rundir.metric_files import scored_kimgs
+from training.rundir.metric_files import scored_kimgs, scoring_seconds
 from training.worker.checkpointer import Checkpointer
 from training.worker.deadline import Deadline, TimeLimit
 from training.worker.evaluator import Evaluator
@@ -40,8 +41,9 @@ class StopRequest(enum.IntEnum):
 
     NONE = 0
     CHECKPOINT = 1  # and then go on
-    MOVE = 2  # save a checkpoint and leave, for the run to go on with other cards
-    STOP = 3
+    MOVE = 2  # save and leave, for the run to go on with other cards or a new loader
+    SCORE_AND_STOP = 3  # while --max-time still has room for the metrics
+    STOP = 4
 
 
 def train(
@@ -63,7 +65,11 @@ def train(
         RUN_LOG.info(f"Run folder: {folder.path}\n")
         checkpointer = Checkpointer(inputs, worker, folder, loader)
     loop = Loop(inputs, worker, checkpointer, limit if checkpointer else TimeLimit(), snapshot_steps)
-    failure = loop.run()
+    try:
+        failure = loop.run()
+    except Diverged as error:
+        error.step = worker.trainer.state.step
+        raise
     worker.leave()
     if failure:
         raise failure
@@ -98,10 +104,10 @@ class Loop:
         self._steering = Steering(worker)
         self._stopping = False
         self.moving = False
-        self._failure: InputError | None = None
+        self._failure: ReportedError | None = None
 
-    def run(self) -> InputError | None:
-        """Trains, and saves the run. Returns the dataset's failure, if that is what has stopped it."""
+    def run(self) -> ReportedError | None:
+        """Trains, and saves the run. Returns the loader's failure, if that is what has stopped it."""
         self._begin()
         first_step = self._state.step
         while not (self._finished or self._stopping or self.moving):
@@ -111,21 +117,24 @@ class Loop:
                 if self._checkpointer:
                     self._checkpointer.record_plan(reason)
                 request = self._worker.process_group.largest(self._request())  # The new feed may have failed.
-            self._stopping = request == StopRequest.STOP
+            self._stopping = request >= StopRequest.SCORE_AND_STOP
             self._show_progress()
             if self._tick_due or request or self._snapshot_due(tick_ends=False):
-                self._pause(wants_checkpoint=bool(request))
+                self._pause(request)
             elif self._state.step % CYCLE_STEPS == 0:
                 self._progress.count(self._worker.trainer.take_finiteness())
             if request == StopRequest.MOVE and not (self._finished or self._stopping):
                 self._move()
+            elif request == StopRequest.SCORE_AND_STOP and not self._finished:
+                self._rank.stop.set(OUT_OF_TIME)
         if self._checkpointer and not self.moving:
             if self._finished and not (self._progress.metrics_due and self._unscored()):
                 self._deadline.lift()
             with self._rank.heartbeat.patience():
                 finish(self._checkpointer, self._progress, self._limit.end)
             self._announce_end(self._checkpointer)
-        return self._failure
+        # A run that has stopped needs no new loader.
+        return None if self._stopping and self._failure and self._failure.transient else self._failure
 
     @property
     def _finished(self) -> bool:
@@ -146,12 +155,16 @@ class Loop:
         return tick_ends and self._progress.tick % self._inputs.snapshot_ticks == 0
 
     def _request(self) -> StopRequest:
-        if self._worker.feed.failure and not self._rank.stop.is_set():
-            self._failure = self._worker.feed.failure
+        if (failure := self._worker.feed.failure) and not self._rank.stop.is_set():
+            self._failure = failure
+            if failure.transient:
+                return StopRequest.MOVE
             self._rank.stop.set()
         if self._rank.stop.is_set():
             self._rank.send("stopping", None)
             return StopRequest.STOP
+        if self._deadline.is_time_to_score:
+            return StopRequest.SCORE_AND_STOP
         if self._steering.should_move():
             return StopRequest.MOVE
         return StopRequest.CHECKPOINT if time.monotonic() >= self._next_checkpoint else StopRequest.NONE
@@ -160,7 +173,8 @@ class Loop:
         """Leaves for other cards, but only if this step has its checkpoint. Otherwise steps would be lost."""
         saved = bool(self._checkpointer and self._checkpointer.has_checkpoint)
         self.moving = self._worker.process_group.gather(saved)[0]
-        if self._checkpointer and not saved and self._progress.sound:  # Bad gradients pass by themselves.
+        # Bad gradients pass by themselves, and a loader that has failed ends the attempt anyway.
+        if self._checkpointer and not saved and self._progress.sound and not self._failure:
             RUN_LOG.warning("the cards cannot change until a checkpoint has been saved. Training goes on.")
             self._steering.put_off_moving()
 
@@ -179,21 +193,26 @@ class Loop:
         progress = self._progress
         checkpointer = self._checkpointer
         attempt = self._rank.attempt
+        # A stop that has come while the loader is stuck must be saved without another step.
+        starved = any(self._worker.process_group.gather(bool(self._worker.feed.failure) and self._rank.stop.is_set()))
         if checkpointer:
             self._rank.emit(Started(checkpointer.folder.path, self._kimg, attempt.reason))
             self._steering.report_link()
             checkpointer.begin(progress)
-            progress.snapshot_due = (progress.snapshot_due or self._finished) and not checkpointer.has_snapshot
+            progress.snapshot_due |= self._finished or starved
+            progress.snapshot_due &= not checkpointer.has_snapshot
         progress.metrics_due &= not attempt.restarted  # One of them may be what failed.
         has_changed = bool(checkpointer and checkpointer.has_unsaved_changes)
         self._next_checkpoint = time.monotonic() + (0 if has_changed else self._checkpoint_seconds)
+        self._reserve_time_to_score()
         self._snapshot_and_score()
         # A step is made however short the time is, or a job that requeues itself might never get on. Changes too
         # need a step to be saved.
         self._stopping &= not self._worker.process_group.gather(has_changed or self._rank.stop.status == OUT_OF_TIME)[0]
+        self._stopping |= starved
         self._worker.clock.restart()
 
-    def _pause(self, wants_checkpoint: bool) -> None:
+    def _pause(self, request: int) -> None:
         """Does all that is due between two steps. The other ranks wait for rank 0 on the host."""
         worker = self._worker
         progress = self._progress
@@ -201,6 +220,7 @@ class Loop:
         scheduled = self._snapshot_due(tick_ends)
         # The first snapshot is of networks that have learned nothing yet, and is not worth scoring.
         progress.metrics_due = scheduled and (progress.tick > 0 or self._finished)
+        progress.metrics_due |= request == StopRequest.SCORE_AND_STOP
         worker.trainer.flush()
         progress.count(worker.trainer.take_finiteness())
         own = worker.trainer.statistics.take(), worker.feed.unreadable, take_rank_figures(worker) if tick_ends else {}
@@ -219,8 +239,10 @@ class Loop:
                 if tick_ends:
                     self._end_tick(figures)
                 self._stopping |= self._stop_requested()  # A callback may have asked for that at the tick.
-                progress.snapshot_due = scheduled or self._stopping
-                if progress.snapshot_due or wants_checkpoint:
+                # A stop may come before the next ranks have started, so those that leave save a snapshot too.
+                leaving = request == StopRequest.MOVE and progress.sound
+                progress.snapshot_due = scheduled or self._stopping or leaving
+                if progress.snapshot_due or request:
                     self._save_checkpoint()
                 self._snapshot_and_score()
 
@@ -260,13 +282,18 @@ class Loop:
             with self._deadline.timing("snapshot"):
                 checkpointer.save_snapshot()
         metrics = self._worker.process_group.gather(self._unscored() if progress.metrics_due else [])[0]
-        if metrics and not self._stop_requested():
-            snapshot = checkpointer.snapshot_path if checkpointer else Path()
-            for problem in self._evaluator.score(self._state.G_ema, metrics, snapshot, self._kimg):
-                if checkpointer:
-                    RUN_LOG.warning(f"{problem} Training goes on.")
+        with self._deadline.nothing_to_save():
+            if metrics and not self._stop_requested():
+                snapshot = checkpointer.snapshot_path if checkpointer else Path()
+                for problem in self._evaluator.score(self._state.G_ema, metrics, snapshot, self._kimg):
+                    if checkpointer:
+                        RUN_LOG.warning(f"{problem} Training goes on.")
         if checkpointer and progress.sound:
             checkpointer.prune()
+        if checkpointer and progress.metrics_due and self._deadline.is_time_to_score and not self._finished:
+            self._rank.stop.set(OUT_OF_TIME)  # There would be no time to score a later snapshot.
+        elif metrics:
+            self._reserve_time_to_score()
         # A stop at a snapshot needs no further step. Any metrics that it cuts short are due when the run continues.
         at_snapshot = bool(checkpointer and checkpointer.has_snapshot)
         self._stopping |= (
@@ -274,13 +301,20 @@ class Loop:
         )
         self._timer.resume()
 
+    def _reserve_time_to_score(self) -> None:
+        if self._checkpointer:
+            folder = self._checkpointer.folder.handle
+            cards = len(self._rank.placement.plan.cards)
+            metrics = self._inputs.scoring.weights
+            self._deadline.reserve(sum(scoring_seconds(folder, metric, cards) for metric in metrics))
+
     def _announce_end(self, checkpointer: Checkpointer) -> None:
         why = ", to end within --max-time" * (self._rank.stop.status == OUT_OF_TIME and not self._finished)
         ended = f"{'Finished' if self._finished else 'Stopped'} at {self._kimg:g} kimg{why}"
         RUN_LOG.info(f"\n{ended}: {checkpointer.snapshot_path}")
         if not self._finished:
-            where = "" if self._rank.placement.node is None else ", under torchrun on every machine"
-            RUN_LOG.info(f"To continue{where}: {checkpointer.resume_command(checkpointer.folder.path)}")
+            command = checkpointer.resume_command(checkpointer.folder.path)
+            RUN_LOG.info(to_continue(command, self._rank.placement.node, checkpointer.has_unsaved_changes))
 
     def _unscored(self) -> list[Metric]:
         if not self._checkpointer:

@@ -1,7 +1,9 @@
 """The tasks of training, benchmarking, scoring and timing a link. Each imports torch only inside a rank."""
 
+import math
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,14 +11,16 @@ from typing import Any
 from dnnlib.imports import lasting_imports
 from gpu_planner.links import Link
 from metrics.catalogue import Metric
-from training.data.loader import Loader
+from training.data.loader import Loader, Patience
 from training.inputs import Inputs
-from training.launch.task import RankContext, Task
+from training.launch.heartbeat import HANG_SECONDS
+from training.launch.task import OUT_OF_TIME, RankContext, Task
 from training.rundir.folder import OpenFolder
 from training.scoring.settings import Scoring
 from training.worker.deadline import TimeLimit
 
 _DATASET_PATIENCE_SECONDS = 60
+_PATIENCE_IN_A_STOP_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class TrainingTask(Task):
     saves_when_stopped = True
 
     def run(self, rank: RankContext) -> str | None:
-        with starting_up(rank, self.inputs) as loader:
+        with starting_up(rank, self.inputs, self.limit.latest) as loader:
             from training.worker.loop import train
 
             return train(self.inputs, rank, loader, self.folder, self.limit, self.snapshot_steps)
@@ -76,24 +80,29 @@ class LinkTask(Task):
 
 
 @contextmanager
-def starting_up(rank: RankContext, inputs: Inputs | None = None) -> Iterator[Loader | None]:
+def starting_up(rank: RankContext, inputs: Inputs | None = None, deadline: float = math.inf) -> Iterator[Loader | None]:
     """Imports torch, and yields the loader on each machine's first rank. Its workers fork first, without torch."""
-    loader = None
-    if inputs and rank.number == rank.placement.local_ranks[0]:
-        patience = inputs.config.hang_seconds or _DATASET_PATIENCE_SECONDS
-
-        def waits_for_dataset(seconds: float) -> bool:
-            rank.heartbeat.beat(patient=True)
-            return seconds < patience and not rank.stop.is_set()
-
-        loader = Loader(inputs.dataset, rank.placement.workers, waits_for_dataset)
-    try:
+    with ExitStack() as stack:
+        loader = None
+        if inputs and rank.number == rank.placement.local_ranks[0]:
+            patience = _patience(rank, inputs.config.hang_seconds, deadline)
+            loader = stack.enter_context(closing(Loader(inputs.dataset, rank.placement.workers, patience)))
         with lasting_imports():
             import torch.fx.experimental.symbolic_shapes  # noqa: F401 (the first backward pass would import it)
         yield loader
-    except BaseException:
-        if loader:
-            loader.close(wait=False)  # The failure must be reported at once.
-        raise
-    if loader:
-        loader.close()
+
+
+def _patience(rank: RankContext, hang_seconds: float | None, deadline: float) -> Patience:
+    """The rank watches its loader itself, since unlike the launcher it can save the run before it gives up."""
+
+    def for_dataset(seconds: float) -> bool:
+        rank.heartbeat.beat(patient=True)
+        return seconds < (hang_seconds or _DATASET_PATIENCE_SECONDS) and not rank.stop.is_set()
+
+    def for_worker(seconds: float) -> bool:
+        rank.heartbeat.beat(patient=True)
+        if seconds >= _PATIENCE_IN_A_STOP_SECONDS and time.monotonic() >= deadline:
+            rank.stop.set(OUT_OF_TIME)  # Rank 0 keeps the time, but it may be waiting for this machine.
+        return seconds < (_PATIENCE_IN_A_STOP_SECONDS if rank.stop.is_set() else hang_seconds or HANG_SECONDS)
+
+    return Patience(for_dataset, for_worker)

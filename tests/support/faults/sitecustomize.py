@@ -8,6 +8,7 @@ With SAMPLE_SECONDS, each pass of the discriminator also waits so long for each 
 
 import errno
 import json
+import multiprocessing
 import os
 import resource
 import shutil
@@ -28,6 +29,16 @@ def hang(trainer):
 
 def freeze(trainer):
     os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def freeze_workers(trainer):
+    """They stand still, as in a read from a dead NFS server."""
+    for worker in multiprocessing.active_children():
+        os.kill(worker.pid, signal.SIGSTOP)
+
+
+def stop_after(trainer, seconds):
+    threading.Timer(float(seconds), os.kill, (os.getpid(), signal.SIGTERM)).start()
 
 
 def pace(trainer, speed):
