@@ -1,6 +1,8 @@
-"""Kills and signals a run of several ranks at random moments, and checks that it ends as an undisturbed one does.
+"""Disturbs a run of several ranks at random moments, and checks that it loses nothing and ends as a calm one does.
 
-After a signal, every step that was made must have been saved.
+It kills the run's processes, signals it, changes its gamma, takes a card from it, and freezes its loader. After every
+stop, each step that was made must have been saved. At the end, every stop's snapshot and the checkpoint from before
+every change must still be there, and --reproduce must give the same weights without any disturbance.
 
 python tools/soak.py --kills 50 --seed 0
 """
@@ -16,17 +18,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 import psutil
 import safetensors.numpy
 from PIL import Image
 
-_TRAIN = Path(__file__).resolve().parents[1] / "train.py"
+_ROOT = Path(__file__).resolve().parents[1]
 _BATCH = 6
 _FLAGS = (
     f"--gpus all --batch {_BATCH} --cfg auto --resolution 8 --cbase 64 --cmax 8 --subset 48 --workers 1 "
@@ -37,14 +39,19 @@ _MOMENTS = ("starting", "training", "saving a checkpoint", "saving a snapshot")
 _ENDLESS_STEPS = 10**8
 _LAST_STEPS = 8  # after the last blow
 _PATIENCE_SECONDS = 600
+_STOP_SECONDS = 30  # Slurm kills a job so long after it has told it to stop.
+_MISHAPS = ("change", "release", "release and signal", "frozen worker")
 
 
 class _Run:
-    def __init__(self, outdir: Path, steps: int, ranks: int) -> None:
-        self.victims = [*(f"rank {number}" for number in range(ranks)), "worker", "launcher"]
-        self._rig = f"p40,{ranks - 1}xp100"
+    def __init__(self, outdir: Path, ranks: int) -> None:
+        self.gamma = 1.0
+        self.stops: set[int] = set()  # the steps at which it was stopped
+        self.changes: dict[int, float] = {}  # the gamma from each of these steps on
+        self._ranks = ranks
+        self._rig = ["--rig", f"p40,{ranks - 1}xp100"]
         self._outdir = outdir
-        self._steps = steps
+        self._steps = _ENDLESS_STEPS
         self._log = outdir.with_suffix(".txt")
         self.start()
 
@@ -53,19 +60,35 @@ class _Run:
         return next((checkpoint.parent for checkpoint in self._outdir.glob("*/*.safetensors")), None)
 
     def start(self) -> None:
-        flags = [*_FLAGS.split(), "--kimg", str(self._steps * _BATCH / 1000), "--outdir", str(self._outdir)]
-        flags += ["--rig", self._rig]
+        flags = [*_FLAGS.split(), "--kimg", self._steps * _BATCH / 1000, "--gamma", self.gamma, *self._rig]
+        self.launcher = self._python("train.py", *flags, "--outdir", self._outdir)
+        self.victims = [*(f"rank {number}" for number in range(self._ranks)), "worker", "launcher"]
+        self.recovering = False  # from a kill, since the launcher was started
+
+    def release(self, card: int) -> None:
+        """Asks for a card, and waits until the ranks have left."""
+        releases = self.lines("Released")
+        if self._python("-m", "gpu_planner", "release", card, *self._rig, log=os.devnull).wait(_PATIENCE_SECONDS):
+            self.fail("The card was not released")
+        self.wait_for(lambda: self.lines("Released") > releases)
+        self.victims.remove(f"rank {self._ranks - 1}")
+
+    @property
+    def has_all_cards(self) -> bool:
+        return f"rank {self._ranks - 1}" in self.victims
+
+    def _python(self, *arguments: object, log: str | None = None) -> psutil.Popen:
         environment = os.environ | {"GPU_PLANNER_LOCK_DIR": str(self._outdir.with_suffix(".claims"))}
         environment.pop("CUDA_VISIBLE_DEVICES", None)
-        with self._log.open("a") as log:
-            self.launcher = psutil.Popen(
-                [sys.executable, str(_TRAIN), *flags],
+        with open(log or self._log, "a") as output:
+            return psutil.Popen(
+                [sys.executable, *map(str, arguments)],
+                cwd=_ROOT,
                 env=environment,
-                stdout=log,
+                stdout=output,
                 stderr=subprocess.STDOUT,
                 preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # This program may be under nohup.
             )
-        self.recovering = False  # from a kill, since the launcher was started
 
     def wait_for(self, condition: Callable[[], object], pause: float = 0.01) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -94,18 +117,46 @@ class _Run:
     def writing(self, name: str) -> bool:
         return any(self._outdir.glob(f"*/.{name}*.tmp"))
 
-    def end_soon(self) -> int:
-        """Stops the run, and starts it again with an end a few steps on. Returns the number of its steps."""
-        ticks = self.lines("tick ")
-        self.wait_for(lambda: self.lines("tick ") > ticks)
-        self.launcher.terminate()
-        self.launcher.wait()
-        self._steps = self.last_tick() + _LAST_STEPS
-        self.start()
-        return self._steps
+    def train_on(self, ticks: int = 1) -> None:
+        ticks += self.lines("tick ")
+        self.wait_for(lambda: self.lines("tick ") >= ticks)
 
-    def finish(self) -> str:
-        """Waits for the run to end, checks its files and ticks, and returns the digest of its weights."""
+    def stop(self, targets: list[psutil.Process], number: int, pauses: Sequence[float] = (0,)) -> int:
+        """Sends the signal after each pause, checks that every step is saved and announced, and returns their count."""
+        announcements = self.lines("Stopped at")
+        self.end(targets, number, pauses)
+        steps = self.last_tick() + 1
+        saved = max(int(path.stem.rpartition("-")[2]) for path in self._outdir.glob("*/*.safetensors"))
+        snapshot = self._manifest["snapshots"][-1]["step"]
+        if (saved, snapshot, self.lines("Stopped at")) != (steps, steps, announcements + 1):
+            self.fail(
+                f"After {steps} steps the checkpoint is of {saved} and the snapshot of {snapshot}, or it was mute"
+            )
+        self.stops.add(steps)
+        return steps
+
+    def end(self, targets: list[psutil.Process], number: int, pauses: Sequence[float]) -> None:
+        """Like `stop`, for a run that may not have made a step yet."""
+        for pause in pauses:
+            with suppress(psutil.TimeoutExpired):
+                self.launcher.wait(pause)
+            for process in targets:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+        try:
+            status = self.launcher.wait(_STOP_SECONDS)
+        except psutil.TimeoutExpired:
+            self.fail(f"The stop takes over {_STOP_SECONDS} s")
+        if status != 128 + number:
+            self.fail(f"The status is {status}")
+        if self.folder:
+            _check_files(self.folder)
+
+    def finish(self) -> int:
+        """Lets the run end a few steps on, checks all that it has left, and returns the number of its steps."""
+        self.train_on()
+        self._steps = self.stop([self.launcher], signal.SIGTERM) + _LAST_STEPS
+        self.start()
         if self.launcher.wait() or not self.folder:
             self.fail("The run failed")
         _check_files(self.folder)
@@ -114,18 +165,36 @@ class _Run:
         for ticks in (logged, [record["Progress/tick"]["mean"] for record in recorded]):
             if list(map(int, ticks)) != list(range(self._steps)):
                 raise click.ClickException(f"The ticks are {ticks}.")
-        return json.loads((self.folder / "manifest.json").read_text())["snapshots"][-1]["digest"]
+        self._check_history(self.folder)
+        self.launcher = self._python("train.py", "--reproduce", self.folder, "--outdir", self._outdir.with_name("calm"))
+        if self.launcher.wait() or not self.lines("Reproduced: "):
+            self.fail("The undisturbed run differs")
+        return self._steps
+
+    @property
+    def _manifest(self) -> dict[str, Any]:
+        return json.loads((self._outdir / "run/manifest.json").read_text())
+
+    def _check_history(self, folder: Path) -> None:
+        held = {entry["file"]: entry["step"] for entry in self._manifest["snapshots"]}  # The last of a name has it.
+        if lost := self.stops - {step for name, step in held.items() if name and (folder / name).exists()}:
+            self.fail(f"The snapshots of the stops at steps {sorted(lost)} are gone")
+        if lost := {step for step in self.changes if not (folder / f"training-state-{step:09}.safetensors").exists()}:
+            self.fail(f"The checkpoints from before the changes at steps {sorted(lost)} are gone")
+        gammas = [(plan["step"], plan["recipe"]["gamma"]) for plan in self._manifest["plans"]]
+        recorded = dict(after for before, after in itertools.pairwise(gammas) if before[1] != after[1])
+        if recorded != self.changes:
+            self.fail(f"The changes of gamma were {self.changes}, and the manifest has {recorded}")
 
 
 def _await(run: _Run, moment: str, chance: random.Random) -> dict[str, psutil.Process]:
     """Waits for such a moment, and returns the run's processes."""
-    ticks = run.lines("tick ") + chance.randint(1, 2)
     family: dict[str, psutil.Process] = {}
     while not family:
         run.wait_for(run.processes)
         family = run.processes()
     if moment != "starting":
-        run.wait_for(lambda: run.lines("tick ") >= ticks)
+        run.train_on(chance.randint(1, 2))
     if moment.startswith("saving"):
         run.wait_for(lambda: run.writing("training-state" if "checkpoint" in moment else "network-snapshot"), 0.0005)
     else:
@@ -137,25 +206,34 @@ def _signal(run: _Run, number: int, times: int, moment: str, chance: random.Rand
     """Sends a signal to the launcher, or to all as a scheduler does. The run must save every step, and say so."""
     family = _await(run, moment, chance)
     targets = list(family.values()) if chance.random() < 0.5 else [family["launcher"]]
-    for pause in [0, chance.choice([0, 0.05, 0.3, 1, 2.5])][:times]:
-        with suppress(psutil.TimeoutExpired):
-            run.launcher.wait(pause)
-        for process in targets:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-    if (status := run.launcher.wait(_PATIENCE_SECONDS)) != 128 + number:
-        run.fail(f"The status is {status}")
-    if folder := run.folder:
-        _check_files(folder)
-        saved = max(int(path.stem.rpartition("-")[2]) for path in folder.glob("*.safetensors"))
-        if moment != "starting" and saved != run.last_tick() + 1:
-            run.fail(f"The last checkpoint is of step {saved}")
+    pauses = [0, chance.choice([0, 0.05, 0.3, 1, 2.5])][:times]
+    (run.end if moment == "starting" else run.stop)(targets, number, pauses)
+    run.start()
+
+
+def _cause(run: _Run, mishap: str, chance: random.Random) -> None:
+    family = _await(run, "training", chance)
+    if mishap == "change":
+        run.gamma += 1
+        run.changes[run.stop([run.launcher], signal.SIGTERM)] = run.gamma
+    elif mishap == "frozen worker":
+        family["worker"].suspend()
+        run.stop([run.launcher], signal.SIGTERM, [chance.uniform(0, 3)])
+    else:
+        if not run.has_all_cards:
+            run.stop([run.launcher], signal.SIGTERM)
+            run.start()
+            run.train_on()
+        run.release(chance.randrange(len(run.victims) - 2))
+        if mishap == "release":
+            return run.train_on()
+        run.stop([run.launcher], signal.SIGTERM, [chance.uniform(0, 2)])
     run.start()
 
 
 def _kill(run: _Run, victim: str, moment: str, chance: random.Random) -> None:
     family = _await(run, moment, chance)
-    family[victim].kill()
+    family.get(victim, family["rank 0"]).kill()  # That rank's card may have been released.
     run.recovering = True
 
     def ended(process: psutil.Process) -> bool:
@@ -172,8 +250,8 @@ def _kill(run: _Run, victim: str, moment: str, chance: random.Random) -> None:
 
 
 def _blows(victims: list[str], chance: random.Random) -> Iterator[str | tuple[signal.Signals, int]]:
-    """Yields victims to kill, and signals with how often to send them. Each comes once in every round."""
-    blows: list[str | tuple[signal.Signals, int]] = [*victims, *itertools.product(_SIGNALS, (1, 2))]
+    """Yields victims to kill, mishaps, and signals with how often to send them. Each comes once in every round."""
+    blows: list[str | tuple[signal.Signals, int]] = [*victims, *_MISHAPS, *itertools.product(_SIGNALS, (1, 2))]
     while True:
         yield from chance.sample(blows, len(blows))
 
@@ -195,30 +273,31 @@ def _check_files(folder: Path) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--kills", type=click.IntRange(1), default=50, help="How many kills and signals in all.")
+@click.option("--kills", type=click.IntRange(1), default=50, help="How many disturbances in all.")
 @click.option("--seed", type=int, default=0)
 @click.option("--ranks", type=click.IntRange(2, 4), default=3)
 def main(kills: int, seed: int, ranks: int) -> None:
     chance = random.Random(seed)
     with tempfile.TemporaryDirectory(prefix="sg2-soak-") as scratch:
-        run = _Run(Path(scratch, "soaked"), _ENDLESS_STEPS, ranks)
+        run = _Run(Path(scratch, "soaked"), ranks)
         try:
             for count, blow in enumerate(itertools.islice(_blows(run.victims, chance), kills), 1):
-                if isinstance(blow, str):
+                if blow in _MISHAPS:
+                    _cause(run, str(blow), chance)
+                    click.echo(f"{count}: {blow}")
+                elif isinstance(blow, str):
                     _kill(run, blow, moment := chance.choice(_MOMENTS), chance)
                     click.echo(f"{count}: killed {blow} while {moment}")
                 else:  # A stop during a restart has status 1, since the kill has cost steps.
                     _signal(run, *blow, moment := chance.choice(_MOMENTS[run.recovering :]), chance)
                     click.echo(f"{count}: sent {blow[0].name} {('once', 'twice')[blow[1] - 1]} while {moment}")
-            steps = run.end_soon()
-            digest = run.finish()
+            steps = run.finish()
         finally:
             with suppress(psutil.NoSuchProcess):
                 run.launcher.kill()
-        expected = _Run(Path(scratch, "calm"), steps, ranks).finish()
-    if digest != expected:
-        raise click.ClickException(f"The digest is {digest}, and undisturbed it is {expected}.")
-    click.echo(f"After {kills} kills and signals in {steps} steps the digest is the undisturbed run's: {digest}")
+    click.echo(
+        f"After {kills} disturbances in {steps} steps nothing is lost, and the weights are an undisturbed run's."
+    )
 
 
 if __name__ == "__main__":
