@@ -45,7 +45,7 @@ PATH=/dev/null
 @click.command(help=__doc__)
 @click.argument("paths", metavar="[PAGE]...", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def main(paths: Sequence[Path]) -> None:
-    manual = [Page(path) for path in (SOURCE_ROOT / "README.md", *sorted(SOURCE_ROOT.glob("docs/*.md")))]
+    manual = [Page(path) for path in (*sorted(SOURCE_ROOT.glob("*.md")), *sorted(SOURCE_ROOT.glob("docs/*.md")))]
     pages = [Page(path.resolve()) for path in paths] or manual
     flags = _known_flags([*manual, *pages])
     counts = Counter[str]()
