@@ -19,6 +19,14 @@ import time
 from pathlib import Path
 
 
+def _launcher():
+    """Returns the id of the process that started this rank. An orphan's parent is a stranger, and is left alone."""
+    link = sys.orig_argv[4]  # It follows Python, -c, the program and the source's root, and reads PID:DESCRIPTOR.
+    if (launcher := int(link.partition(":")[0])) != os.getppid():
+        os._exit(1)
+    return launcher
+
+
 def die(trainer):
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -65,7 +73,7 @@ def tell(trainer, *names):
     """Sends those signals to the launcher and all its offspring, as a scheduler does. Numbers are pauses."""
     import psutil
 
-    launcher = psutil.Process(os.getppid())
+    launcher = psutil.Process(_launcher())
     for name in [*names, "0.3"]:
         if name.startswith("SIG"):
             for process in (launcher, *launcher.children(recursive=True)):
@@ -104,7 +112,7 @@ def fill_disk(trainer, seconds):
 
 
 def kill_launcher(trainer):
-    os.kill(os.getppid(), signal.SIGKILL)
+    os.kill(_launcher(), signal.SIGKILL)
     time.sleep(3600)
 
 
@@ -126,7 +134,7 @@ def lose_card(trainer, rig, index):
 def limit_files(trainer, size):
     """Writing past it fails as on a full disk, in the temporary folder too."""
     sys.modules["training.worker.rescue"]._TRYING_SECONDS_WITHOUT_A_COPY = 1
-    for pid in (os.getpid(), os.getppid()):  # The launcher writes the logs.
+    for pid in (os.getpid(), _launcher()):  # The launcher writes the logs.
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (int(size), resource.RLIM_INFINITY))
 
 
