@@ -13,6 +13,7 @@ from dnnlib.errors import InputError
 from metrics.extractors import load_extractor
 from metrics.lpips import load_lpips
 from metrics.weights import Weights, locate
+from tests.support.pickles import Call
 from tests.support.weights import add_dinov2, add_vgg16
 
 
@@ -125,15 +126,11 @@ def test_inception_gives_torch_fidelitys_features_and_logits_without_bias(tmp_pa
 
 
 def test_an_inception_file_with_more_than_tensors_is_refused_unrun(tmp_path, monkeypatch):
-    class Marker:
-        def __reduce__(self):
-            return open, (str(tmp_path / "ran"), "w")
-
     def trusting(*_, feature_extractor_weights_path):
         torch.load(feature_extractor_weights_path, weights_only=False)
 
     monkeypatch.setitem(sys.modules, "torch_fidelity", SimpleNamespace(FeatureExtractorInceptionV3=trusting))
-    torch.save(Marker(), tmp_path / "inception.pth")
+    torch.save(Call(open, str(tmp_path / "ran"), "w"), tmp_path / "inception.pth")
     with pytest.raises(InputError, match=r"inception\.pth"):
         load_extractor(Weights("inception", (tmp_path / "inception.pth",), ""))
     assert not (tmp_path / "ran").exists()

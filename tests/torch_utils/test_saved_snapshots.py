@@ -15,6 +15,7 @@ import torch
 import legacy
 from dnnlib.easydict import EasyDict
 from dnnlib.errors import InputError
+from tests.support.pickles import Call
 from torch_utils.persistence import _reconstruct_persistent_obj, portable_twin
 from torch_utils.snapshots import portable_networks
 from training.augment.pipe import AugmentPipe
@@ -36,14 +37,6 @@ WRITERS = {
 @pytest.fixture(scope="module")
 def G():
     return Generator(z_dim=8, w_dim=8, **SIZES).requires_grad_(False)
-
-
-class Call:
-    def __init__(self, function, *arguments):
-        self.call = function, arguments
-
-    def __reduce__(self):
-        return self.call
 
 
 def as_nvidias(module):

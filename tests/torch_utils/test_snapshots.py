@@ -15,18 +15,11 @@ import dnnlib
 import legacy
 from tests.support import REFERENCE
 from tests.support.commands import python
+from tests.support.pickles import Call
 from tests.support.ranks import Bench, small_recipe
 from torch_utils.persistence import _reconstruct_persistent_obj, write_snapshot
 
 RGB = (REFERENCE / "rgb.pkl").read_bytes()
-
-
-class Call:
-    def __init__(self, function, *arguments):
-        self.call = function, arguments
-
-    def __reduce__(self):
-        return self.call
 
 
 def load(data):
