@@ -48,7 +48,9 @@ def contents_of(stored: Any) -> tuple[dict[str, Any], dict[str, str]]:
             return _network(key, value, parts.get("latent_avg"))
         if isinstance(value, StoredModule):
             raise InputError(f"it is none of {', '.join(_CLASSES)}")
-        return _label_facts(value) if key == "labels" else None if key == "training_set_kwargs" else value
+        if key == "labels":
+            return _label_facts(value)
+        return None if key == "training_set_kwargs" else value
 
     contents: dict[str, Any] = {"augment_pipe": None, "training_set_kwargs": None}
     left_out = {}

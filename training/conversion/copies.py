@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from dnnlib.errors import ReportedError
-from training.conversion.likeness import CloseUps, show_one_picture
+from training.conversion.likeness import CloseUps, show_one_picture, visible
 from training.data.labels import Label
 
 _SIDE = 12
@@ -53,8 +53,7 @@ class Copy(NamedTuple):
 
 
 def signature_of(image: Image.Image, label: Label | str | None) -> Signature:
-    visible = image.convert("RGBa") if image.mode == "RGBA" else image
-    small = visible.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8)
+    small = visible(image).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8)
     digest = _digest(repr((image.size, label)).encode(), image.tobytes())
     return Signature(digest, _digest(repr(label).encode()), small.tobytes(), *image.size)
 
@@ -111,7 +110,8 @@ class Signatures:
                         nearest = self._nearest(row, distinct)
                         same = (other for other in nearest if show_one_picture(image, close_ups[places[other]]))
                         original[row] = next(same, row)
-                        distinct += [row] * int(original[row] == row)
+                        if original[row] == row:
+                            distinct.append(row)
         except OSError as error:
             raise ReportedError(
                 f"Cannot compare the near copies in {tempfile.gettempdir()}: {error.strerror}. "

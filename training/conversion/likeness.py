@@ -20,9 +20,14 @@ _LIMITS = np.array([24, 40, 40, 24])  # in luma, the two chromas, which JPEG kee
 _YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
 
 
+def visible(image: Image.Image) -> Image.Image:
+    """Returns the image with its colours multiplied by any alpha, so that the invisible ones do not count."""
+    return image.convert("RGBa") if image.mode == "RGBA" else image
+
+
 def close_up(image: Image.Image) -> Image.Image:
-    """Returns what is compared. Its colours are multiplied by alpha, so that the invisible ones do not count."""
-    image = image.convert("RGBa" if image.mode == "RGBA" else image.mode)
+    """Returns the copy of an image that is compared."""
+    image = visible(image).copy()  # `thumbnail` works in place.
     image.thumbnail((_MOST_SIDE, _MOST_SIDE), Image.Resampling.LANCZOS)
     return image
 

@@ -69,7 +69,8 @@ def shown(decoded: Decoded, before: Decoded | None, after: Decoded | None, manne
         frame = _deinterlaced(frame, before and before.frame, after and after.frame, parity)
         alpha = frame if alpha is decoded.frame else alpha
     width = round(frame.width * manner.stretch)
-    if points.is_srgb or ("ICC_PROFILE" in side_data and not points.is_hdr):
+    follows_profile = "ICC_PROFILE" in side_data and not points.is_hdr
+    if points.is_srgb or follows_profile:
         image = converted(frame, "rgb24", width).to_image()
     else:
         image = in_srgb(deep_colours(frame, width), points)
@@ -81,7 +82,7 @@ def shown(decoded: Decoded, before: Decoded | None, after: Decoded | None, manne
             image.putalpha(Image.fromarray(opacity))
     if "DISPLAYMATRIX" in side_data:
         image = _placed(image, bytes(side_data["DISPLAYMATRIX"]))
-    if "ICC_PROFILE" in side_data and not points.is_hdr:
+    if follows_profile:
         image.info["icc_profile"] = bytes(side_data["ICC_PROFILE"])
     return image
 

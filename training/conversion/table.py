@@ -149,7 +149,8 @@ def _rows(text: str, delimiter: str) -> list[Row]:
             cells = list(map(plain, row))
             while cells and not cells[-1]:
                 cells.pop()
-            rows += [Row(reader.line_num, cells)] * bool(cells)
+            if cells:
+                rows.append(Row(reader.line_num, cells))
     except csv.Error as error:
         raise InputError(f"line {reader.line_num} is not CSV: {error}") from None
     return rows
