@@ -107,14 +107,14 @@ def _unknowns_within(root: Any) -> dict[int, Unknown]:
     """Returns an Unknown for the id of each part that holds one, at any depth. Shared parts are visited once."""
     holders = collections.defaultdict[int, list[Any]](list, {id(root): []})
     parts = [root]
-    for part in parts:  # It grows meanwhile.
+    for part in parts:  # The list grows as the loop finds new parts.
         for member in _members(part):
             if id(member) not in holders:
                 parts.append(member)
             holders[id(member)].append(part)
     found: dict[int, Unknown] = {}
     pending = [(part, part) for part in parts if isinstance(part, Unknown)]
-    for part, unknown in pending:  # So does this.
+    for part, unknown in pending:  # Each find is passed on to the parts that hold it.
         if id(part) not in found:
             found[id(part)] = unknown
             pending += [(holder, unknown) for holder in holders[id(part)]]

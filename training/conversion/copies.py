@@ -26,8 +26,8 @@ _SORTS = 12
 _PLANES = 32  # for each sort
 _NEIGHBOURS = 2
 _CHUNK = 4096
-_CLOSE_LOOKS = 8  # for each image, at those whose thumbnails are nearest
-_RECENT = 256  # of a group's different pictures, among which the nearest are sought
+_CLOSE_LOOKS = 8  # Each image is compared closely with so many others: those whose thumbnails are nearest.
+_RECENT = 256  # They are sought among so many of the latest distinct pictures of its group.
 # Two thumbnails are alike if their root mean square difference is within both of the first two limits, no
 # value differs by more than the third, and their proportions agree.
 _MOST_RMS = 3.0

@@ -24,7 +24,7 @@ _FORMATS = {
     "avi": "avi",
     "mts": "mpegts",
 }
-_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own pass over WebM's transparency.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders ignore WebM's transparency.
 _TS_PACKET_BYTES = 188, 192, 204
 _UNCOUNTED = 1 << 30  # frames, in the header of an AVI that was written to a pipe
 _SLACK_SECONDS = 0.1  # by which a whole video may end before its header says, besides a frame

@@ -22,7 +22,7 @@ _WHITE_NITS = 203  # of a sheet of paper in HDR, by ITU-R BT.2408
 _HLG_PEAK_NITS = 1000
 _HLG_GAMMA = 1.2  # at that peak
 _KNEE = 0.75  # HDR's light is kept up to this part of white, and all above it shares what is left.
-_STRIP_PIXELS = 1 << 16  # are converted at a time, which bounds the memory and keeps them in the cache
+_STRIP_PIXELS = 1 << 16  # Converting so many at a time bounds the memory, and keeps them in the cache.
 _TOP = 65535
 
 _D65 = 0.3127, 0.3290

@@ -94,7 +94,7 @@ class Dataset:
         return np.array([first_readable(index) for index in indices], order="C"), unreadable
 
     def check_for_new_run(self) -> None:
-        """Refuses images that reading would spoil or pass over. A run that has begun on them is not asked."""
+        """Refuses images that reading would spoil or pass over. A run that continues skips this check."""
         survey = Survey()
         for name in self.deep_names:
             with suppress(InputError), opened(name, self.archive.open) as image:

@@ -46,7 +46,7 @@ class WorkerFailure(ReportedError):
 
 
 class Patience(NamedTuple):
-    """Each of these is asked again and again, with the seconds so far, whether to wait longer."""
+    """Decides how long the loader waits. Each function gets the seconds so far, and returns whether to wait on."""
 
     for_dataset: Callable[[float], bool] = lambda seconds: False  # while it is away
     for_worker: Callable[[float], bool] = lambda seconds: True

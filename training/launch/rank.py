@@ -36,7 +36,8 @@ def main(link: str, folder: str, number_text: str) -> None:
             send("failure", failure_from(error, number, placement.name_rank(number, task.title)))
             sys.stdout.flush()
             os._exit(1)  # An orderly exit could wait for ever on a collective.
-        if multiprocessing.active_children():  # And so it could on a loader worker that not even SIGKILL has ended.
+        # An orderly exit would also wait for a loader worker that is stuck so that not even SIGKILL has ended it.
+        if multiprocessing.active_children():
             sys.stdout.flush()
             os._exit(0)
 

@@ -16,7 +16,7 @@ def snapshot_name(kimg: float) -> str:
 
 
 def move_aside(folder: Path, entry: Json, ended_a_run: bool) -> Json:
-    """Gives a snapshot that is about to be overwritten its exact kimg as a name, if it ended a run or has a score.
+    """Saves a snapshot from being overwritten, if it ended a run or has a score, by naming it after its exact kimg.
 
     It takes and returns the snapshot's entry in the manifest. If it was interrupted, calling it again completes it.
     """

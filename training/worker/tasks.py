@@ -93,7 +93,7 @@ def starting_up(rank: RankContext, inputs: Inputs | None = None, deadline: float
 
 
 def _patience(rank: RankContext, hang_seconds: float | None, deadline: float) -> Patience:
-    """The rank watches its loader itself, since unlike the launcher it can save the run before it gives up."""
+    """Returns how long to wait for the loader. The rank decides, since it can save the run and the launcher cannot."""
 
     def for_dataset(seconds: float) -> bool:
         rank.heartbeat.beat(patient=True)
