@@ -19,6 +19,7 @@ from benchmarks.workloads import shares_by_pass
 from dnnlib.source import SOURCE_ROOT
 from dnnlib.tables import text_table
 from training.inputs import CYCLE_STEPS
+from training.worker.fault_injection import INJECTOR_VARIABLE
 
 _MODEL = "--resolution 8 --cbase 32 --cmax 4 --aug noaug --workers 1 --rig 2xp100"
 _BATCH = 64
@@ -36,7 +37,7 @@ def _train(folder: Path, steps: int, flags: str, *speeds: tuple[int, float]) -> 
     """Trains while rank 1 takes each speed from its step on. Returns each tick's s/kimg, by its last step."""
     folder.mkdir()
     faults = {
-        "PYTHONPATH": str(SOURCE_ROOT / "tests/support/faults"),
+        INJECTOR_VARIABLE: str(SOURCE_ROOT / "tests/support/faults.py"),
         "FAULTS": ";".join(f"1 {step} throttle {speed}" for step, speed in speeds),
         "SAMPLE_SECONDS": str(_SAMPLE_SECONDS),
         "FAULTS_MET": str(folder),

@@ -23,6 +23,7 @@ from training.launch.task import Attempt, RankContext
 from training.planning.planner import Planner
 from training.runs.preparation import find_inputs
 from training.runs.start import find_start
+from training.worker.fault_injection import INJECTOR_VARIABLE
 
 # A few seconds of training, with path length and style mixing.
 TINY = ("--cfg", "auto", "--cbase", "128", "--cmax", "8", "--subset", "48", "--workers", "1")
@@ -120,8 +121,12 @@ def statistics(folder):
 
 
 def with_faults(folder, *faults):
-    """The environment in which ranks meet those faults: see faults/sitecustomize.py."""
-    return {"PYTHONPATH": str(ROOT / "tests/support/faults"), "FAULTS": ";".join(faults), "FAULTS_MET": str(folder)}
+    """The environment in which ranks meet those faults: see faults.py."""
+    return {
+        INJECTOR_VARIABLE: str(ROOT / "tests/support/faults.py"),
+        "FAULTS": ";".join(faults),
+        "FAULTS_MET": str(folder),
+    }
 
 
 def fake_torch(cuda="12.6", architectures="sm_60 sm_86"):

@@ -20,6 +20,7 @@ from training.config.run_config import ComputeSettings
 from training.launch.task import CONTEXT_MIB, Placement, RankContext, Transport
 from training.networks.numerics import device_numerics, weight_dtype
 from training.worker.convolutions import enable_winograd
+from training.worker.fault_injection import fault_point
 
 _CPU = torch.device("cpu")
 _HEADROOM_BYTES = 384 * 2**20  # for the code that CUDA loads on first use, and NCCL's buffers
@@ -28,6 +29,7 @@ _ARRIVAL = timedelta(minutes=30)  # Importing torch from a network drive can tak
 
 def open_device(rank: RankContext) -> torch.device:
     """Returns the rank's device, set up. Call this before any use of CUDA, or another rank's card gets a context."""
+    fault_point("before_opening_device")
     compute = rank.compute
     card = rank.placement.card_of(rank.number)
     if compute.deterministic:

@@ -18,6 +18,7 @@ from training.inputs import Inputs
 from training.launch.task import RankContext, Sharing
 from training.networks.numerics import Numerics, describe_numerics, device_numerics, weight_dtype
 from training.worker.device import choose_kernels, join_and_time_link, join_process_group, limit_memory, open_device
+from training.worker.fault_injection import fault_point
 from training.worker.feed import Feed
 from training.worker.graphs import try_graphs
 from training.worker.workclock import WorkClock
@@ -70,7 +71,9 @@ class Worker:
     def step(self, request: Callable[[], int]) -> int:
         """Makes one step. Then it returns the largest `request()` of any rank, so that all act on it together."""
         self.rank.heartbeat.begin_step(self.trainer.state.step)
-        self.trainer.step(self.feed.take())
+        reals = self.feed.take()
+        fault_point("before_step", self.trainer, self.rank.number)
+        self.trainer.step(reals)
         self.rank.heartbeat.beat()
         return self.process_group.largest(int(request()))
 

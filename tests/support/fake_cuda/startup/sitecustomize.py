@@ -5,7 +5,6 @@ import importlib.machinery
 import importlib.util
 import json
 import os
-import runpy
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -124,5 +123,3 @@ if _HOLLOW:
     _hooks["torch_utils.ops.selfcheck"] = _check_kernels_with_values
     _hooks["training.worker.setup"] = _count_steps
 sys.meta_path.insert(0, _AfterImport(_hooks))
-if "FAULTS" in os.environ:
-    runpy.run_path(str(Path(__file__).parents[2] / "faults/sitecustomize.py"))

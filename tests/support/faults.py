@@ -1,4 +1,4 @@
-"""Injects faults into real ranks, in every process that has this folder on PYTHONPATH.
+"""Injects faults into real ranks, through the hook in training/worker/fault_injection.py.
 
 FAULTS is a list such as "1 3 die;0 5 stop": a rank, the step before which it strikes (or "any"), and the name of a
 function below, with any arguments. Each strikes once in all, which a file in the folder FAULTS_MET records.
@@ -17,6 +17,19 @@ import sys
 import threading
 import time
 from pathlib import Path
+
+import torch
+
+from training.launch.task import StopFlag
+from training.networks.discriminator import Discriminator
+from training.scoring.sampling import FakeImages
+from training.worker import checkpointer, evaluator, grids, rescue
+
+
+def _replace(owner, name, value):
+    """Replaces an attribute for good. It fails if there is none, so a renaming cannot switch a fault off."""
+    assert hasattr(owner, name), f"{owner} has no {name}"
+    setattr(owner, name, value)
 
 
 def _launcher():
@@ -83,8 +96,8 @@ def tell(trainer, *names):
 
 
 def run_out_of_time_and_die(trainer):
-    sys.modules["training.launch.task"].StopFlag.is_set = lambda flag: flag.set(124) or True
-    sys.modules["training.worker.checkpointer"].write_checkpoint = lambda *_: die(trainer)
+    _replace(StopFlag, "is_set", lambda flag: flag.set(124) or True)
+    _replace(checkpointer, "write_checkpoint", lambda *_: die(trainer))
 
 
 def move(trainer, source, destination, seconds=None):
@@ -101,7 +114,7 @@ def remove(trainer, folder):
 def fill_disk(trainer, seconds):
     """For so long this rank cannot make a file in the run's folder. The temporary folder has room."""
     end = time.monotonic() + float(seconds)
-    sys.modules["training.worker.rescue"]._TRYING_SECONDS = 4
+    _replace(rescue, "_TRYING_SECONDS", 4)
 
     def refuse(event, arguments):
         creates = event == "open" and str(arguments[0]).startswith("/proc/self/fd/") and arguments[2] & os.O_CREAT
@@ -117,11 +130,11 @@ def kill_launcher(trainer):
 
 
 def out_of_memory(trainer):
-    raise sys.modules["torch"].OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
 
 def out_of_memory_in_the_grid(trainer):
-    sys.modules["training.worker.grids"].generate = lambda *_: out_of_memory(trainer)
+    _replace(grids, "generate", lambda *_: out_of_memory(trainer))
 
 
 def lose_card(trainer, rig, index):
@@ -133,19 +146,18 @@ def lose_card(trainer, rig, index):
 
 def limit_files(trainer, size):
     """Writing past it fails as on a full disk, in the temporary folder too."""
-    sys.modules["training.worker.rescue"]._TRYING_SECONDS_WITHOUT_A_COPY = 1
+    _replace(rescue, "_TRYING_SECONDS_WITHOUT_A_COPY", 1)
     for pid in (os.getpid(), _launcher()):  # The launcher writes the logs.
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (int(size), resource.RLIM_INFINITY))
 
 
 def break_metrics(trainer):
-    sys.modules["training.scoring.sampling"].FakeImages.pixels = lambda *_: 1 / 0
+    _replace(FakeImages, "pixels", lambda *_: 1 / 0)
 
 
 def stop_in_metrics(trainer):
-    module = sys.modules["training.worker.evaluator"]
-    evaluate = module.evaluate
-    module.evaluate = lambda *arguments, **options: stop(trainer) or evaluate(*arguments, **options)
+    evaluate = evaluator.evaluate
+    _replace(evaluator, "evaluate", lambda *arguments, **options: stop(trainer) or evaluate(*arguments, **options))
 
 
 def drift(trainer):
@@ -186,38 +198,22 @@ def mistake(trainer):
     trainer.state.pl_mean.view(7)
 
 
-def _patch(trainer_class):
-    step = trainer_class.step
-
-    def faulty_step(trainer, reals):
-        for number, fault in enumerate(os.environ["FAULTS"].split(";")):
-            rank, when, name, *arguments = fault.split()
-            met = Path(os.environ["FAULTS_MET"], f"fault-{number}")
-            if rank == sys.argv[-1] and when in ("any", str(trainer.state.step)) and not met.exists():
-                met.touch()
-                globals()[name](trainer, *arguments)
-        step(trainer, reals)
-
-    trainer_class.step = faulty_step
-
-
-def _wait_as_for_a_card(discriminator_class):
-    trunk = discriminator_class.trunk
+def before_opening_device():
+    if "SAMPLE_SECONDS" not in os.environ:
+        return
+    trunk = Discriminator.trunk
 
     def slow_trunk(D, images, numerics):
         time.sleep(len(images) * float(os.environ["SAMPLE_SECONDS"]) / float(os.environ.get("CARD_SPEED", 1)))
         return trunk(D, images, numerics)
 
-    discriminator_class.trunk = slow_trunk
+    _replace(Discriminator, "trunk", slow_trunk)
 
 
-def _on_event(event, arguments):
-    """Patches once the rank has imported torch by itself: before that it must fork its workers."""
-    if event == "import" and arguments[0] == "training.engine.transfer" and "training.worker.setup" in sys.modules:
-        _patch(sys.modules["training.engine.step"].Trainer)
-    if event == "import" and arguments[0] == "training.worker.workclock" and "SAMPLE_SECONDS" in os.environ:
-        _wait_as_for_a_card(sys.modules["training.networks.discriminator"].Discriminator)  # in trials too
-
-
-if sys.orig_argv[1:2] == ["-c"]:
-    sys.addaudithook(_on_event)
+def before_step(trainer, rank):
+    for number, fault in enumerate(filter(None, os.environ["FAULTS"].split(";"))):
+        target, when, name, *arguments = fault.split()
+        met = Path(os.environ["FAULTS_MET"], f"fault-{number}")
+        if int(target) == rank and when in ("any", str(trainer.state.step)) and not met.exists():
+            met.touch()
+            globals()[name](trainer, *arguments)
