@@ -90,7 +90,7 @@ def _builds_for_fake_cuda() -> "list[Build]":
 
 def _choose_build() -> "Build":
     """Returns a build of torch for all the machine's cards, or failing that for the visible ones."""
-    from gpu_planner.cuda_view import ask_cuda
+    from gpu_planner.cards.cuda import ask_cuda
     from gpu_planner.torch_builds import suitable_build
 
     def build_for(visible: "str | None") -> "Build":
@@ -111,7 +111,7 @@ def _environment(build: "Build", extra: str) -> Path:
     """Returns the Python of the build's environment, after any set-up steps that have not yet run to their end."""
     import fcntl
 
-    from gpu_planner.pci import unserved_cards
+    from gpu_planner.cards.pci import unserved_cards
 
     folder = _ROOT / ".venv" / build.name
     python = folder / "bin" / "python"

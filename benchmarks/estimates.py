@@ -5,8 +5,7 @@ import click
 from benchmarks import roofline
 from benchmarks.counts import step_on
 from dnnlib.tables import text_table
-from gpu_planner.catalogue import model_typed
-from gpu_planner.roofline import rates_of
+from gpu_planner.cards.catalogue import model_typed, rates_of
 from training.config.derivation import make_recipe
 from training.config.run_config import ComputeSettings, RunConfig
 from training.config.sizes import ImageShape

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dnnlib.errors import NoCardError
     from gpu_planner.api import Booking, claim_cards, list_cards
-    from gpu_planner.cards import Card
+    from gpu_planner.cards.card import Card
 
 __all__ = ["Booking", "Card", "NoCardError", "claim_cards", "list_cards"]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dnnlib.errors import InputError
 from dnnlib.spelling import TORCH_INDEX, pip_install
-from gpu_planner.cards import Capability
+from gpu_planner.cards.card import Capability
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from dnnlib.errors import InputError, ReportedError
 from dnnlib.text import first_few
-from gpu_planner.cards import Card, visible_devices
-from gpu_planner.cuda_view import ask_cuda
+from gpu_planner.cards.card import Card, visible_devices
+from gpu_planner.cards.cuda import ask_cuda
 from gpu_planner.torch_builds import has_code_for, suitable_build
 
 # This runs in a child, so that the launcher stays out of CUDA. None of this makes a context.

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from dnnlib import spelling
-from gpu_planner import __main__ as planner
+from gpu_planner.cli import commands as planner
 from tests.support.commands import python
 from training.commands import (
     blend,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tomlkit
 
-from gpu_planner.flags import request_of
+from gpu_planner.plans.request import request_of
 from tests.support import REFERENCE
 from tests.support.commands import TINY, assert_refused, inputs_for, last_digest, python, train
 from training import InputError, RunConfig

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dnnlib.errors import ReportedError
-from gpu_planner.cards import Card
+from gpu_planner.cards.card import Card
 from tests.support.commands import placement_for, rank_of
 from tests.support.ranks import on_ranks
 from torch_utils.ops import dispatch

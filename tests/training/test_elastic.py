@@ -5,8 +5,8 @@ import json
 import pytest
 
 from dnnlib.errors import InputError
-from gpu_planner.discovery import discover
-from gpu_planner.links import Link
+from gpu_planner.cards.discovery import discover
+from gpu_planner.cards.links import Link
 from tests.support.commands import (
     assert_same_networks,
     manifest,

@@ -10,12 +10,11 @@ import pytest
 import torch
 
 from dnnlib.errors import InputError, NoCardError
-from gpu_planner.claims import Claim, with_holders
-from gpu_planner.cuda_view import CudaView
-from gpu_planner.host import Host
-from gpu_planner.notices import claims_folder
-from gpu_planner.plan import Rank
-from gpu_planner.shares import Split
+from gpu_planner.cards.cuda import CudaView
+from gpu_planner.cards.host import Host
+from gpu_planner.claims.claims import Claim, claims_folder, with_holders
+from gpu_planner.plans.plan import Rank
+from gpu_planner.plans.shares import Split
 from tests.support.commands import TINY, inputs_for, placement_for, planner_for, python, rank_of
 from torch_utils.ops.calls import KernelError
 from training.config.sizes import ImageShape
@@ -174,7 +173,7 @@ def test_a_card_is_tried_afresh_once_its_neighbour_has_left(monkeypatch, tmp_pat
         empty = dataclasses.replace(trials.inventory.cards[0], free_mib=16270)
         trials.inventory, trials.cards = dataclasses.replace(trials.inventory, cards=(empty,)), [(20, 1.0)]
 
-    monkeypatch.setattr("gpu_planner.booking.time.sleep", neighbour_leaves)
+    monkeypatch.setattr("gpu_planner.claims.waiting.time.sleep", neighbour_leaves)
     assert sizes(planned("--cmax 2 --wait")) == [(0, 32, 18)]
     trials.cards = [(0, 1.0)]
     with pytest.raises(InputError, match="unable to run one sample"):  # it is empty, so waiting cannot help

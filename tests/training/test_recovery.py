@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gpu_planner.claims import Claim
+from gpu_planner.claims.claims import Claim
 from tests.support.commands import (
     TINY,
     assert_refused,

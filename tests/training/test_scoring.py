@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import training
-from gpu_planner.discovery import discover
+from gpu_planner.cards.discovery import discover
 from tests.support import REFERENCE
 from tests.support.commands import (
     TINY,

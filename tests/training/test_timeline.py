@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_planner.links import Link
+from gpu_planner.cards.links import Link
 from tests.support.ranks import Bench, on_ranks, small_recipe
 from training.engine.phases import split_of
 from training.engine.schedule import MicroBatchSizes

@@ -10,7 +10,7 @@ from dnnlib.errors import InputError
 from dnnlib.files import user_path
 from dnnlib.settings import option
 from dnnlib.signals import exit_on_stop_signals
-from gpu_planner.flags import BATCH_RANGE, choosing_options, take_request
+from gpu_planner.plans.request import BATCH_RANGE, choosing_options, take_request
 from metrics.catalogue import DEFAULT, METRICS, parse_metrics
 from training.commands.drawing import network_option, snapshot_file
 from training.config.run_config import RunConfig

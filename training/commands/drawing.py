@@ -15,7 +15,7 @@ from dnnlib.downloads import local_file
 from dnnlib.errors import InputError
 from dnnlib.files import user_path
 from dnnlib.settings import option
-from gpu_planner.flags import CHOOSING, CardSettings
+from gpu_planner.plans.request import CHOOSING, CardSettings
 from training.commands.one_card import one_card
 
 if TYPE_CHECKING:

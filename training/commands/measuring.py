@@ -15,16 +15,16 @@ from dnnlib.errors import InputError
 from dnnlib.spelling import as_typed
 from dnnlib.text import printable
 from dnnlib.tracking import tracking
-from gpu_planner.cards import Card
-from gpu_planner.claims import Claim
-from gpu_planner.discovery import discover
-from gpu_planner.host import read_host
-from gpu_planner.plan import share_out
-from gpu_planner.request import Request
-from gpu_planner.spare import book_or_borrow
-from gpu_planner.tables import plan_table
+from gpu_planner.cards.card import Card
+from gpu_planner.cards.discovery import discover
+from gpu_planner.cards.host import read_host
+from gpu_planner.claims.claims import Claim
+from gpu_planner.claims.waiting import book_or_borrow
+from gpu_planner.cli.tables import plan_table
+from gpu_planner.plans.plan import share_out
+from gpu_planner.plans.request import Request
+from gpu_planner.plans.workload import Fakes, Workload
 from gpu_planner.torch_check import check_torch
-from gpu_planner.workload import Fakes, Workload
 from metrics.catalogue import Metric
 from training.commands.snapshots import load_file
 from training.config.run_config import ComputeSettings, RunConfig

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from dnnlib.errors import InputError, ReportedError, first_line, ran_out_of_memory
 from dnnlib.text import printable
-from gpu_planner.cards import Card, visible_devices
-from gpu_planner.claims import Claim
-from gpu_planner.discovery import discover
-from gpu_planner.flags import take_request
-from gpu_planner.request import spell
-from gpu_planner.spare import book_or_borrow
+from gpu_planner.cards.card import Card, visible_devices
+from gpu_planner.cards.discovery import discover
+from gpu_planner.claims.claims import Claim
+from gpu_planner.claims.waiting import book_or_borrow
+from gpu_planner.plans.request import spell, take_request
+from gpu_planner.plans.workload import Workload
 from gpu_planner.torch_check import check_torch
-from gpu_planner.workload import Workload
 
 if TYPE_CHECKING:
     import torch

@@ -48,8 +48,8 @@ def _train(config: Path | None, **flags: Any) -> int:
 
 def _carry_out(config: RunConfig) -> int:
     # These bring NumPy with them, which --help does without.
-    from gpu_planner.claims import Claim
-    from gpu_planner.documents import plan_json
+    from gpu_planner.claims.claims import Claim
+    from gpu_planner.plans.documents import plan_json
     from training.launch.nodes import Nodes, torchrun_setting
     from training.runs.modes import run_benchmark, run_dry, run_training
     from training.runs.reproduction import reproduce

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dnnlib.settings import flag_of, settings_of
 from dnnlib.spelling import as_typed
-from gpu_planner.flags import CardSettings
+from gpu_planner.plans.request import CardSettings
 from training.config.run_config import RunConfig, given
 
 # Besides the cards, these say what a run may take of a machine. Its checkpoint does not keep them.

@@ -10,7 +10,7 @@ from click import INT, Choice, IntRange
 
 from dnnlib.errors import InputError
 from dnnlib.settings import Continuing, Real, check_names, flag_of, section, settings_of
-from gpu_planner.flags import BATCH_RANGE, CHOOSING, SHARING, CardSettings, request_of
+from gpu_planner.plans.request import BATCH_RANGE, CHOOSING, SHARING, CardSettings, request_of
 from training.config.recipe import FORKS_PRESETS, PRESETS
 from training.config.sizes import is_trainable, parse_size, spell_size, why_untrainable
 from training.config.time_limit import limit_seconds

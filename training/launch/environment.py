@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 
-from gpu_planner.cards import Card, visible_devices
+from gpu_planner.cards.card import Card, visible_devices
 from training.launch.task import Attempt, Placement, Transport
 
 WORKSPACE_VARIABLE = "CUDNN_CONV_WSCAP_DBG"

@@ -7,7 +7,7 @@ from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.terminal import RUN_LOG
-from gpu_planner.cards import Card
+from gpu_planner.cards.card import Card
 from training.config.run_config import RunConfig
 from training.events import Stop, Subscriber
 from training.launch.failure import Cause, Failure, root_of

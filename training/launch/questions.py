@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpu_planner.links import Link
+from gpu_planner.cards.links import Link
 from training.launch.task import Sharing
 
 MOVED = "moved"  # the result of ranks that have saved the run and left, for it to go on with other cards

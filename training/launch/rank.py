@@ -14,7 +14,7 @@ from dnnlib.child_process import linked_to_parent
 from dnnlib.errors import InputError
 from dnnlib.processes import private_folder
 from dnnlib.signals import exiting_stop_signals, handling, ignore_stop_signals
-from gpu_planner.cuda_view import ask_cuda
+from gpu_planner.cards.cuda import ask_cuda
 from training.launch.environment import rank_environment, visible_cards
 from training.launch.failure import failure_from
 from training.launch.heartbeat import Heartbeat, heartbeat_file

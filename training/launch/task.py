@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from dnnlib.signals import STOP_SIGNALS, stop_signals
-from gpu_planner.cards import Card
-from gpu_planner.plan import Plan
+from gpu_planner.cards.card import Card
+from gpu_planner.plans.plan import Plan
 from training.config.run_config import ComputeSettings
 from training.events import Advanced, Event
 from training.launch.heartbeat import Heartbeat

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_planner.cards import Capability
+from gpu_planner.cards.card import Capability
 from torch_utils.counting import META, Counter
 from torch_utils.ops.dispatch import using
 from training.augment.parameters import draw_parameters

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from dnnlib.imports import lasting_imports
 from dnnlib.memo import Memo
-from gpu_planner.cards import Capability
-from gpu_planner.workload import Fakes
+from gpu_planner.cards.card import Capability
+from gpu_planner.plans.workload import Fakes
 from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings
 from training.data.dataset import Dataset

@@ -3,13 +3,13 @@
 import dataclasses
 
 from dnnlib.errors import NoCardError
-from gpu_planner.cards import Card
-from gpu_planner.discovery import discover
-from gpu_planner.plan import Estimate, Plan, Rank
-from gpu_planner.pricing import price_of, with_estimate
-from gpu_planner.request import Request
-from gpu_planner.selection import Shortlist, shortlist
-from gpu_planner.workload import Workload
+from gpu_planner.cards.card import Card
+from gpu_planner.cards.discovery import discover
+from gpu_planner.plans.plan import Estimate, Plan, Rank
+from gpu_planner.plans.pricing import price_of, with_estimate
+from gpu_planner.plans.request import Request
+from gpu_planner.plans.selection import Shortlist, shortlist
+from gpu_planner.plans.workload import Workload
 from training.inputs import Inputs
 from training.launch.nodes import Nodes
 from training.launch.task import Placement, Sharing

@@ -7,20 +7,18 @@ from collections.abc import Mapping, Sequence
 
 from dnnlib.errors import InputError, NoCardError, ReportedError
 from dnnlib.text import first_few
-from gpu_planner.booking import book
-from gpu_planner.cards import Card, Inventory
-from gpu_planner.claims import Claim
-from gpu_planner.cuda_view import ask_cuda
-from gpu_planner.discovery import discover, refresh
-from gpu_planner.flags import request_of
-from gpu_planner.links import Link
-from gpu_planner.passes import PassBalancer, timing_of
-from gpu_planner.plan import Plan, Rank, plan_for_cpus, share_out
-from gpu_planner.ranking import best_first, in_rank_order
-from gpu_planner.request import Request, Span
-from gpu_planner.selection import Shortlist
-from gpu_planner.shares import Split
-from gpu_planner.timeline import Timeline
+from gpu_planner.cards.card import Card, Inventory, best_first, in_rank_order
+from gpu_planner.cards.cuda import ask_cuda
+from gpu_planner.cards.discovery import discover, refresh
+from gpu_planner.cards.links import Link
+from gpu_planner.claims.claims import Claim
+from gpu_planner.claims.waiting import book
+from gpu_planner.plans.passes import PassBalancer, timing_of
+from gpu_planner.plans.plan import Plan, Rank, plan_for_cpus, share_out
+from gpu_planner.plans.request import Request, Span, request_of
+from gpu_planner.plans.selection import Shortlist
+from gpu_planner.plans.shares import Split
+from gpu_planner.plans.timeline import Timeline
 from gpu_planner.torch_check import check_torch
 from training.inputs import Inputs
 from training.launch.nodes import Nodes, torchrun_setting

@@ -1,6 +1,6 @@
 """Sizes a machine's threads and loader workers to the CPUs and memory that the run really has."""
 
-from gpu_planner.host import NCCL_SHM_MIB_PER_RANK, Host, read_host
+from gpu_planner.cards.host import NCCL_SHM_MIB_PER_RANK, Host, read_host
 from training.config.sizes import ImageShape
 
 # Past these, more threads only wait for each other.

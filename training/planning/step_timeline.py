@@ -6,9 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_planner import timeline
-from gpu_planner.links import Link
-from gpu_planner.timeline import AllReduce, Enter, Event, Exchange, Finish, Hear, Need, Stretch, Tell, Timeline, Work
+from gpu_planner.cards.links import Link
+from gpu_planner.plans import timeline
+from gpu_planner.plans.timeline import (
+    AllReduce,
+    Enter,
+    Event,
+    Exchange,
+    Finish,
+    Hear,
+    Need,
+    Stretch,
+    Tell,
+    Timeline,
+    Work,
+)
 from training.config.recipe import Recipe
 from training.config.sizes import group_sizes
 from training.engine.phases import ADA_INTERVAL, Mean, Pass, Phase, Step, early_start, fake_counts, phases_of, step_at

@@ -7,7 +7,7 @@ kernels only move bytes. `python -m benchmarks estimates` compares it with count
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpu_planner.roofline import Rates
+from gpu_planner.cards.catalogue import Rates
 from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings
 from training.config.sizes import ImageShape, may_use_fp16

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from dnnlib.errors import first_line, ran_out_of_memory
-from gpu_planner.plan import Rank
+from gpu_planner.plans.plan import Rank
 from torch_utils.collectives import ProcessGroup
 from torch_utils.ops.conv import conv2d
 from torch_utils.ops.dispatch import backend_for

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpu_planner.cards import Card
+from gpu_planner.cards.card import Card
 
 
 class Trial(NamedTuple):

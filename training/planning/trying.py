@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from dnnlib.memo import Memo
 from dnnlib.text import counted
-from gpu_planner.cards import Card
-from gpu_planner.links import Link
-from gpu_planner.plan import Plan, Rank
-from gpu_planner.selection import Shortlist
-from gpu_planner.workload import largest_micro_batch
+from gpu_planner.cards.card import Card
+from gpu_planner.cards.links import Link
+from gpu_planner.plans.plan import Plan, Rank
+from gpu_planner.plans.selection import Shortlist
+from gpu_planner.plans.workload import largest_micro_batch
 from training.inputs import Inputs
 from training.launch.failure import Cause, Failure
 from training.launch.launcher import Launcher, run_side_by_side

@@ -4,12 +4,12 @@ import copy
 import dataclasses
 from collections.abc import Sequence
 
-from gpu_planner.cards import Card
-from gpu_planner.links import BETWEEN_PROCESSES, Link, usual_link
-from gpu_planner.plan import Rank
-from gpu_planner.roofline import P100_CAPABILITY, P100_HARDWARE, rates_of
-from gpu_planner.timeline import OVERLAP_LOSS, Timeline
-from gpu_planner.workload import Division, Fakes, Workload, room_mib
+from gpu_planner.cards.card import Card
+from gpu_planner.cards.catalogue import P100_CAPABILITY, P100_HARDWARE, rates_of
+from gpu_planner.cards.links import BETWEEN_PROCESSES, Link, usual_link
+from gpu_planner.plans.plan import Rank
+from gpu_planner.plans.timeline import OVERLAP_LOSS, Timeline
+from gpu_planner.plans.workload import Division, Fakes, Workload, room_mib
 from metrics.catalogue import DEFAULT, METRICS, Metric
 from torch_utils.limits import MAX_ELEMENTS
 from training.config.recipe import Recipe

@@ -82,7 +82,7 @@ def _combined(config: RunConfig | str | os.PathLike[str] | None, settings: dict[
 
 def _carry_out(config: RunConfig, on_event: Callable[[Event], object], command: list[str]) -> Any:
     """Returns the dry run, or the folder of the run. Other users see `command` beside the cards that it claims."""
-    from gpu_planner.claims import Claim
+    from gpu_planner.claims.claims import Claim
     from training.runs.modes import run_dry, run_training
 
     def callback(event: Event | Advanced) -> None:

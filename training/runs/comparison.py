@@ -7,7 +7,7 @@ from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.text import counted
-from gpu_planner.shares import Split
+from gpu_planner.plans.shares import Split
 from training.config.recipe import Recipe
 from training.engine.phases import split_of
 from training.rundir.manifest import plans_from_the_beginning, read_manifest

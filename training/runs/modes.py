@@ -10,8 +10,8 @@ from dnnlib.errors import InputError
 from dnnlib.files import user_path
 from dnnlib.terminal import RUN_LOG
 from dnnlib.text import printable
-from gpu_planner.claims import Claim
-from gpu_planner.flags import request_of
+from gpu_planner.claims.claims import Claim
+from gpu_planner.plans.request import request_of
 from gpu_planner.torch_check import check_torch
 from training.config.run_config import RunConfig
 from training.config.time_limit import limit_seconds

@@ -8,16 +8,15 @@ from dnnlib.errors import ReportedError
 from dnnlib.files import write_text
 from dnnlib.terminal import RUN_LOG
 from dnnlib.text import first_few, printable
-from gpu_planner.cards import Card
-from gpu_planner.claims import Claim
-from gpu_planner.documents import plan_json
-from gpu_planner.following import Follower, Move
-from gpu_planner.links import Link
-from gpu_planner.plan import Plan
-from gpu_planner.releases import cards_asked_for
-from gpu_planner.request import Span
-from gpu_planner.tables import times_table
-from gpu_planner.vacancies import Vacancies
+from gpu_planner.cards.card import Card
+from gpu_planner.cards.links import Link
+from gpu_planner.claims.claims import Claim
+from gpu_planner.claims.elastic import Vacancies, cards_asked_for
+from gpu_planner.cli.tables import times_table
+from gpu_planner.plans.documents import plan_json
+from gpu_planner.plans.plan import Plan
+from gpu_planner.plans.rebalancer import Follower, Move
+from gpu_planner.plans.request import Span
 from training.launch.questions import Linked, Rebalancing, ShouldMove, Worked
 from training.launch.task import Attempt, Placement
 from training.planning.planner import Planner

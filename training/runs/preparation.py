@@ -10,8 +10,8 @@ from typing import Any
 from dnnlib.errors import InputError
 from dnnlib.files import file_digest
 from dnnlib.text import counted
-from gpu_planner.discovery import discover
-from gpu_planner.flags import request_of
+from gpu_planner.cards.discovery import discover
+from gpu_planner.plans.request import request_of
 from metrics.catalogue import DEFAULT, METRICS, Metric
 from training.config.derivation import make_recipe, settings_for, upstream_difference
 from training.config.recipe import Recipe

@@ -12,10 +12,10 @@ from dnnlib.errors import InputError
 from dnnlib.files import file_digest, user_path
 from dnnlib.processes import private_folder
 from dnnlib.terminal import RUN_LOG, subscribed
-from gpu_planner.cards import Card
-from gpu_planner.claims import Claim, with_holders
-from gpu_planner.discovery import discover
-from gpu_planner.shares import Split
+from gpu_planner.cards.card import Card
+from gpu_planner.cards.discovery import discover
+from gpu_planner.claims.claims import Claim, with_holders
+from gpu_planner.plans.shares import Split
 from training.config.changes import refuse_changes
 from training.config.recipe import Recipe, whole_images
 from training.config.run_config import RunConfig, given

@@ -9,7 +9,7 @@ from typing import Any
 from dnnlib.errors import InputError
 from dnnlib.files import user_path
 from dnnlib.lenient_json import as_number, read_lines
-from gpu_planner.plan import Plan
+from gpu_planner.plans.plan import Plan
 from training.config.recipe import Recipe
 from training.rundir.checkpoint import unchecked_checkpoints
 from training.rundir.points import is_run_folder, reached_kimg, snapshot_at, snapshots_of

@@ -12,8 +12,8 @@ from dnnlib.errors import ReportedError, first_line
 from dnnlib.files import user_path
 from dnnlib.terminal import RUN_LOG, subscribed
 from dnnlib.text import counted, printable
-from gpu_planner.claims import Claim
-from gpu_planner.tables import plan_table
+from gpu_planner.claims.claims import Claim
+from gpu_planner.cli.tables import plan_table
 from training.events import Advanced, Event, Started, Subscriber
 from training.inputs import Inputs
 from training.launch.failure import Cause, Failure

@@ -13,8 +13,8 @@ from dnnlib.files import user_path, write_text
 from dnnlib.processes import private_folder
 from dnnlib.settings import flag_of
 from dnnlib.text import counted
-from gpu_planner.claims import Claim
-from gpu_planner.discovery import discover
+from gpu_planner.cards.discovery import discover
+from gpu_planner.claims.claims import Claim
 from training.config.run_config import RunConfig, given
 from training.launch.nodes import Nodes
 from training.launch.task import Placement

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from dnnlib.text import counted
-from gpu_planner import nvml
+from gpu_planner.cards import nvml
 from training.selftest.findings import Finding, unchecked, verdict_on
 from training.selftest.subject import RankUnderTest
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from dnnlib.source import SOURCE_ROOT
 from dnnlib.text import printable
-from gpu_planner.cards import Card
+from gpu_planner.cards.card import Card
 
 _REST = r"""[^\s"'`<>()\[\],;:]*"""  # of a path
 _PATH = re.compile(rf"""(?<=")/[^"\n]*(?=")|(?<=')/[^'\n]*(?=')|(?<![\w>/])(?:-[IL]|~\w*|\.\.?)?/+[\w.~]{_REST}""")

@@ -12,11 +12,11 @@ from importlib import metadata
 from dnnlib.tables import text_table
 from dnnlib.text import counted, printable_lines
 from dnnlib.version import VERSION
-from gpu_planner import nvml
-from gpu_planner.cards import Card, gib
-from gpu_planner.documents import capability_text
-from gpu_planner.host import read_host
-from gpu_planner.tables import plan_table
+from gpu_planner.cards import nvml
+from gpu_planner.cards.card import Card, gib
+from gpu_planner.cards.host import read_host
+from gpu_planner.cli.tables import plan_table
+from gpu_planner.plans.documents import capability_text
 from training.inputs import Inputs
 from training.launch.task import Placement
 from training.selftest.findings import Check, Finding, Findings, Verdict, unchecked

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gpu_planner import nvml
+from gpu_planner.cards import nvml
 from training.inputs import Inputs
 from training.launch.failure import Cause, Failure
 from training.launch.launcher import Launcher

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpu_planner.documents import plan_json
+from gpu_planner.plans.documents import plan_json
 from torch_utils.persistence import write_snapshot
 from training.config.resume_command import resume_command
 from training.data.loader import Loader

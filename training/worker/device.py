@@ -9,8 +9,8 @@ import torch.distributed
 import torch.utils.deterministic
 
 from dnnlib.errors import KernelFault, ReportedError, ran_out_of_memory
-from gpu_planner.host import integrated_memory
-from gpu_planner.links import Link
+from gpu_planner.cards.host import integrated_memory
+from gpu_planner.cards.links import Link
 from torch_utils.collectives import ProcessGroup
 from torch_utils.ops.calls import KernelError
 from torch_utils.ops.conv_choice import choosers

@@ -9,7 +9,7 @@ import PIL
 
 from dnnlib.source import SOURCE_ROOT, source_digest
 from dnnlib.version import VERSION
-from gpu_planner.nvml import driver_version
+from gpu_planner.cards.nvml import driver_version
 
 
 def versions(on_cards: bool) -> dict[str, object]:

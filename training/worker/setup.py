@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from gpu_planner.links import Link
+from gpu_planner.cards.links import Link
 from torch_utils.collectives import ProcessGroup
 from torch_utils.ops.dispatch import backend_for
 from training.data.loader import Loader

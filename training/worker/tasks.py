@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnlib.imports import lasting_imports
-from gpu_planner.links import Link
+from gpu_planner.cards.links import Link
 from metrics.catalogue import Metric
 from training.data.loader import Loader, Patience
 from training.inputs import Inputs

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from gpu_planner.pci import ROOT_VARIABLE
+from gpu_planner.cards.pci import ROOT_VARIABLE
 from tests.support.fake_cuda.libraries import driver_library
 
 

@@ -50,7 +50,7 @@ def test_while_training_holds_every_card_spare_memory_or_the_cpu_is_used_and_nam
 
     assert "using 3 GiB of spare memory beside your run on card 1" in said(12288, 10240)
     assert "Using the CPU: no card is free" in said(15000, 14000)
-    monkeypatch.setattr("gpu_planner.spare.user_name", lambda: "another user")
+    monkeypatch.setattr("gpu_planner.claims.waiting.user_name", lambda: "another user")
     assert "Using the CPU: no card is free" in said(0, 0)
     assert run(*SEEDS, "out", "--rig", "p40", "--gpus", "cpu").returncode == 0 and "--gpus cpu" in caplog.messages[-1]
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_planner.cards import Card
-from gpu_planner.plan import Plan, Rank
+from gpu_planner.cards.card import Card
+from gpu_planner.plans.plan import Plan, Rank
 from tests.support.commands import inputs_for, placement_for, rank_of
 from tests.support.fake_cuda.machine import fake_uuid
 from tests.support.ranks import CPU, ThreadGroup, on_ranks
@@ -101,7 +101,7 @@ def test_contexts_pass_only_where_the_list_shows_it(listed, verdicts):
 
 
 def test_a_stray_context_is_read_from_nvml(monkeypatch):
-    monkeypatch.setattr("gpu_planner.nvml.read_processes", lambda: [(2, os.getpid(), 900), (0, os.getpid(), 300)])
+    monkeypatch.setattr("gpu_planner.cards.nvml.read_processes", lambda: [(2, os.getpid(), 900), (0, os.getpid(), 300)])
     (found,) = failures(check_contexts(subject_for(ProcessGroup(), cards=CARDS[:1])))
     assert (found.measured, found.limit) == ("card 2 (900 MiB), card 0 (300 MiB)", "card 2 only")
 

@@ -8,9 +8,9 @@ import socket
 import pytest
 
 from dnnlib.errors import InputError, NoCardError, ReportedError
-from gpu_planner.cards import Holder
-from gpu_planner.claims import with_holders
-from gpu_planner.discovery import discover
+from gpu_planner.cards.card import Holder
+from gpu_planner.cards.discovery import discover
+from gpu_planner.claims.claims import with_holders
 from tests.support import ON_FAKE_CARDS, ROOT
 from tests.support.commands import python
 from training.commands.train import _train
@@ -141,7 +141,7 @@ def test_the_report_names_no_user_host_path_or_other_run(self_test, tmp_path, mo
         taken = dataclasses.replace(first, holders=(Holder("bob", 1, "train.py --desc secret", 0),))
         return dataclasses.replace(inventory, cards=(taken, *others))
 
-    monkeypatch.setattr("gpu_planner.booking.with_holders", with_another_run)
+    monkeypatch.setattr("gpu_planner.claims.waiting.with_holders", with_another_run)
     monkeypatch.setattr(getpass, "getuser", lambda: "alice")
     monkeypatch.setattr(socket, "gethostname", lambda: "rig7")
     monkeypatch.setenv("NCCL_COMM_ID", "secret:99")

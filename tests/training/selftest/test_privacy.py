@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_planner.cards import Card, Holder
+from gpu_planner.cards.card import Card, Holder
 from tests.support import ROOT
 from training.selftest.privacy import Scrubber
 

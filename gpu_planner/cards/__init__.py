@@ -1,0 +1,1 @@
+"""What there is: the machine's cards as NVML and CUDA see them, simulated rigs, their links, and the host."""

@@ -1,0 +1,211 @@
+"""What is known of one card, and of all the cards of a machine.
+
+Which card comes before which. A card's slot decides only between cards that are alike.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Capability = tuple[int, int]
+
+MIG_PROBLEM = "split by MIG, which is not supported"
+PROHIBITED_PROBLEM = "closed by its compute mode, Prohibited"
+LOST_PROBLEM = "lost: it fell off the bus"
+RESET_PROBLEM = "unfit: the driver asks for a reset"
+REBOOT_PROBLEM = "unfit: the driver asks for a reboot"
+DRAIN_PROBLEM = "unfit: the driver asks for its peer-to-peer traffic to stop"
+REMAP_PROBLEM = "unfit: it failed to remap a faulty row of its memory"
+HIDDEN = "hidden by CUDA_VISIBLE_DEVICES"
+
+_BUSY_UTILIZATION = 50
+_EMPTY_MIB = 512  # the driver's own reserve counts as used
+# These chips have no memory of their own: the GB10 and those of the Jetsons. No other card has their capabilities.
+_INTEGRATED_NAMES = re.compile(r"\b(GB10|Jetson|Tegra|Xavier|Orin|Thor|nvgpu)\b", re.IGNORECASE)
+_INTEGRATED_CAPABILITIES = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0), (12, 1)}
+
+
+def gib(mib: float) -> str:
+    """Formats a size in MiB as a number of GiB, without the unit."""
+    return f"{mib / 1024:.1f}".removesuffix(".0")
+
+
+class Hardware(NamedTuple):
+    """A card's peak figures."""
+
+    tflops: float  # in float32
+    tensor_tflops: float  # in float16 with float32 sums; 0 without tensor cores
+    gb_per_sec: float
+
+
+class Holder(NamedTuple):
+    """A run that has claimed a card."""
+
+    user: str
+    pid: int
+    command: str
+    rank: int
+    releases: bool = False  # It gives a card up when it is asked to.
+
+    def __str__(self) -> str:
+        return f"{self.user} (pid {self.pid}, rank {self.rank}: {self.command})"
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int  # nvidia-smi's number
+    name: str
+    uuid: str | None  # None only for a card with a problem
+    memory_mib: int
+    free_mib: int
+    utilization: int | None = None  # percent
+    capability: Capability | None = None
+    speed: float | None = None  # an estimate, with a P100 as 1
+    cuda_index: int | None = None  # CUDA's number, with nothing hidden
+    position: int | None = None  # in CUDA_VISIBLE_DEVICES, when that is set and lists the card
+    problem: str | None = None  # why nobody can use the card; completes "it is ..."
+    temperature: int | None = None  # Celsius
+    holders: tuple[Holder, ...] = ()
+    node: int | None = None  # in a run on several machines
+    hardware: Hardware | None = None  # None if it is unknown, or if a rig file has stated the speed
+
+    @property
+    def number(self) -> int:
+        """The number by which `--gpus` and `--master-gpu` name this card."""
+        return self.index if self.position is None else self.position
+
+    @property
+    def shares_host_memory(self) -> bool:
+        return self.capability in _INTEGRATED_CAPABILITIES or bool(_INTEGRATED_NAMES.search(self.name))
+
+    @property
+    def used_mib(self) -> int:
+        return self.memory_mib - self.free_mib
+
+    @property
+    def is_empty(self) -> bool:
+        return self.used_mib < _EMPTY_MIB
+
+    @property
+    def best_free_mib(self) -> int:
+        """The most memory that could become free by waiting."""
+        return self.free_mib if self.is_empty else self.memory_mib
+
+    @property
+    def claim(self) -> str | None:
+        return f"claimed by {' and '.join(map(str, self.holders))}" if self.holders else None
+
+    @property
+    def busyness(self) -> str | None:
+        """The reason why the card counts as busy, or None if it does not."""
+        if 2 * self.free_mib < self.memory_mib:
+            return f"busy: {gib(self.used_mib)} of {gib(self.memory_mib)} GiB in use"
+        if (self.utilization or 0) > _BUSY_UTILIZATION:
+            return f"busy: {self.utilization}% load"
+        return None
+
+    @property
+    def obstacle(self) -> str | None:
+        """The reason why the card is not free, or None if it is."""
+        return self.problem or self.claim or self.busyness
+
+    def __hash__(self) -> int:
+        return hash((self.node, self.index))  # the planner looks cards up often
+
+    def __str__(self) -> str:
+        place = "" if self.position is None else f", position {self.position}"
+        return f"card {self.index} ({self.name}{place}){'' if self.node is None else f' of node {self.node}'}"
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """All the cards of a machine or of a simulated rig."""
+
+    cards: tuple[Card, ...]  # in nvidia-smi's order, hidden ones included
+    simulated: bool = False
+    restricted: bool = False  # by CUDA_VISIBLE_DEVICES
+    absence: str = "no NVIDIA card was found"  # the reason, if no card is visible
+    notes: tuple[str, ...] = ()
+
+    @property
+    def visible(self) -> list[Card]:
+        return sorted((card for card in self.cards if not self.hides(card)), key=lambda card: card.number)
+
+    @property
+    def all_notes(self) -> list[str]:
+        """The notes, followed by the reason if no card is visible."""
+        return list(self.notes) if self.visible else [*self.notes, f"No card: {self.absence}."]
+
+    def hides(self, card: Card) -> bool:
+        return self.restricted and card.position is None
+
+
+def with_uuid_prefix(cards: Iterable[Card], prefix: str) -> list[Card]:
+    return [card for card in cards if card.uuid and card.uuid.lower().startswith(prefix.lower())]
+
+
+def visible_devices(cards: Iterable[Card]) -> str:
+    """Returns the value of CUDA_VISIBLE_DEVICES that shows those cards, in that order."""
+    return ",".join(str(card.uuid) for card in cards)
+
+
+_TIE = 0.98  # Memory within 2% is a tie. Cards of one nominal size differ by that much.
+
+
+def nominal_memory(cards: Iterable[Card]) -> dict[Card, int]:
+    """Returns each card's MiB, raised to those of the largest card that it ties with."""
+    sizes: dict[Card, int] = {}
+    leader = 0
+    for card in sorted(cards, key=lambda card: -card.memory_mib):
+        if not sizes or card.memory_mib < _TIE * leader:
+            leader = card.memory_mib
+        sizes[card] = leader
+    return sizes
+
+
+def in_rank_order(cards: Sequence[Card], master: Card | None) -> tuple[Card, ...]:
+    """Returns the master, by default the card with the most memory, and then the others by machine and number."""
+    sizes = nominal_memory(cards)
+    ordered = sorted(cards, key=_slot)
+    master = master or min(ordered, key=lambda c: (-sizes[c], -(c.speed or 1), -(c.free_mib // 1024), *_build(c)))
+    return master, *(card for card in ordered if card is not master)
+
+
+def best_first(cards: Iterable[Card]) -> list[Card]:
+    """Sorts the cards: unclaimed before claimed, then by the most memory, the most speed, and the least load."""
+    sizes = nominal_memory(cards)
+
+    def key(card: Card) -> tuple[object, ...]:
+        load = card.utilization or 0, card.used_mib // 1024
+        return len(card.holders), -sizes[card], -(card.speed or 1), *load, *_build(card), *_slot(card)
+
+    return sorted(sizes, key=key)
+
+
+def fastest_first(cards: Iterable[Card]) -> list[Card]:
+    return sorted(cards, key=lambda card: (-(card.speed or 1), -(card.free_mib // 1024), *_build(card), *_slot(card)))
+
+
+def why_largest(chosen: list[Card]) -> str:
+    """Returns the reason why the first of the cards is the master, when it was chosen for its memory."""
+    master, *others = chosen
+    if not others:
+        return "it is the only card in use"
+    sizes = nominal_memory(chosen)
+    rivals = [card for card in others if sizes[card] == sizes[master]]
+    if not rivals:
+        return f"it has the most memory, {gib(master.memory_mib)} GiB"
+    as_fast = [card for card in rivals if (card.speed or 1) == (master.speed or 1)]
+    tied = any(card.free_mib // 1024 == master.free_mib // 1024 for card in as_fast)
+    why = "comes first" if tied else "has the most memory free" if as_fast else "is the fastest"
+    return f"of the {gib(sizes[master])} GiB cards it {why}"
+
+
+def _build(card: Card) -> tuple[object, ...]:
+    """Orders cards that differ in any other way that could bear on a plan."""
+    return -card.memory_mib, [-part for part in card.capability or (0, 0)], card.hardware or ()
+
+
+def _slot(card: Card) -> tuple[int, int]:
+    return card.node or 0, card.number

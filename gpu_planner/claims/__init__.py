@@ -1,0 +1,1 @@
+"""Sharing a machine: claiming cards, waiting for them, giving one back, and growing onto free ones."""

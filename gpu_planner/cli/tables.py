@@ -1,0 +1,177 @@
+"""Inventories and plans as tables.
+
+A live table of the cards.
+"""
+
+import itertools
+import re
+import sys
+import time
+
+from rich.live import Live
+from rich.text import Text
+
+from dnnlib.tables import text_table
+from dnnlib.text import counted, first_few, rough_duration
+from gpu_planner.cards.card import HIDDEN, Card, Inventory, gib
+from gpu_planner.cards.discovery import discover, refresh
+from gpu_planner.claims.claims import with_holders
+from gpu_planner.plans.documents import capability_text, status
+from gpu_planner.plans.plan import Estimate, Plan, Rank
+
+_WORDS = {"Card", "UUID", "Status", "Run", "In use", "Predicted memory"}
+_BAR_WIDTH = 16
+
+
+def inventory_table(inventory: Inventory) -> str:
+    rows = [
+        {
+            **_numbers(inventory, card),
+            **_description(card),
+            "Free": f"{gib(card.free_mib)} GiB",
+            "Load": _with_unit(card.utilization, "%"),
+            "Capability": capability_text(card),
+            "Status": status(inventory, card),
+        }
+        for card in inventory.cards
+    ]
+    return _cards_table(inventory, rows)
+
+
+def watch_table(inventory: Inventory, narrow: bool) -> str:
+    """Returns the table of `watch`. With `narrow`, every column fits on a terminal that is 80 characters wide."""
+    return _cards_table(inventory, [_watch_row(inventory, card, narrow) for card in inventory.cards])
+
+
+def plan_table(plan: Plan) -> str:
+    passes = [name for name, shares in plan.split.fakes.items() if any(shares)]
+    positions = any(card.position is not None for card in plan.cards)
+    rows = [_rank_row(number, rank, positions, passes) for number, rank in enumerate(plan.ranks)]
+    notes = [*plan.notes, *(f"Left out {card}: {reason}." for card, reason in plan.skipped if reason != HIDDEN)]
+    if hidden := sum(reason == HIDDEN for _, reason in plan.skipped):
+        notes.append(f"Left out {counted(hidden, 'card')} {HIDDEN}.")
+    if estimates := [heading for heading in ("Predicted memory", "Waiting") if heading in rows[0]]:
+        verdict = "are estimates" if len(estimates) > 1 else "is an estimate"
+        notes.insert(0, f"{' and '.join(estimates).capitalize()} {verdict}.")
+    if passes:
+        notes.insert(0, f"Each step's fakes are listed by phase: {' + '.join(passes)}.")
+    title = f"Plan for a batch of {plan.batch}{' (simulated)' if plan.simulated else ''}"
+    table = text_table(title, rows, notes, words=_WORDS)
+    return f"{table}\n\n{times_table(plan, plan.estimate)}" if plan.estimate else table
+
+
+def times_table(plan: Plan, estimate: Estimate) -> str:
+    now = estimate.price
+    source = "measured in trials" if estimate.measured else "estimated"
+    source += " for real cards" * (plan.simulated and bool(plan.cards) and not estimate.measured)
+    title = f"Time ({source}): {_figure(now.sec_per_kimg)} s/kimg, and {rough_duration(now.seconds)} to --kimg."
+    if len(plan.cards) > 1 or estimate.better:
+        title += f" That uses {now.of_sum:.0%} of the cards' summed speed."
+    rows = [
+        {
+            "Faster with": flags,
+            "s/kimg": _figure(price.sec_per_kimg),
+            "Time": rough_duration(price.seconds),
+            "Saves": rough_duration(now.seconds - price.seconds),
+            "Of the sum": f"{price.of_sum:.0%}",
+        }
+        for flags, price in estimate.better
+    ]
+    if estimate.link and estimate.link.measured:
+        title += f"\nGradients travel at {estimate.link} (measured)."
+    if estimate.fewer_machines:
+        nodes, price = estimate.fewer_machines
+        which = f"Node{'s' if len(nodes) > 1 else ''} {first_few(list(map(str, nodes)), 16)}"
+        alone = f"{_figure(price.sec_per_kimg)} s/kimg with --batch {plan.batch}"
+        title += f"\nFewer machines would be faster. {which} alone would take {alone}."
+    batches = (re.search(r"--batch (\d+)", flags) for flags, _ in estimate.better)
+    notes = []
+    if any(found and int(found[1]) != plan.batch for found in batches):
+        notes.append(f"A batch other than {plan.batch} changes what is learned, a little. The other flags do not.")
+    return text_table(f"{title}\n" if rows else title, rows, notes, words={"Faster with"})
+
+
+def _figure(seconds: float) -> str:
+    return f"{seconds:,.0f}" if seconds >= 100 else f"{seconds:.3g}"
+
+
+def _watch_row(inventory: Inventory, card: Card, narrow: bool) -> dict[str, object]:
+    if narrow:
+        name = re.sub("^(NVIDIA |GeForce |Tesla )+", "", card.name)[:10]
+        in_use = f"{gib(card.used_mib)}/{gib(card.memory_mib)} GiB"
+    else:
+        name = card.name
+        in_use = _bar(card.used_mib, card.memory_mib)
+    return {
+        **_numbers(inventory, card, "smi" if narrow else "nvidia-smi"),
+        "Card": name,
+        "In use": in_use,
+        "Load": _with_unit(card.utilization, "%"),
+        "Temp": _with_unit(card.temperature, " C"),
+        "Rank": ", ".join(str(holder.rank) for holder in card.holders) or None,
+        "Run": card.problem or "; ".join(f"{h.user}, pid {h.pid}: {h.command}" for h in card.holders) or None,
+    }
+
+
+def _rank_row(number: int, rank: Rank, positions: bool, passes: list[str]) -> dict[str, object]:
+    row: dict[str, object] = {"Rank": number}
+    if rank.node is not None:
+        row["Node"] = rank.node
+    row |= _placed(rank.card, positions) if rank.card else {"Card": "CPU"}
+    if passes:
+        row["Reals loaded"] = rank.share
+        row["Fakes generated"] = " + ".join(f"{rank.fakes[name]:2}" for name in passes)
+    else:
+        row["Share"] = rank.share
+    row["Micro-batch"] = rank.micro_batch
+    if rank.card and rank.predicted_mib:
+        row["Predicted memory"] = _bar(rank.predicted_mib, rank.card.free_mib)
+    if rank.waiting is not None:
+        row["Waiting"] = f"{rank.waiting:.0%}"
+    return row
+
+
+def _cards_table(inventory: Inventory, rows: list[dict[str, object]]) -> str:
+    return text_table("Cards (simulated)" if inventory.simulated else "Cards", rows, inventory.all_notes, words=_WORDS)
+
+
+def _numbers(inventory: Inventory, card: Card, index_heading: str = "nvidia-smi") -> dict[str, object]:
+    position = {"Position": card.position} if inventory.restricted else {}
+    return {index_heading: card.index, "CUDA": card.cuda_index, **position}
+
+
+def _bar(mib: int, whole_mib: int) -> str:
+    filled = min(round(_BAR_WIDTH * mib / max(whole_mib, 1)), _BAR_WIDTH)
+    return f"[{'#' * filled:.<{_BAR_WIDTH}}] {mib / 1024:4.1f} of {gib(whole_mib)} GiB"
+
+
+def _with_unit(value: int | None, unit: str) -> str | None:
+    return None if value is None else f"{value}{unit}"
+
+
+def _description(card: Card) -> dict[str, object]:
+    return {"Card": card.name, "UUID": card.uuid and card.uuid[:12], "Memory": f"{gib(card.memory_mib)} GiB"}
+
+
+def _placed(card: Card, positions: bool) -> dict[str, object]:
+    position = {"Position": card.position} if positions else {}
+    return {"Index": card.index, **position, **_description(card)}
+
+
+_WIDE = 140  # columns
+
+
+def watch(rig: str | None, interval: float, count: int | None) -> None:
+    """Shows the cards every `interval` seconds: redrawn on a terminal, and as one table after another elsewhere."""
+    inventory = discover(rig, window=0)
+    with Live(auto_refresh=False) as live:
+        for shown in itertools.count(1):
+            table = watch_table(with_holders(inventory), narrow=sys.stdout.isatty() and live.console.width < _WIDE)
+            if sys.stdout.isatty():
+                live.update(Text(table, no_wrap=True, overflow="ellipsis"), refresh=True)
+            else:
+                print(table, end="\n\n", flush=True)
+            if shown == count:
+                return
+            time.sleep(interval)
+            inventory = discover(rig) if rig else refresh(inventory)

@@ -1,0 +1,1 @@
+"""Who does what: which cards a job gets, which is the master, and each card's share of the batch."""

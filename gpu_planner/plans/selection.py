@@ -1,0 +1,217 @@
+"""Chooses the cards of a run, and the master among them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dnnlib.errors import InputError, NoCardError, ReportedError
+from dnnlib.text import counted, first_few, printable
+from gpu_planner.cards.card import HIDDEN, Card, Inventory, best_first, gib, in_rank_order, with_uuid_prefix
+from gpu_planner.plans.request import CardName, Request, spell_gpus
+from gpu_planner.plans.workload import Workload, room_mib
+from gpu_planner.torch_builds import suitable_build
+
+_CARDS_IN_A_MESSAGE = 16
+_NO_FIT = "The run does not fit"
+_ACCUMULATED_SHARE = 2  # the least share that needs gradient accumulation at a micro-batch of 1
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """The cards that may get a share of the batch. With no cards, the run uses the CPU."""
+
+    cards: tuple[Card, ...]  # in rank order
+    skipped: tuple[tuple[Card, str], ...] = ()  # each with its reason
+    notes: tuple[str, ...] = ()
+    simulated: bool = False
+    why_master: str = ""  # empty if the master was chosen for its memory
+
+    def without(self, reasons: Mapping[Card, str]) -> "Shortlist":
+        rest = [card for card in self.cards if card not in reasons]
+        master = self.cards[0] if self.cards[0] in rest else None
+        return replace(self, cards=in_rank_order(rest, master), skipped=(*self.skipped, *reasons.items()))
+
+
+def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Shortlist:
+    """Chooses the cards that the request allows and the workload fits, or raises an error that says why not."""
+    if request.gpus == "cpu":
+        return Shortlist((), notes=("Using the CPU: --gpus cpu asks for it.",))
+    if not inventory.visible and request.gpus == "auto" and request.master is None:
+        if request.min_free_mib:
+            raise InputError(f"--min-free asks for a card. {_on_offer(inventory)}")
+        notes = (*inventory.notes, f"Using the CPU: {inventory.absence}.")
+        return Shortlist((), notes=notes, simulated=inventory.simulated)
+    named = None
+    if request.master is not None:
+        named = _find(inventory, request, request.master, f"--master-gpu {request.master}")
+    if isinstance(request.gpus, tuple):
+        offered = _listed(inventory, request, request.gpus, named)
+    else:
+        offered = _available(inventory, request, named)
+    unfit = {
+        card: _ACCUMULATED_SHARE for card in offered if not workload.fits(card, _ACCUMULATED_SHARE, 1, master=True)
+    }
+    chosen = [card for card in offered if card not in unfit]
+    if named and named in unfit:
+        raise nothing_fits(workload, {named: _ACCUMULATED_SHARE})
+    if len(chosen) < request.least_cards:
+        raise _too_few(inventory, request, workload, chosen, unfit)
+    cards = in_rank_order(chosen[: request.most_cards], named)
+
+    def why_skipped(card: Card) -> str:
+        if inventory.hides(card):
+            return HIDDEN
+        if card in unfit:
+            return shortfall(workload, card, _ACCUMULATED_SHARE)
+        return request.obstacle(card) or "not chosen by --gpus"
+
+    taken = set(cards)
+    warnings = [f"Warning: {card} is {why}." for card in cards if (why := card.claim or request.obstacle(card))]
+    return Shortlist(
+        cards,
+        skipped=tuple((card, why_skipped(card)) for card in inventory.cards if card not in taken),
+        notes=(*inventory.notes, *warnings, *(_unserved(cards) if inventory.simulated else [])),
+        simulated=inventory.simulated,
+        why_master="--master-gpu names it" if named else "",
+    )
+
+
+def shortfall(workload: Workload, card: Card, share: int) -> str:
+    """Returns why a card cannot hold even a micro-batch of 1, in words that complete "it is ..."."""
+    need = (workload.need_mib(card, share, 1, master=True) or 0) + card.free_mib - room_mib(card)
+    if need <= card.free_mib:
+        return f"unable to run one sample in a trial, with {gib(card.free_mib)} GiB free"
+    work = "one sample at a time" if share <= _ACCUMULATED_SHARE else f"its {share:,} of --batch, one at a time,"
+    return f"too small: {work} needs {need / 1024:.2f} GiB, and {card.free_mib / 1024:.2f} GiB is free"
+
+
+def nothing_fits(workload: Workload, shares: Mapping[Card, int], lead: str = _NO_FIT) -> ReportedError:
+    """Returns the error for cards that are too small: NoCardError if one would do when empty, else InputError."""
+    reasons = [f"{card} is {shortfall(workload, card, share)}" for card, share in shares.items()]
+    message = f"{lead}: {first_few(reasons, _CARDS_IN_A_MESSAGE)}. {workload.advice}".strip()
+    if any(_would_fit(workload, card, share) for card, share in shares.items()):
+        return NoCardError(message)
+    return InputError(message)
+
+
+def _unserved(cards: Sequence[Card]) -> list[str]:
+    """Warns of simulated GPUs that could not train together if they were real."""
+    try:
+        suitable_build({card.capability for card in cards if card.capability}, None)
+    except InputError as error:
+        return [f"Warning, if these cards were real: {error}"]
+    return []
+
+
+def _would_fit(workload: Workload, card: Card, share: int) -> bool:
+    return workload.fits(replace(card, free_mib=card.best_free_mib), share, 1, master=True)
+
+
+def _listed(inventory: Inventory, request: Request, names: tuple[CardName, ...], master: Card | None) -> list[Card]:
+    flag = f"--gpus {spell_gpus(names)}"
+    chosen = [_find(inventory, request, name, flag) for name in names]
+    if len(set(chosen)) < len(chosen):
+        raise InputError(f"{flag} names a card twice.")
+    if master and master not in chosen:
+        raise InputError(f"--master-gpu names {master}, which {flag} leaves out. Add it there, or drop --master-gpu.")
+    return chosen
+
+
+def _available(inventory: Inventory, request: Request, master: Card | None) -> list[Card]:
+    """Returns the cards that auto, all or a count may take: the named master, and then the best first."""
+    visible = inventory.visible
+    count = request.least_cards
+    if count > len(visible):
+        raise InputError(f"--gpus {request.gpus} needs {counted(count, 'card')}. {_on_offer(inventory)}")
+    if request.min_free_mib and sum(card.best_free_mib >= request.min_free_mib for card in visible) < count:
+        too_few = "no card has" if count == 1 else f"fewer than {count} cards have"
+        raise InputError(
+            f"--min-free {gib(request.min_free_mib)}GiB: {too_few} that much to offer. {_on_offer(inventory)}"
+        )
+    if request.gpus == "all":
+        eligible = [_usable(request, card, "--gpus all") for card in visible if not card.problem]
+    else:
+        eligible = [card for card in visible if not request.obstacle(card)]
+    return ([master] if master else []) + best_first(card for card in eligible if card != master)
+
+
+def _too_few(
+    inventory: Inventory, request: Request, workload: Workload, chosen: list[Card], unfit: dict[Card, int]
+) -> ReportedError:
+    count = request.least_cards
+    taken = set(chosen)
+    others = [card for card in inventory.visible if card not in taken and card not in unfit]
+    if isinstance(request.gpus, tuple) or not others:  # no other card could take their place
+        lead = f"--gpus {request.gpus}: only {len(chosen)} will do" if chosen else _NO_FIT
+        return nothing_fits(workload, unfit, lead)
+    reasons = [f"{card} is {request.obstacle(card)}" for card in others]
+    reasons += [f"{card} is {shortfall(workload, card, _ACCUMULATED_SHARE)}" for card in unfit]
+    shortage = f"--gpus {request.gpus}: only {len(chosen)} free" if chosen else "No card is free"
+    hopes = [  # the cards that waiting could bring
+        card
+        for card in (*others, *unfit)
+        if not card.problem
+        and card.best_free_mib >= (request.min_free_mib or 0)
+        and _would_fit(workload, card, _ACCUMULATED_SHARE)
+    ]
+    error = NoCardError(f"{shortage}:{_one_to_a_line(reasons)}{_ways_out(request, hopes)}")
+    error.transient = len(chosen) + len(hopes) >= count
+    return error
+
+
+def _one_to_a_line(reasons: list[str]) -> str:
+    """Puts each reason on a line of its own, since each has commas and colons in it."""
+    rest = len(reasons) - _CARDS_IN_A_MESSAGE
+    lines = [*reasons[:_CARDS_IN_A_MESSAGE], *([f"and {rest:,} more"] if rest > 0 else [])]
+    return "".join(f"\n  {printable(line)}" for line in lines)
+
+
+def _ways_out(request: Request, hopes: list[Card]) -> str:
+    if request.wait or not hopes:
+        return ""
+    merely_busy = not request.min_free_mib and any(card.busyness and not card.holders for card in hopes)
+    if not merely_busy:
+        return "\nAdd --wait to wait."
+    same_batch = f", with{request.same_batch}," if request.same_batch else ""
+    return f"\nAdd --wait to wait, or name a busy card in --gpus{same_batch} to use it anyway."
+
+
+def _find(inventory: Inventory, request: Request, name: CardName, flag: str) -> Card:
+    return _usable(request, card_named(inventory, name, flag), flag)
+
+
+def card_named(inventory: Inventory, name: CardName, flag: str) -> Card:
+    """Returns the visible card with that number or UUID. An error begins with `flag`."""
+    visible = inventory.visible
+    matches = with_uuid_prefix(visible, name) if isinstance(name, str) else [c for c in visible if c.number == name]
+    if not matches:
+        if meant := next((card for card in visible if card.index == name), None):
+            raise InputError(
+                f"{flag}: under CUDA_VISIBLE_DEVICES a number is a position in that list, and nvidia-smi's card {name} "
+                f"is at {meant.position}. {_on_offer(inventory)}"
+            )
+        raise InputError(f"{flag}: there is no card {name}. {_on_offer(inventory)}")
+    if len(matches) > 1:
+        raise InputError(f"{flag}: {name} could be {first_few([str(card.uuid) for card in matches])}.")
+    return matches[0]
+
+
+def _usable(request: Request, card: Card, flag: str) -> Card:
+    """Returns a card that the user asked for, or raises if anything but being busy stands in its way."""
+    if card.problem:
+        error = NoCardError(f"{flag}: {card} is {card.problem}.")
+        error.transient = False
+        raise error
+    if card.claim and not request.share_gpus:
+        raise NoCardError(f"{flag}: {card} is {card.claim}.{'' if request.wait else ' Add --wait, or --share-gpus.'}")
+    if request.min_free_mib and card.free_mib < request.min_free_mib:
+        kind = InputError if card.best_free_mib < request.min_free_mib else NoCardError
+        raise kind(f"{flag}: {card} is {request.obstacle(card)}.")
+    return card
+
+
+def _on_offer(inventory: Inventory) -> str:
+    if not inventory.visible:
+        return f"None is visible: {inventory.absence}. Without that flag the CPU is used."
+    cards = [f"{card.number} {card.name} ({gib(card.memory_mib)} GiB)" for card in inventory.visible]
+    numbering = ", by position in CUDA_VISIBLE_DEVICES" if inventory.restricted else ""
+    return f"Visible{numbering}: {first_few(cards, _CARDS_IN_A_MESSAGE)}."
