@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from benchmarks.workloads import sec_per_kimg
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from training.config.run_config import RunConfig
 from training.launch.nodes import Nodes
 from training.planning.planner import Planner

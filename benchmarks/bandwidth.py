@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.stepping import TimedBackend, stepper
 from benchmarks.workloads import SIZES
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from torch_utils.ops.calls import Call
 from torch_utils.ops.dispatch import kernels_for, using
 from torch_utils.timing import Stopwatch

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from dnnlib.source import SOURCE_ROOT
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
+from dnnlib.version import SOURCE_ROOT
 
 
 def _write_collection(path: Path, count: int) -> None:

@@ -7,7 +7,7 @@ import click
 
 from benchmarks.stepping import as_a_rank, stepper
 from benchmarks.workloads import SIZES
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from torch_utils.ops.conv_choice import Problem, Way, choosing, suits_a_card, suits_the_cpu
 from torch_utils.timing import Stopwatch
 

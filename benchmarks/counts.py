@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks import roofline
 from benchmarks.sass import count_instructions, find_nvdisasm
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from torch_utils.collectives import ProcessGroup
 from torch_utils.counting import META, Counter, Counts, Work
 from torch_utils.ops.conv_choice import choosing, suits_a_card

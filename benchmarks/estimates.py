@@ -4,7 +4,7 @@ import click
 
 from benchmarks import roofline
 from benchmarks.counts import step_on
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from gpu_planner.cards.catalogue import model_typed, rates_of
 from training.config.derivation import make_recipe
 from training.config.run_config import ComputeSettings, RunConfig

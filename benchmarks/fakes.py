@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from benchmarks.workloads import benchmark_reports, shares_by_pass
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 
 _MODEL = "--resolution 64 --cbase 2048 --cmax 64 --batch 32"
 _ONE_CYCLE = "--aug fixed --p 0.3 --kimg 0.001"

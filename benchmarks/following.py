@@ -16,8 +16,8 @@ from pathlib import Path
 import click
 
 from benchmarks.workloads import shares_by_pass
-from dnnlib.source import SOURCE_ROOT
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
+from dnnlib.version import SOURCE_ROOT
 from training.inputs import CYCLE_STEPS
 from training.worker.fault_injection import INJECTOR_VARIABLE
 

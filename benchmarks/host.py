@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.workloads import SIZES, workload
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from torch_utils.ops.dispatch import disable_kernels
 from training.config.run_config import ComputeSettings
 from training.config.sizes import ImageShape

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dnnlib.source import SOURCE_ROOT
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
+from dnnlib.version import SOURCE_ROOT
 from metrics.scores import Array, Moments, frechet_distance
 from training.commands.snapshots import load_file
 from training.data.dataset import SAMPLE, open_dataset

@@ -17,7 +17,7 @@ import torch.multiprocessing
 from PIL import Image
 from torch.multiprocessing.spawn import start_processes
 
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from torch_utils.collectives import ProcessGroup
 from training.config.derivation import make_recipe
 from training.config.run_config import RunConfig

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import click
 import psutil
 
-from dnnlib.source import SOURCE_ROOT
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
+from dnnlib.version import SOURCE_ROOT
 
 _BATCH = 4
 _FLAGS = f"--cfg auto --resolution 8 --cbase 32 --cmax 4 --batch {_BATCH} --tick 0.001 --gpus cpu --workers 1".split()

@@ -8,7 +8,7 @@ import click
 import numpy as np
 import torch
 
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from torch_utils.ops.dispatch import kernels_for, using
 from training.config.derivation import make_recipe
 from training.config.recipe import Recipe

@@ -3,7 +3,7 @@
 import click
 
 from benchmarks.workloads import SIZES, sec_per_kimg, workload_flags
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 
 
 @click.command(help=__doc__)

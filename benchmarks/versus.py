@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from benchmarks.workloads import SIZES, sec_per_kimg, workload_flags
-from dnnlib.source import SOURCE_ROOT
+from dnnlib.version import SOURCE_ROOT
 from training.inputs import CYCLE_STEPS
 
 

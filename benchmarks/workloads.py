@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from dnnlib.source import SOURCE_ROOT
+from dnnlib.version import SOURCE_ROOT
 from training.config.derivation import make_recipe
 from training.config.recipe import Recipe
 from training.config.run_config import RunConfig

@@ -18,8 +18,8 @@ from typing import Any
 
 from dnnlib.processes import die_with_parent
 from dnnlib.signals import STOP_SIGNALS
-from dnnlib.source import SOURCE_ROOT
 from dnnlib.terminal import subscribed
+from dnnlib.version import SOURCE_ROOT
 
 # `python -m` would prefer a `training` package in the current folder to this one.
 _START = "import sys; sys.path[0] = sys.argv[1]; from {} import main; main(*sys.argv[2:])"

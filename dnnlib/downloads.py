@@ -12,8 +12,8 @@ from urllib.parse import unquote
 
 from dnnlib.errors import InputError
 from dnnlib.files import atomic_write, cache_folder, user_path
+from dnnlib.terminal import tracked
 from dnnlib.text import printable
-from dnnlib.tracking import tracked
 
 if TYPE_CHECKING:
     from requests import Response

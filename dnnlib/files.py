@@ -1,9 +1,13 @@
-"""Writes files that appear whole or not at all, and finds the cache folder for those that can be made again."""
+"""Writes files that appear whole or not at all, and finds the cache folder for those that can be made again.
+
+Caches, as JSON, results that are slow to compute and safe to lose.
+"""
 
 import atexit
 import fcntl
 import functools
 import hashlib
+import json
 import os
 import secrets
 import shutil
@@ -11,7 +15,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from dnnlib.errors import InputError
 
@@ -132,3 +136,25 @@ def read_limited(path: Path, most_mib: int, kind: str) -> bytes:
     if len(data) > most_mib << 20:
         raise InputError(f"{kind} may be {most_mib} MiB at most")
     return data
+
+
+class Memo:
+    """A dictionary in the cache. The `repr` of `subject` must show all that the values depend on besides their keys."""
+
+    def __init__(self, folder: str, subject: object) -> None:
+        self._path = cache_folder(folder) / f"{cache_key(subject)}.json"
+        self._values = self._load()
+
+    def get(self, key: object) -> Any:
+        return self._values.get(repr(key))
+
+    def put(self, key: object, value: Any) -> None:
+        self._values = self._load() | self._values | {repr(key): value}
+        with suppress(OSError), atomic_write(self._path) as file:
+            file.write(json.dumps(self._values).encode())
+
+    def _load(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}

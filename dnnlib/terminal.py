@@ -1,15 +1,23 @@
-"""Shows the project's log messages on a terminal, above a progress bar if there is one."""
+"""Shows the project's log messages on a terminal, above a progress bar if there is one.
+
+Plain-text tables, the same on a terminal and in a log.
+
+Shows how far long work has come: as a bar on a terminal, and as a line now and then in a log.
+"""
 
 import functools
 import logging
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
-from dnnlib.text import printable_lines
+from rich.cells import cell_len
+
+from dnnlib.text import duration, printable, printable_lines
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -89,3 +97,66 @@ def write(stream: TextIO, text: str) -> None:
     """
     with suppress(OSError):
         os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
+
+
+def text_table(
+    title: str, rows: Sequence[Mapping[str, object]], notes: Sequence[str] = (), *, words: Collection[str] = ()
+) -> str:
+    """Formats `rows` as a table, with the columns named in `words` aligned left and the others right.
+
+    rich's own tables take most of a second for a thousand rows.
+    """
+    lines = []
+    if rows:
+        columns = [_column(heading, rows, to_the_left=heading in words) for heading in rows[0]]
+        head, *body = ("  ".join(cells) for cells in zip(*columns, strict=True))
+        lines = [head, "-" * cell_len(head), *body]
+    return "\n".join([title, *map(str.rstrip, lines), *map(printable, notes)])
+
+
+def _column(heading: str, rows: Sequence[Mapping[str, object]], to_the_left: bool) -> list[str]:
+    """Returns the heading and the values, padded to one width."""
+    cells = [heading, *("-" if row[heading] is None else printable(str(row[heading])) for row in rows)]
+    width = max(map(cell_len, cells))
+    gaps = (" " * (width - cell_len(cell)) for cell in cells)
+    return [cell + gap if to_the_left else gap + cell for cell, gap in zip(cells, gaps, strict=True)]
+
+
+_Item = TypeVar("_Item")
+_LINE_SECONDS = 10
+
+_log = logging.getLogger(__name__)
+
+
+def tracked(items: Iterable[_Item], total: int, label: str) -> Generator[_Item, None, None]:
+    """Yields the items while showing the progress. The bar stays until they end or the generator is closed."""
+    with tracking(label) as advance:
+        advance(0, total)
+        for done, item in enumerate(items, 1):
+            yield item
+            advance(done, total)
+
+
+@contextmanager
+def tracking(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Shows the progress during the block. Yields `advance(done, total)`, which updates it."""
+    if sys.stderr.isatty():
+        from rich.progress import MofNCompleteColumn, Progress
+
+        console = console_on(sys.stderr)
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+        with showing(bar):
+            line = bar.add_task(label, total=None)
+            yield lambda done, total: bar.update(line, completed=done, total=total)
+        return
+    started = said = time.monotonic()
+
+    def advance(done: int, total: int) -> None:
+        nonlocal said
+        if (now := time.monotonic()) - said >= _LINE_SECONDS and 0 < done < total:
+            said = now
+            left = duration((now - started) * (total - done) / done)
+            _log.info(f"{label}: {done:,} of {total:,}, {left} to go")
+
+    yield advance

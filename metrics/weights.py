@@ -14,8 +14,7 @@ from pathlib import Path
 
 from dnnlib.downloads import local_file
 from dnnlib.errors import InputError, first_line, ran_out_of_memory
-from dnnlib.files import file_digest, user_path
-from dnnlib.memo import Memo
+from dnnlib.files import Memo, file_digest, user_path
 from dnnlib.spelling import keeping_torch, pip_install
 from metrics.catalogue import Extractor, Metric
 

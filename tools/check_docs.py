@@ -21,7 +21,7 @@ from pathlib import Path
 
 import click
 
-from dnnlib.source import SOURCE_ROOT
+from dnnlib.version import SOURCE_ROOT
 from tools import plan_picture
 from tools.manual.commands import SCRIPTS, SETTINGS, flags_of
 from tools.manual.pages import FLAG, Page

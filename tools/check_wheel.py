@@ -17,8 +17,7 @@ from importlib import metadata
 from pathlib import Path
 
 from dnnlib.files import file_digest
-from dnnlib.source import SOURCE_ROOT
-from dnnlib.version import VERSION
+from dnnlib.version import SOURCE_ROOT, VERSION
 
 _PACKAGES = ("dnnlib", "gpu_planner", "metrics", "torch_utils", "training")
 _COMMANDS = (

@@ -23,7 +23,7 @@ import click
 from dnnlib.commands import path_flag, run_command
 from dnnlib.errors import InputError, NoCardError
 from dnnlib.files import write_text
-from dnnlib.source import SOURCE_ROOT
+from dnnlib.version import SOURCE_ROOT
 from gpu_planner.cards.discovery import discover
 from gpu_planner.cards.host import read_host
 from training.selftest.privacy import Scrubber

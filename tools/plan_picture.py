@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from dnnlib.files import write_text
-from dnnlib.source import SOURCE_ROOT
+from dnnlib.version import SOURCE_ROOT
 
 PICTURE = SOURCE_ROOT / "docs/pictures/plan.svg"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 from PIL import Image, ImageDraw, ImageFont
 
-from dnnlib.source import SOURCE_ROOT
+from dnnlib.version import SOURCE_ROOT
 
 _CORNER = (0, 0, 7 * 32, 5 * 32)
 _ZOOM = 2

@@ -11,7 +11,7 @@ import time
 from rich.live import Live
 from rich.text import Text
 
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from dnnlib.text import counted, first_few, rough_duration
 from gpu_planner.cards.card import HIDDEN, Card, Inventory, gib
 from gpu_planner.cards.discovery import discover, refresh

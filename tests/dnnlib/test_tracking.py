@@ -2,13 +2,13 @@
 
 from types import SimpleNamespace
 
-from dnnlib import tracking
+from dnnlib import terminal
 
 
 def test_a_log_gets_a_line_every_ten_seconds_with_the_time_left(monkeypatch, caplog):
     caplog.set_level("INFO", "dnnlib")
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(tracking, "time", clock)
-    for _ in tracking.tracked(range(9), 9, "Frames"):
+    monkeypatch.setattr(terminal, "time", clock)
+    for _ in terminal.tracked(range(9), 9, "Frames"):
         clock.now += 4
     assert caplog.messages == ["Frames: 3 of 9, 24s to go", "Frames: 6 of 9, 12s to go"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from dnnlib.memo import Memo
+from dnnlib.files import Memo
 from tests.support.backends import KERNELS, relative_error, running
 from torch_utils.ops import winograd
 from torch_utils.ops.conv import conv2d

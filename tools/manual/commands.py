@@ -17,8 +17,8 @@ from unittest import mock
 
 import click
 
-from dnnlib.source import SOURCE_ROOT
 from dnnlib.spelling import INSTALLED_NAMES
+from dnnlib.version import SOURCE_ROOT
 from metrics.catalogue import parse_metrics
 
 SETTINGS = "CHECK_DOCS"  # the variable: JSON with the `ledger`, the real `path` and the fake driver's `rig`

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from dnnlib.source import SOURCE_ROOT
+from dnnlib.version import SOURCE_ROOT
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-zA-Z0-9]*(?:-[a-z0-9]+)*")
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dnnlib.source import SOURCE_ROOT
+from dnnlib.version import SOURCE_ROOT
 from tools.manual.commands import TINY_RUN
 
 _RUN = "training-runs/00003-faces"

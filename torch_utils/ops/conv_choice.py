@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dnnlib.errors import ran_out_of_memory
-from dnnlib.memo import Memo
+from dnnlib.files import Memo
 from torch_utils.ops.winograd import Geometry
 from torch_utils.timing import Stopwatch
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from dnnlib.errors import InputError, ReportedError
 from dnnlib.micro_batches import ShrinkingMicroBatches
-from dnnlib.tracking import tracked
+from dnnlib.terminal import tracked
 from training.commands.classes import Labels
 from training.commands.latents import Floats
 from training.commands.snapshots import generator_of, load_file

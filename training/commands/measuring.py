@@ -13,8 +13,8 @@ import click
 
 from dnnlib.errors import InputError
 from dnnlib.spelling import as_typed
+from dnnlib.terminal import tracking
 from dnnlib.text import printable
-from dnnlib.tracking import tracking
 from gpu_planner.cards.card import Card
 from gpu_planner.cards.discovery import discover
 from gpu_planner.cards.host import read_host

@@ -11,8 +11,8 @@ from dnnlib.commands import Command, heading, run_command
 from dnnlib.errors import InputError, ReportedError
 from dnnlib.files import user_path
 from dnnlib.spelling import as_typed
+from dnnlib.terminal import tracked
 from dnnlib.text import printable
-from dnnlib.tracking import tracked
 from training.commands import drawing
 from training.commands.outputs import writing_in
 from training.commands.pictures import ImageGrid, save_png

@@ -11,7 +11,7 @@ from dnnlib.commands import Command, path_flag, run_command
 from dnnlib.errors import InputError
 from dnnlib.settings import options
 from dnnlib.signals import exit_on_stop_signals
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from dnnlib.text import counted
 from training.config.run_config import SECTIONS, RunConfig, config_of
 from training.engine.phases import PHASES

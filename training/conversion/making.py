@@ -12,9 +12,8 @@ from typing import Any
 from PIL import Image
 
 from dnnlib.errors import InputError, ReportedError
-from dnnlib.terminal import AS_IT_IS
+from dnnlib.terminal import AS_IT_IS, tracked
 from dnnlib.text import counted, first_few, printable
-from dnnlib.tracking import tracked
 from training.config.sizes import ImageShape, is_trainable, why_untrainable
 from training.conversion.contact_sheet import ContactSheet
 from training.conversion.convert import Conversion, Findings, Result, Verdict, look_at

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnlib.memo import Memo
+from dnnlib.files import Memo
 from training.config.sizes import ImageShape
 
 if TYPE_CHECKING:  # Importing it sets Pillow's limits, which a program that only reads a run folder must keep.

@@ -4,7 +4,7 @@ import dataclasses
 from importlib import metadata
 from typing import Any
 
-from dnnlib.source import source_digest
+from dnnlib.version import source_digest
 from training.config.recipe import Recipe
 from training.data.dataset import Dataset
 from training.inputs import Inputs

@@ -10,8 +10,8 @@ import logging
 import sys
 from typing import NamedTuple
 
+from dnnlib.files import Memo
 from dnnlib.imports import lasting_imports
-from dnnlib.memo import Memo
 from gpu_planner.cards.card import Capability
 from gpu_planner.plans.workload import Fakes
 from training.config.recipe import Recipe

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
-from dnnlib.memo import Memo
+from dnnlib.files import Memo
 from dnnlib.text import counted
 from gpu_planner.cards.card import Card
 from gpu_planner.cards.links import Link

@@ -10,7 +10,7 @@ import click
 
 from dnnlib.commands import Group, heading, path_flag, run_command
 from dnnlib.errors import InputError
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from dnnlib.text import counted, printable
 
 if TYPE_CHECKING:  # The commands import the rest when they run, since --help does without NumPy.

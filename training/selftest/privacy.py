@@ -12,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dnnlib.source import SOURCE_ROOT
 from dnnlib.text import printable
+from dnnlib.version import SOURCE_ROOT
 from gpu_planner.cards.card import Card
 
 _REST = r"""[^\s"'`<>()\[\],;:]*"""  # of a path

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 
-from dnnlib.tables import text_table
+from dnnlib.terminal import text_table
 from dnnlib.text import counted, printable_lines
 from dnnlib.version import VERSION
 from gpu_planner.cards import nvml

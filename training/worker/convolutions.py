@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from dnnlib.errors import first_line, ran_out_of_memory
-from dnnlib.memo import Memo
-from dnnlib.source import source_digest
+from dnnlib.files import Memo
+from dnnlib.version import source_digest
 from torch_utils.ops import selfcheck
 from torch_utils.ops.calls import KernelError
 from torch_utils.ops.conv_choice import Chooser, TimedChoice, choosers, suits_a_card, suits_the_cpu

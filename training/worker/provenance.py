@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import PIL
 
-from dnnlib.source import SOURCE_ROOT, source_digest
-from dnnlib.version import VERSION
+from dnnlib.version import SOURCE_ROOT, VERSION, source_digest
 from gpu_planner.cards.nvml import driver_version
 
 
