@@ -8,8 +8,8 @@ import torch
 from benchmarks.stepping import TimedBackend, stepper
 from benchmarks.workloads import SIZES
 from dnnlib.terminal import text_table
-from torch_utils.ops.calls import Call
-from torch_utils.ops.dispatch import kernels_for, using
+from torch_utils.kernels.calls import Call
+from torch_utils.kernels.dispatch import kernels_for, using
 from torch_utils.timing import Stopwatch
 
 _HEAD_START_CYCLES = 1_000_000  # of the card's clock: under a millisecond, and far more than a launch takes

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.workloads import SIZES, workload
 from dnnlib.terminal import text_table
-from torch_utils.ops.dispatch import disable_kernels
+from torch_utils.kernels.dispatch import disable_kernels
 from training.config.run_config import ComputeSettings
 from training.config.sizes import ImageShape
 from training.data.labels import LabelTable

@@ -11,8 +11,8 @@ import torch
 from benchmarks.stepping import TimedBackend, as_a_rank, stepper
 from benchmarks.workloads import SIZES
 from dnnlib.terminal import text_table
+from torch_utils.kernels.dispatch import kernels_for, using
 from torch_utils.ops import conv, keyed_random
-from torch_utils.ops.dispatch import kernels_for, using
 from torch_utils.timing import Stopwatch
 from training.inputs import CYCLE_STEPS
 

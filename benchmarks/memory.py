@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dnnlib.terminal import text_table
-from torch_utils.ops.dispatch import kernels_for, using
+from torch_utils.kernels.dispatch import kernels_for, using
 from training.config.derivation import make_recipe
 from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings, RunConfig

@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from torch_utils.ops.calls import THREADS, Defines
-from torch_utils.ops.cuda_backend import compile_cubin, cuda_source
-from torch_utils.ops.nvrtc import torchs_nvrtc
+from torch_utils.kernels.calls import THREADS, Defines
+from torch_utils.kernels.cuda import compile_cubin, cuda_source, torchs_nvrtc
 from torch_utils.ops.upfirdn2d import GEOMETRIES, UpFirDnCall
 from training.augment.geometry import position_matrices
 from training.augment.parameters import draw_parameters

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.workloads import workload
 from torch_utils.counting import traffic_of
-from torch_utils.ops.calls import Backend, Call
+from torch_utils.kernels.calls import Backend, Call
 from torch_utils.ops.conv_choice import choosers
 from torch_utils.timing import Stopwatch
 from training.config.run_config import ComputeSettings

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_utils.ops.calls import Call, divide_up, layout_of
-from torch_utils.ops.dispatch import using
+from torch_utils.kernels.calls import Call, divide_up, layout_of
+from torch_utils.kernels.dispatch import using
 
 META = torch.device("meta")
 

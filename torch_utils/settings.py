@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 import torch.utils.deterministic
 
+from torch_utils.kernels.dispatch import restoring_choices
 from torch_utils.ops.conv_choice import restoring_choosers
-from torch_utils.ops.dispatch import restoring_choices
 
 
 @contextmanager

@@ -43,8 +43,8 @@ def test_host_memory_is_refused_by_nccl_and_ends_the_context_in_a_kernel(rig):
 import ctypes
 from tests.support.fake_cuda.preloaded import library
 from torch_utils.ops.adam import adam_update
-from torch_utils.ops.cuda_backend import CudaBackend
-from torch_utils.ops.dispatch import using
+from torch_utils.kernels.cuda import CudaBackend
+from torch_utils.kernels.dispatch import using
 on_card, on_host, communicator = torch.ones(8, device="cuda"), torch.ones(8), ctypes.c_void_p()
 
 class Id(ctypes.Structure):

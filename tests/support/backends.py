@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.support.fake_cuda.twins import emulated_backend
-from torch_utils.ops import dispatch
-from torch_utils.ops.cpu_backend import CpuBackend
-from torch_utils.ops.cuda_backend import CudaBackend
+from torch_utils.kernels import dispatch
+from torch_utils.kernels.cpu import CpuBackend
+from torch_utils.kernels.cuda import CudaBackend
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 ON_A_CARD = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-plain")]

@@ -21,7 +21,7 @@ import torch
 import legacy
 from dnnlib.errors import InputError
 from tests.support import REFERENCE
-from torch_utils.ops.dispatch import disable_kernels
+from torch_utils.kernels.dispatch import disable_kernels
 from training.config.sizes import ImageShape
 
 SPARE_BYTES = 300 << 20

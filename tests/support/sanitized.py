@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from tests.support.fake_cuda.twins import SANITIZE, emulated_backend
-from torch_utils.ops import dispatch
+from torch_utils.kernels import dispatch
+from torch_utils.kernels.cpu import CpuBackend
 from torch_utils.ops.activation import Activation
 from torch_utils.ops.adam import AdamCall
 from torch_utils.ops.bias_act import bias_act
-from torch_utils.ops.cpu_backend import CpuBackend
 from torch_utils.ops.selfcheck import check_backend, check_winograd
 from torch_utils.ops.styled_act import styled_act
 from torch_utils.ops.upfirdn2d import GEOMETRIES, upfirdn2d

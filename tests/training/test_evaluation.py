@@ -15,7 +15,7 @@ from metrics.weights import Weights, locate
 from tests.support.ranks import CPU, on_ranks, small_recipe
 from tests.support.weights import weights_folder
 from torch_utils.collectives import ProcessGroup
-from torch_utils.ops.dispatch import using
+from torch_utils.kernels.dispatch import using
 from training.config.sizes import ImageShape
 from training.data.dataset import open_dataset
 from training.engine.state import new_networks

@@ -6,7 +6,7 @@ from benchmarks.memory import Case, measured_peak, predicted_peak
 from tests.support.commands import inputs_for
 from torch_utils.collectives import ProcessGroup
 from torch_utils.counting import META, Counter
-from torch_utils.ops.dispatch import using
+from torch_utils.kernels.dispatch import using
 from training.engine.losses import Reals
 from training.engine.phases import fake_counts
 from training.engine.step import build_trainer

@@ -16,7 +16,7 @@ from gpu_planner.claims.claims import Claim, claims_folder, with_holders
 from gpu_planner.plans.plan import Rank
 from gpu_planner.plans.shares import Split
 from tests.support.commands import TINY, inputs_for, placement_for, planner_for, python, rank_of
-from torch_utils.ops.calls import KernelError
+from torch_utils.kernels.calls import KernelError
 from training.config.sizes import ImageShape
 from training.engine.phases import PHASES
 from training.engine.schedule import MicroBatchSizes

@@ -1,5 +1,6 @@
 """Operations with a CUDA kernel, a C++ kernel and a plain PyTorch version. `dispatch` chooses among them."""
 
-from torch_utils.ops import dispatch, enabling
+from torch_utils.kernels import dispatch
+from torch_utils.ops import enabling
 
 dispatch.on_first_use.append(enabling.enable_or_warn)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional as F
 
-from torch_utils.ops.calls import Number, Struct
+from torch_utils.kernels.calls import Number, Struct
 
 
 class Activation(NamedTuple):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_utils.ops.calls import THREADS, Call, Launch, Number, check_size, divide_up, real_dtype
-from torch_utils.ops.dispatch import backend_for
+from torch_utils.kernels.calls import THREADS, Call, Launch, Number, check_size, divide_up, real_dtype
+from torch_utils.kernels.dispatch import backend_for
 
 _EPSILON = 1e-8
 _INFINITE = 1e5  # what an infinite gradient counts as; a NaN counts as 0

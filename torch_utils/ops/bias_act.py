@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_utils.kernels.calls import layout_of, real_dtype
+from torch_utils.kernels.dispatch import backend_for
 from torch_utils.ops.activation import Activation
-from torch_utils.ops.calls import layout_of, real_dtype
 from torch_utils.ops.channelwise import Rule, new_marks, sweep
-from torch_utils.ops.dispatch import backend_for
 from torch_utils.ops.spread import spread
 
 

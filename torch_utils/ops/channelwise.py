@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_utils.kernels.calls import ALIGNMENT, PACK, THREADS, Call, Launch, check_size, divide_up, real_dtype
+from torch_utils.kernels.dispatch import kernels_for
 from torch_utils.ops.activation import Activation, ActivationSettings, Table
-from torch_utils.ops.calls import ALIGNMENT, PACK, THREADS, Call, Launch, check_size, divide_up, real_dtype
-from torch_utils.ops.dispatch import kernels_for
 
 _TURNS = 8  # iterations of a CUDA thread over its chunk: enough to pay for the sums, few enough to fill the card
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_utils.kernels.calls import layout_of, real_dtype
+from torch_utils.kernels.dispatch import backend_for
 from torch_utils.ops import winograd
-from torch_utils.ops.calls import layout_of, real_dtype
 from torch_utils.ops.conv_choice import Problem, choosers
-from torch_utils.ops.dispatch import backend_for
 from torch_utils.ops.modulate import modulate, modulate_gradient
 from torch_utils.ops.spread import spread
 from torch_utils.ops.winograd import Geometry

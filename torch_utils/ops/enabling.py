@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import torch
 
 from dnnlib.errors import KernelFault, first_line
+from torch_utils.kernels.calls import SCALAR_NAMES, Backend, KernelError
+from torch_utils.kernels.cpu import CpuBackend
+from torch_utils.kernels.cuda import CudaBackend
+from torch_utils.kernels.dispatch import choose, disable_kernels
 from torch_utils.ops import selfcheck
-from torch_utils.ops.calls import SCALAR_NAMES, Backend, KernelError
-from torch_utils.ops.cpu_backend import CpuBackend
-from torch_utils.ops.cuda_backend import CudaBackend
-from torch_utils.ops.dispatch import choose, disable_kernels
 
 _OFF_VARIABLE = "SG2_NO_KERNELS"
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_utils.ops.calls import THREADS, Call, Launch, check_size, divide_up, real_dtype
-from torch_utils.ops.dispatch import backend_for
+from torch_utils.kernels.calls import THREADS, Call, Launch, check_size, divide_up, real_dtype
+from torch_utils.kernels.dispatch import backend_for
 
 _WORD = 0xFFFFFFFF
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_utils.ops.calls import layout_of
+from torch_utils.kernels.calls import layout_of
 from torch_utils.ops.channelwise import Rule, sweep
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_utils.ops.calls import layout_of, real_dtype
+from torch_utils.kernels.calls import layout_of, real_dtype
+from torch_utils.kernels.dispatch import backend_for
 from torch_utils.ops.channelwise import Rule, sweep
-from torch_utils.ops.dispatch import backend_for
 
 _MAX_COLOURS = 3  # in one launch of the kernel
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_utils.kernels.calls import Backend, KernelError, real_dtype
+from torch_utils.kernels.dispatch import backend_for, using
 from torch_utils.ops import winograd
 from torch_utils.ops.activation import Activation
 from torch_utils.ops.adam import Average, adam_update
 from torch_utils.ops.bias_act import bias_act
-from torch_utils.ops.calls import Backend, KernelError, real_dtype
-from torch_utils.ops.dispatch import backend_for, using
 from torch_utils.ops.keyed_random import Key, keyed_random
 from torch_utils.ops.modulate import modulate
 from torch_utils.ops.project import project

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from torch_utils.kernels.calls import layout_of, real_dtype
+from torch_utils.kernels.dispatch import backend_for, kernels_for
 from torch_utils.ops.activation import Activation, ActivationSettings, Table
-from torch_utils.ops.calls import layout_of, real_dtype
 from torch_utils.ops.channelwise import Rule, arranged_planes, sample_stride, sweep
-from torch_utils.ops.dispatch import backend_for, kernels_for
 from torch_utils.ops.spread import spread
 from torch_utils.ops.upfirdn2d import Filter, plan_filter, resample, run_filter
 

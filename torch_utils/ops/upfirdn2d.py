@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torch_utils.ops.activation import ActivationSettings, Table
-from torch_utils.ops.calls import (
+from torch_utils.kernels.calls import (
     ALIGNMENT,
     PACK,
     THREADS,
@@ -23,7 +22,8 @@ from torch_utils.ops.calls import (
     divide_up,
     layout_of,
 )
-from torch_utils.ops.dispatch import backend_for
+from torch_utils.kernels.dispatch import backend_for
+from torch_utils.ops.activation import ActivationSettings, Table
 
 # The (up, down, taps) that have kernels: the networks' blur and the augmentation's low-pass. Closed under adjoints.
 GEOMETRIES = ((1, 1, 4), (2, 1, 4), (1, 2, 4), (2, 1, 12), (1, 2, 12))

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from torch_utils.ops.calls import THREADS, Call, Launch, Number, check_size, divide_up, real_dtype
-from torch_utils.ops.dispatch import backend_for, kernels_for
+from torch_utils.kernels.calls import THREADS, Call, Launch, Number, check_size, divide_up, real_dtype
+from torch_utils.kernels.dispatch import backend_for, kernels_for
 from torch_utils.ops.reflect import reflect
 from torch_utils.ops.upfirdn2d import upfirdn2d
 from torch_utils.upload import upload

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from torch_utils.ops.calls import Call, Launch, Number, Struct, check_size, divide_up, layout_of, real_dtype
-from torch_utils.ops.dispatch import backend_for, kernels_for
+from torch_utils.kernels.calls import Call, Launch, Number, Struct, check_size, divide_up, layout_of, real_dtype
+from torch_utils.kernels.dispatch import backend_for, kernels_for
 
 _MAX_LAYERS = 32  # in one call: a kernel's arguments may take 4 KiB
 _BLOCK_FILTERS = 16  # TILE in weights.cu

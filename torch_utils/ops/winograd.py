@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_utils.ops.calls import THREADS, Call, Defines, Launch, check_size, divide_up, layout_of, real_dtype
-from torch_utils.ops.dispatch import kernels_for
+from torch_utils.kernels.calls import THREADS, Call, Defines, Launch, check_size, divide_up, layout_of, real_dtype
+from torch_utils.kernels.dispatch import kernels_for
 
 # The most memory that a chunk's transformed values take. On a card that is enough work to hide a launch, and within
 # the planner's allowance for workspaces. On the CPU they should stay in the cache.

@@ -54,7 +54,7 @@ def one_card(flags: dict[str, Any]) -> Iterator["torch.device"]:
 def _prepared_device(card: Card | None) -> "torch.device":
     import torch
 
-    from torch_utils.ops.calls import KernelError
+    from torch_utils.kernels.calls import KernelError
     from torch_utils.ops.enabling import enable_kernels
 
     device = torch.device("cuda", 0) if card else torch.device("cpu")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpu_planner.cards.card import Capability
 from torch_utils.counting import META, Counter
-from torch_utils.ops.dispatch import using
+from torch_utils.kernels.dispatch import using
 from training.augment.parameters import draw_parameters
 from training.augment.pipe import AugmentPipe, augment
 from training.config.recipe import Recipe

@@ -13,8 +13,8 @@ import torch
 from dnnlib.errors import first_line, ran_out_of_memory
 from gpu_planner.plans.plan import Rank
 from torch_utils.collectives import ProcessGroup
+from torch_utils.kernels.dispatch import backend_for
 from torch_utils.ops.conv import conv2d
-from torch_utils.ops.dispatch import backend_for
 from torch_utils.timing import Stopwatch
 from training.config.sizes import may_use_fp16
 from training.engine.losses import Reals

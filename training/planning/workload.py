@@ -11,7 +11,7 @@ from gpu_planner.plans.plan import Rank
 from gpu_planner.plans.timeline import OVERLAP_LOSS, Timeline
 from gpu_planner.plans.workload import Division, Fakes, Workload, room_mib
 from metrics.catalogue import DEFAULT, METRICS, Metric
-from torch_utils.limits import MAX_ELEMENTS
+from torch_utils.kernels.limits import MAX_ELEMENTS
 from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings, RunConfig
 from training.config.sizes import ImageShape

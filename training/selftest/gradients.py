@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_utils.collectives import ProcessGroup
-from torch_utils.ops.dispatch import backend_for, using
+from torch_utils.kernels.dispatch import backend_for, using
 from training.config.derivation import make_recipe
 from training.config.run_config import RunConfig
 from training.config.sizes import ImageShape

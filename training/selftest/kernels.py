@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_utils.ops.calls import KernelError
-from torch_utils.ops.dispatch import using
+from torch_utils.kernels.calls import KernelError
+from torch_utils.kernels.dispatch import using
 from torch_utils.ops.enabling import enable_kernels
 from training.networks.generator import Generator
 from training.networks.numerics import Numerics, device_numerics, weight_dtype

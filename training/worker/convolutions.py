@@ -8,10 +8,10 @@ import torch
 from dnnlib.errors import first_line, ran_out_of_memory
 from dnnlib.files import Memo
 from dnnlib.version import source_digest
+from torch_utils.kernels.calls import KernelError
+from torch_utils.kernels.dispatch import kernels_for
 from torch_utils.ops import selfcheck
-from torch_utils.ops.calls import KernelError
 from torch_utils.ops.conv_choice import Chooser, TimedChoice, choosers, suits_a_card, suits_the_cpu
-from torch_utils.ops.dispatch import kernels_for
 from torch_utils.ops.enabling import naming_faults
 from training.config.run_config import ComputeSettings
 from training.networks.numerics import uses_tensor_cores

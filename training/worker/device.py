@@ -12,9 +12,9 @@ from dnnlib.errors import KernelFault, ReportedError, ran_out_of_memory
 from gpu_planner.cards.host import integrated_memory
 from gpu_planner.cards.links import Link
 from torch_utils.collectives import ProcessGroup
-from torch_utils.ops.calls import KernelError
+from torch_utils.kernels.calls import KernelError
+from torch_utils.kernels.dispatch import disable_kernels
 from torch_utils.ops.conv_choice import choosers
-from torch_utils.ops.dispatch import disable_kernels
 from torch_utils.ops.enabling import enable_kernels
 from training.config.run_config import ComputeSettings
 from training.launch.task import CONTEXT_MIB, Placement, RankContext, Transport

@@ -9,7 +9,7 @@ import torch
 
 from gpu_planner.cards.links import Link
 from torch_utils.collectives import ProcessGroup
-from torch_utils.ops.dispatch import backend_for
+from torch_utils.kernels.dispatch import backend_for
 from training.data.loader import Loader
 from training.engine.schedule import choose_micro_batch_sizes
 from training.engine.step import Trainer, build_trainer

@@ -9,9 +9,8 @@ from dnnlib.files import cache_folder, cache_key
 from tests.support import ROOT
 from tests.support.fake_cuda.libraries import build, driver_library, sources_key
 from tests.support.fake_cuda.machine import FakeCard, machine
-from torch_utils.ops.cuda_backend import CudaBackend
-from torch_utils.ops.cuda_driver import CudaDevice
-from torch_utils.ops.sources import source_files
+from torch_utils.kernels.cuda import CudaBackend, CudaDevice
+from torch_utils.kernels.sources import source_files
 
 STREAM = 0x7F00_1234_5678  # wider than an int, as real handles are
 SANITIZE = ("-fsanitize=address,alignment,bounds,signed-integer-overflow", "-fno-sanitize-recover=all")
@@ -22,7 +21,7 @@ def compile_for_host(source, architecture=None, flags=()):
     entries = re.findall(r"__launch_bounds__\(THREADS[^)]*\) (\w+)\(", source)
     text = "\n".join(['#include "host_cuda.h"', source, *(f"EXPORT({entry})" for entry in entries)])
     path = cache_folder("fake-gpus") / f"{cache_key((text, flags, source_files(), sources_key()))}.so"
-    return bytes(build(path, text, f"-I{ROOT / 'torch_utils/ops/csrc'}", *flags))
+    return bytes(build(path, text, f"-I{ROOT / 'torch_utils/kernels/csrc'}", *flags))
 
 
 def emulated_device(ordinal=0):

@@ -8,7 +8,7 @@ import gpu_planner
 from tests.support.commands import assert_refused, python
 from tests.support.drawn import RGB, pixels
 from tests.support.fake_cuda.machine import FakeCard, fake_uuid, machine
-from torch_utils.ops.calls import KernelError
+from torch_utils.kernels.calls import KernelError
 from training.networks.generator import Synthesis
 
 SEEDS = ("generate", "--network", RGB, "--seeds", "1-5", "--outdir")
@@ -85,7 +85,7 @@ def test_kernels_that_do_not_build_are_done_without_quietly(run, monkeypatch, re
     def no_compiler(device):
         raise KernelError("there is no C++ compiler")
 
-    monkeypatch.setattr("torch_utils.ops.dispatch._chosen", {})
+    monkeypatch.setattr("torch_utils.kernels.dispatch._chosen", {})
     monkeypatch.setattr("torch_utils.ops.enabling._native_backend", no_compiler)
     result = run(*SEEDS, "out")
     assert (result.returncode, result.stderr, len(os.listdir("out")), len(recwarn)) == (0, "", 5, 0)

@@ -16,8 +16,9 @@ from tests.support.commands import inputs_for, placement_for, rank_of
 from tests.support.fake_cuda.machine import fake_uuid
 from tests.support.ranks import CPU, ThreadGroup, on_ranks
 from torch_utils.collectives import ProcessGroup
-from torch_utils.ops import dispatch, selfcheck
-from torch_utils.ops.cpu_backend import CpuBackend
+from torch_utils.kernels import dispatch
+from torch_utils.kernels.cpu import CpuBackend
+from torch_utils.ops import selfcheck
 from training.config.sizes import group_sizes
 from training.engine.losses import Losses, Reals
 from training.engine.optimiser import FlatAdam

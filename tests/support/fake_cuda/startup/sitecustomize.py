@@ -116,7 +116,7 @@ class _AfterImport:
 
 _hooks = {
     "torch": _start_computing,
-    "torch_utils.ops.cuda_backend": _give_kernels_twins,
+    "torch_utils.kernels.cuda": _give_kernels_twins,
     "torch_utils.collectives": _adapt_collectives,
 }
 if _HOLLOW:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from torch_utils.ops.calls import SCALAR_NAMES, Backend, KernelError
+from torch_utils.kernels.calls import SCALAR_NAMES, Backend, KernelError
 
 _Choices = dict[tuple[torch.device, torch.dtype], Backend | None]  # None is plain PyTorch.
 _chosen: _Choices = {}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dnnlib.errors import ReportedError
-from torch_utils.limits import MAX_ELEMENTS
+from torch_utils.kernels.limits import MAX_ELEMENTS
 
 THREADS = 256  # in every CUDA block
 PACK = 4  # as in scalars.h

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests.support.backends import DTYPES, EVERY_WAY, KERNELS, relative_error, rounding, running
+from torch_utils.kernels.calls import KernelError, real_dtype
 from torch_utils.ops.activation import Activation
 from torch_utils.ops.bias_act import bias_act
-from torch_utils.ops.calls import KernelError, real_dtype
 from torch_utils.ops.conv import modulated_conv2d
 from torch_utils.ops.modulate import modulate
 from torch_utils.ops.project import project

@@ -12,8 +12,8 @@ from pathlib import Path
 import ninja
 import torch
 
-from torch_utils.ops.calls import SCALAR_NAMES, Call, KernelError
-from torch_utils.ops.sources import cached_build, source_files
+from torch_utils.kernels.calls import SCALAR_NAMES, Call, KernelError
+from torch_utils.kernels.sources import cached_build, source_files
 
 _FLAGS = "-std=c++17 -O3 -fPIC -fno-math-errno -fno-trapping-math"
 _EXTRA_FLAGS = {"adam.cpp": "-ffp-contract=off"}

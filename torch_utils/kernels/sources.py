@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from dnnlib.files import atomic_write, cache_folder, cache_key
-from torch_utils.ops.calls import Defines
+from torch_utils.kernels.calls import Defines
 
 _WAIT_SECONDS = 120
 

@@ -5,7 +5,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.backends import DTYPES, EVERY_WAY, KERNELS, relative_error, rounding, running
-from torch_utils.ops.calls import KernelError
+from torch_utils.kernels.calls import KernelError
 from torch_utils.ops.warp import warp
 
 TAPS = tuple(np.array([1, 3, 2, 5, 9, 14, 11, 6, 4, 7, 2, 3]) / 32)

@@ -5,7 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.support.backends import DTYPES, EVERY_WAY, KERNELS, relative_error, rounding, running
-from torch_utils.ops.calls import KernelError
+from torch_utils.kernels.calls import KernelError
 from torch_utils.ops.upfirdn2d import GEOMETRIES, upfirdn2d
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.backends import DTYPES, EVERY_WAY, KERNELS, relative_error, rounding, running
-from torch_utils.ops.calls import real_dtype
+from torch_utils.kernels.calls import real_dtype
 from torch_utils.ops.weights import Form, ready_weights
 
 NCHW, NHWC = torch.contiguous_format, torch.channels_last

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.backends import DTYPES, EVERY_WAY, KERNELS, relative_error, rounding, running
-from torch_utils.ops.calls import KernelError
+from torch_utils.kernels.calls import KernelError
 from torch_utils.ops.keyed_random import Key, keyed_random
 
 KEY = Key(seed=2**40 + 5, step=3, stream=0xF0000001)

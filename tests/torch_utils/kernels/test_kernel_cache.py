@@ -5,13 +5,14 @@ import pytest
 import torch
 
 from tests.support.commands import python
-from torch_utils.ops import dispatch, enabling
+from torch_utils.kernels import dispatch
+from torch_utils.kernels.calls import KernelError
+from torch_utils.kernels.cpu import CpuBackend
+from torch_utils.kernels.sources import cached_build
+from torch_utils.ops import enabling
 from torch_utils.ops.activation import Activation
 from torch_utils.ops.bias_act import bias_act
-from torch_utils.ops.calls import KernelError
-from torch_utils.ops.cpu_backend import CpuBackend
 from torch_utils.ops.selfcheck import check_backend
-from torch_utils.ops.sources import cached_build
 
 CPU = torch.device("cpu")
 
@@ -34,7 +35,7 @@ def test_a_damaged_file_is_built_again(empty_cache):
 
 
 def test_a_build_that_is_killed_does_not_block_the_next(empty_cache):
-    script = "import os; from torch_utils.ops.sources import cached_build as b; b('a', 1, lambda: {})"
+    script = "import os; from torch_utils.kernels.sources import cached_build as b; b('a', 1, lambda: {})"
     assert python("-c", script.format("os.kill(os.getpid(), 9)")).returncode == -signal.SIGKILL
     assert python("-c", script.format("b'whole'"), timeout=100).returncode == 0  # sooner than the lock's time-out
     assert cached_build("a", 1, lambda: b"again").read_bytes().startswith(b"whole")

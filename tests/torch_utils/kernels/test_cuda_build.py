@@ -14,14 +14,13 @@ from tests.support.backends import DTYPES
 from tests.support.commands import python
 from tests.support.fake_cuda.libraries import driver_library
 from tests.support.fake_cuda.twins import SANITIZE, STREAM, compile_for_host, emulated_backend, emulated_device
-from torch_utils.ops import dispatch
+from torch_utils.kernels import dispatch
+from torch_utils.kernels.calls import Call, KernelError
+from torch_utils.kernels.cuda import CudaBackend, cached_cubin, compile_cubin, cuda_source, torchs_nvrtc
+from torch_utils.kernels.sources import source_files
 from torch_utils.ops.activation import Activation
 from torch_utils.ops.bias_act import bias_act
-from torch_utils.ops.calls import Call, KernelError
-from torch_utils.ops.cuda_backend import CudaBackend, cached_cubin, compile_cubin, cuda_source
-from torch_utils.ops.nvrtc import torchs_nvrtc
 from torch_utils.ops.selfcheck import check_backend, check_winograd
-from torch_utils.ops.sources import source_files
 
 CPU = torch.device("cpu")
 

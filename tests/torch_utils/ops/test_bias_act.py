@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.support.backends import DTYPES, EVERY_WAY, KERNELS, relative_error, rounding, running
+from torch_utils.kernels.calls import KernelError
 from torch_utils.ops.activation import Activation
 from torch_utils.ops.bias_act import bias_act
-from torch_utils.ops.calls import KernelError
 
 LEAKY = Activation(0.2, math.sqrt(2), 1.5)
 LAYOUTS = {
