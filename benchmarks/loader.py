@@ -22,8 +22,7 @@ from torch_utils.collectives import ProcessGroup
 from training.config.derivation import make_recipe
 from training.config.run_config import RunConfig
 from training.data.dataset import open_dataset
-from training.data.loader import Loader
-from training.data.order import batch_indices
+from training.data.loader import Loader, batch_indices
 from training.launch.environment import ALLOCATOR_SETTINGS
 from training.worker.feed import Feed
 

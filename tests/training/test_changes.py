@@ -26,7 +26,7 @@ from tests.support.ranks import CPU, small_recipe
 from training.config.changes import retuned
 from training.config.derivation import make_recipe, settings_for
 from training.config.sizes import ImageShape
-from training.data.order import batch_indices
+from training.data.loader import batch_indices
 from training.engine.state import TrainingState, new_networks
 from training.report.changes import changes_of
 from training.rundir.checkpoint import checkpoint_at

@@ -14,8 +14,7 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageErro
 from dnnlib.errors import InputError
 from training.config.sizes import ImageShape
 from training.data.archive import reading
-from training.data.code_points import colours_by_points, declared_points
-from training.data.colours import in_srgb
+from training.data.colours import colours_by_points, declared_points, in_srgb
 from training.data.levels import DEEP_MODES, Range, is_deep, to_bytes, usual_range
 
 Colour = tuple[int, int, int]

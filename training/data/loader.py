@@ -1,8 +1,15 @@
-"""A machine's one pool of processes that decode images. Forked before torch is imported, none can use a card."""
+"""A machine's one pool of processes that decode images. Forked before torch is imported, none can use a card.
+
+Batches of pixels in memory that a machine's loader workers and ranks share.
+
+Which images make up each step's batch: a fresh shuffle for each pass over the data, from the seed alone.
+"""
 
 import collections
+import ctypes
 import functools
 import gc
+import math
 import multiprocessing
 import os
 import signal
@@ -12,7 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +30,42 @@ from dnnlib.terminal import RUN_LOG
 from dnnlib.text import duration
 from training.data.archive import DatasetAway
 from training.data.dataset import Dataset
-from training.data.ring import Ring, new_ring
+
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+
+
+class Ring(NamedTuple):
+    """Slots for a few batches, which are used in turn. Any process of this user can open them by `path`."""
+
+    path: str
+    shape: tuple[int, ...]  # slots, images, and the shape of one
+    inode: int
+
+    def open(self) -> NDArray[np.uint8]:
+        with self.file() as file:
+            return np.memmap(file, np.uint8, "r+", shape=self.shape)
+
+    @contextmanager
+    def file(self) -> Iterator[BinaryIO]:
+        with open(self.path, "r+b") as file:
+            if os.fstat(file.fileno()).st_ino != self.inode:  # Another file has taken the descriptor's number.
+                raise FileNotFoundError(f"The batches at {self.path} have been closed.")
+            yield file
+
+
+@contextmanager
+def new_ring(*shape: int) -> Iterator[Ring]:
+    """Yields a ring in a file that has no name. /dev/shm does not limit its size, and it cannot be left behind."""
+    # Pythons that were built for an old glibc, as conda's are, lack os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"sg2-batches", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    try:
+        os.ftruncate(descriptor, math.prod(shape))
+        yield Ring(f"/proc/{os.getpid()}/fd/{descriptor}", shape, os.fstat(descriptor).st_ino)
+    finally:
+        os.close(descriptor)
+
 
 _BATCHES_AHEAD = 2
 _BATCHES_IN_USE = 2  # the one that the ranks are copying, and the next
@@ -193,3 +235,15 @@ def _decode(ring: Ring, slot: int, first: int, indices: list[int]) -> _Problems:
             file.write(np.ascontiguousarray(pixels).data)
             problems |= found
     return problems
+
+
+def batch_indices(seed: int, step: int, batch: int, dataset_size: int, offset: int = 0) -> NDArray[np.int64]:
+    """Returns the images of that step. `offset` is the recipe's `image_offset`."""
+    epochs, places = np.divmod(offset + np.arange(step * batch, (step + 1) * batch), dataset_size)
+    return np.concatenate([shuffled(seed, int(e), dataset_size)[places[epochs == e]] for e in np.unique(epochs)])
+
+
+@functools.lru_cache(maxsize=3)  # the loader may be an epoch ahead of the step
+def shuffled(seed: int, epoch: int, size: int) -> NDArray[np.int64]:
+    """Returns one epoch's permutation. It sorts raw bits, which NumPy keeps across versions, unlike its shuffles."""
+    return np.argsort(np.random.Philox(key=seed | epoch << 64).random_raw(size), kind="stable")

@@ -10,8 +10,7 @@ from dnnlib.errors import ReportedError
 from torch_utils.collectives import ProcessGroup
 from training.config.recipe import Recipe
 from training.data.dataset import Dataset
-from training.data.loader import Loader
-from training.data.order import batch_indices
+from training.data.loader import Loader, batch_indices
 from training.engine.losses import Reals
 from training.engine.schedule import consecutive
 

@@ -11,7 +11,7 @@ from dnnlib.files import atomic_write
 from torch_utils.upload import upload
 from training.config.sizes import ImageShape
 from training.data.dataset import Dataset
-from training.data.order import shuffled
+from training.data.loader import shuffled
 from training.draws import Draws
 from training.engine.schedule import grid_micro_batch, in_micro_batches
 from training.networks.generator import Generator

@@ -12,7 +12,7 @@ from dnnlib.errors import InputError
 from tests.support import public_file
 from training.data.archive import Archive
 from training.data.dataset import SAMPLE, open_dataset
-from training.data.order import batch_indices
+from training.data.loader import batch_indices
 from training.worker.grids import Grid
 
 NAMES = ["a/0.png", "a/1.PNG", "b/é.bmp", "c.png"]
