@@ -13,9 +13,8 @@ from typing import NamedTuple, TypeVar
 from PIL import Image
 
 from dnnlib.errors import InputError
-from training.conversion.copies import Signature, signature_of
+from training.conversion.copies import Signature, close_up, signature_of
 from training.conversion.items import Item
-from training.conversion.likeness import close_up
 from training.conversion.shaping import Shape
 from training.data.images import Colour, header_of, picture
 from training.data.levels import Range, Survey

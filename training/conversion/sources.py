@@ -14,7 +14,7 @@ from PIL import Image
 from dnnlib.errors import InputError
 from dnnlib.text import counted, first_few
 from training.conversion.items import Item, Source
-from training.conversion.label_file import read_label_file
+from training.conversion.label_table import read_label_file
 from training.conversion.published import reader_for
 from training.conversion.videos import count_frames, frames, is_video_name
 from training.data.archive import Archive, naming, reading
