@@ -24,8 +24,7 @@ from tests.support.commands import (
     with_faults,
     write_images,
 )
-from training.config.run_config import RunConfig
-from training.config.time_limit import limit_seconds
+from training.config.run_config import RunConfig, limit_seconds
 from training.launch.task import OUT_OF_TIME, StopFlag
 from training.rundir.folder import RunFolder
 from training.worker import deadline

@@ -13,8 +13,7 @@ from dnnlib.text import printable
 from gpu_planner.claims.claims import Claim
 from gpu_planner.plans.request import request_of
 from gpu_planner.torch_check import check_torch
-from training.config.run_config import RunConfig
-from training.config.time_limit import limit_seconds
+from training.config.run_config import RunConfig, limit_seconds
 from training.events import Subscriber
 from training.inputs import Inputs
 from training.launch.failure import Failure
