@@ -24,7 +24,7 @@ from tests.support.commands import (
     with_faults,
 )
 from training.rundir.folder import RunFolder
-from training.rundir.snapshot_files import prune_snapshots
+from training.rundir.points import prune_snapshots
 from training.runs.tensorboard import TensorBoard
 
 # 20 steps, with ADA moving p, and ticks of four. Step 7 is within a tick, and within ADA's interval.

@@ -20,7 +20,7 @@ from tests.support.commands import SPECK, eventually, last_digest, manifest, pyt
 from training.data.archive import DatasetAway
 from training.data.dataset import open_dataset
 from training.rundir.checkpoint import newest_checkpoint
-from training.rundir.lock import run_state
+from training.rundir.folder import run_state
 
 FLAGS = (*SPECK, "--name", "run", "--kimg", "0.08")  # twenty steps, and no checkpoint between the first and the last
 

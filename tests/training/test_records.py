@@ -3,8 +3,7 @@
 import json
 
 from metrics.catalogue import METRICS
-from training.rundir.metric_files import best_snapshots, scored_kimgs
-from training.rundir.rewind import rewind
+from training.rundir.logs import best_snapshots, rewind, scored_kimgs
 
 
 def write_lines(path, *records):

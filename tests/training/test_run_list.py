@@ -8,8 +8,7 @@ import pytest
 from dnnlib.errors import InputError
 from tests.support import run_files as files
 from tests.support.commands import SPECK, assert_refused, inputs_for, python, train, write_images
-from training.rundir.folder import RunFolder
-from training.rundir.lock import run_state
+from training.rundir.folder import RunFolder, run_state
 
 ODD = "\x1b[2J<b>\n\udcff"
 

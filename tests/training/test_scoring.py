@@ -27,7 +27,7 @@ from training.config.run_config import RunConfig
 from training.data.dataset import SAMPLE
 from training.launch.nodes import Nodes
 from training.launch.task import StopFlag
-from training.rundir.metric_files import best_snapshots
+from training.rundir.logs import best_snapshots
 from training.runs.preparation import find_inputs
 from training.worker import deadline
 

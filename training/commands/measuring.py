@@ -36,7 +36,7 @@ from training.launch.nodes import Nodes
 from training.launch.task import CONTEXT_MIB, Placement
 from training.planning.resources import threads_for
 from training.report.page import Report
-from training.rundir.metric_files import best_snapshots, metric_line, record_metric, scored_snapshots
+from training.rundir.logs import best_snapshots, metric_line, record_metric, scored_snapshots
 from training.rundir.points import snapshots_of
 from training.runs.datasets import trained_on
 from training.scoring.settings import Scoring, prepare_scoring

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from dnnlib.lenient_json import Json, as_dict, as_number, as_text
 from training.config.changes import describe_changes
-from training.rundir.manifest import plans_from_the_beginning, plans_of
+from training.rundir.record import plans_from_the_beginning, plans_of
 
 
 def changes_of(manifest: Json) -> list[Json]:

@@ -14,7 +14,7 @@ from training.report.grids import REALS, Grids, grid_kimg, size_of
 from training.report.overview import Overview, setting_cells
 from training.report.scores import Scores, snapshot_kimg
 from training.report.ticks import Ticks
-from training.rundir.rewind import STATS_NAME
+from training.rundir.logs import STATS_NAME
 
 MAX_RUNS = 16  # as many as there are pens
 

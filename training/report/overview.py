@@ -19,10 +19,9 @@ from training.config.recipe import Recipe
 from training.config.run_config import names_that_are
 from training.report.ticks import recent
 from training.rundir.checkpoint import unchecked_checkpoints
-from training.rundir.lock import run_state
-from training.rundir.metric_files import Score, best_scores
+from training.rundir.folder import run_state
+from training.rundir.logs import STATS_NAME, Score, best_scores
 from training.rundir.points import reached_kimg
-from training.rundir.rewind import STATS_NAME
 
 _OPTIONS = ("data", "cond", "mirror", "mirror_y", "alpha", "subset", "resolution", "resume_kimg", "precision", "desc")
 _OF_A_MODE = ("p", "target", "initstrength", "augpipe")  # They apply under some values of --aug only.

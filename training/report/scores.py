@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dnnlib.lenient_json import Journal, Json, as_dict, as_number, as_text
 from training.report.charts import packed
-from training.rundir.snapshot_files import SNAPSHOT_NAME
+from training.rundir.points import SNAPSHOT_NAME
 
 
 class _Evaluation(NamedTuple):

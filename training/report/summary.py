@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from dnnlib.lenient_json import Json, as_dict, as_list, as_number, as_text
 from dnnlib.text import counted, duration, rough_duration
 from training.report.ticks import Ticks, recent
-from training.rundir.lock import SILENCE_SECONDS, run_state
+from training.rundir.folder import SILENCE_SECONDS, run_state
 
 
 def progress(ticks: Ticks, recipe: Json) -> Json:

@@ -1,5 +1,12 @@
-"""Points in a run: finds the snapshot or the checkpoint that RUN, RUN@best or RUN@KIMG names."""
+"""Points in a run: finds the snapshot or the checkpoint that RUN, RUN@best or RUN@KIMG names.
 
+The snapshot files of a run folder: their names, and which of them stay.
+
+Takes a run that has diverged back to a checkpoint from before the trouble.
+"""
+
+import copy
+import math
 import os
 import re
 from collections.abc import Collection
@@ -7,11 +14,53 @@ from pathlib import Path
 
 from dnnlib.errors import InputError
 from dnnlib.files import user_path
-from dnnlib.lenient_json import as_dict, as_list, as_number, read_document, read_last_lines
-from training.rundir.checkpoint import Checkpoint, checkpoint_files, is_whole, unchecked_checkpoints
-from training.rundir.metric_files import best_snapshots
-from training.rundir.rewind import STATS_NAME
-from training.rundir.snapshot_files import SNAPSHOT_NAME
+from dnnlib.lenient_json import Json, as_dict, as_list, as_number, read_document, read_last_lines
+from training.rundir.checkpoint import (
+    Checkpoint,
+    Progress,
+    checkpoint_files,
+    is_whole,
+    step_of,
+    unchecked_checkpoints,
+    write_checkpoint,
+)
+from training.rundir.logs import STATS_NAME, best_snapshots, has_score, rename_scores, retire_scores
+from training.rundir.record import history, steps_of_changes
+
+SNAPSHOT_NAME = re.compile(r"network-snapshot-([0-9]+(?:\.[0-9]{3})?)\.pkl")
+
+
+def snapshot_name(kimg: float) -> str:
+    """Returns the plain name, which belongs to the latest snapshot within that whole kimg."""
+    return f"network-snapshot-{int(kimg):06}.pkl"
+
+
+def move_aside(folder: Path, entry: Json, ended_a_run: bool) -> Json:
+    """Saves a snapshot from being overwritten, if it ended a run or has a score, by naming it after its exact kimg.
+
+    It takes and returns the snapshot's entry in the manifest. If it was interrupted, calling it again completes it.
+    """
+    plain = folder / entry["file"]
+    exact = folder / f"network-snapshot-{entry['kimg']:010.3f}.pkl"
+    if plain.exists():
+        if not (ended_a_run or has_score(folder, plain.name)):
+            return entry
+        plain.replace(exact)
+    if not exact.exists():
+        return entry
+    rename_scores(folder, plain.name, exact.name)
+    return entry | {"file": exact.name}
+
+
+def prune_snapshots(folder: Path, latest: str, keep: int) -> None:
+    """Deletes all snapshots but the best ones and the last `keep` up to `latest`.
+
+    Any later ones stay: they are from before a restart, and will be replaced.
+    """
+    names = sorted(name for name in os.listdir(folder) if SNAPSHOT_NAME.fullmatch(name) and name <= latest)
+    for name in set(names[:-keep]) - set(best_snapshots(folder).values()):
+        (folder / name).unlink(missing_ok=True)
+
 
 _KIMG = re.compile(r"[0-9]{1,9}(?:\.([0-9]{1,9}))?")
 _POINTS_IN_A_MESSAGE = 20
@@ -121,3 +170,43 @@ def _best(folder: Path, metric: str) -> Path:
     if not (path := folder / best[metric]).exists():
         raise InputError(f"The best snapshot by {metric} was {path}, which has been removed.")
     return path
+
+
+_SETTLING_STEPS = 256  # Ruined weights, or a bad setting, may take so long to give gradients that are not finite.
+
+
+def sound_checkpoint(folder: Path, diverged_at: int) -> Checkpoint | None:
+    """Returns the newest checkpoint of a run that has diverged in which the trouble cannot have begun.
+
+    The run must have trained on from it for a while, unless the settings changed just there. Nor may it closely follow
+    another change. A run that diverges again and again keeps returning to the same one.
+    """
+    plans = history(folder, diverged_at + 1)["plans"]
+    changes = steps_of_changes(plans)
+    turning_points = {plan["step"] for plan in plans[:1]} | steps_of_changes(plans, kimg_counts=True)
+    for checkpoint in unchecked_checkpoints(folder):
+        step = checkpoint.step
+        progress = Progress(**checkpoint.document["progress"])
+        has_lasted = step <= diverged_at - _SETTLING_STEPS or step in turning_points or step == progress.returned_to
+        has_settled = not any(0 < step - change < _SETTLING_STEPS for change in changes)
+        if has_lasted and has_settled and progress.sound and is_whole(checkpoint.path):
+            return checkpoint
+    return None
+
+
+def take_back(folder: Path, sound: Checkpoint, kimg: float) -> int:
+    """Makes `sound` the run's last checkpoint, and returns how many later checkpoints and snapshots were renamed.
+
+    It gets `kimg` as its end, or else a run that was being extended would pass for finished.
+    """
+    document = copy.deepcopy(sound.document)
+    document["recipe"]["kimg"] = kimg
+    document["progress"]["returned_to"] = sound.step
+    write_checkpoint(folder, document, sound.arrays())
+    snapshots = [path for at, path in snapshots_of(folder).items() if at > sound.kimg]
+    for path in snapshots:
+        retire_scores(folder, path.name, math.inf)
+    ruined = [*snapshots, *(path for path in checkpoint_files(folder) if step_of(path) > sound.step)]
+    for path in ruined:
+        path.replace(path.with_suffix(".diverged"))
+    return len(ruined)

@@ -86,7 +86,7 @@ def _compare(folders: Sequence[Path], out: Path) -> None:
 
 def _runs_in(folder: Path) -> list[Path]:
     """Returns the runs in a folder, or the folder itself if it is one."""
-    from training.rundir.lock import LOCK_NAME
+    from training.rundir.folder import LOCK_NAME
     from training.rundir.outdir import folders_in
     from training.rundir.points import is_run_folder
 

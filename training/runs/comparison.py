@@ -10,7 +10,7 @@ from dnnlib.text import counted
 from gpu_planner.plans.shares import Split
 from training.config.recipe import Recipe
 from training.engine.phases import split_of
-from training.rundir.manifest import plans_from_the_beginning, read_manifest
+from training.rundir.record import plans_from_the_beginning, read_manifest
 
 
 def compare_runs(original: Path, again: Path) -> tuple[bool, str]:

@@ -14,8 +14,8 @@ from training.config.run_config import RunConfig, names_that_are
 from training.data.contents import Contents
 from training.data.dataset import Dataset
 from training.inputs import asked_metrics
-from training.rundir.manifest import data_entry, history
-from training.rundir.metric_files import scored_kimgs
+from training.rundir.logs import scored_kimgs
+from training.rundir.record import data_entry, history
 from training.runs.datasets import differences, places_of_dataset, shape_differences
 from training.runs.latest import has_description
 from training.runs.start import Point, Start

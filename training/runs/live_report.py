@@ -11,7 +11,7 @@ from training.events import Advanced, CheckpointSaved, Event, Started, Subscribe
 from training.report import Report
 from training.report.page import DEATH_MARK, REPORT_NAME
 from training.rundir.folder import writing
-from training.rundir.metric_files import best_snapshots
+from training.rundir.logs import best_snapshots
 
 _LEAST_SECONDS = 2  # between updates, so that very short ticks do not spend their time here
 _MOST_SECONDS = 120  # so that the page can tell a long tick from a machine that has gone down

@@ -9,9 +9,8 @@ from dnnlib.text import counted
 from training.config.resume_command import resume_command, to_continue
 from training.inputs import Inputs
 from training.rundir.checkpoint import Checkpoint, Diverged, newest_checkpoint
-from training.rundir.divergence import sound_checkpoint, take_back
 from training.rundir.folder import RESCUED, OpenFolder, writing
-from training.rundir.points import snapshots_of
+from training.rundir.points import snapshots_of, sound_checkpoint, take_back
 
 
 def announce_stop(folder: OpenFolder, inputs: Inputs, node: int | None) -> None:

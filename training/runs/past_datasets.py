@@ -10,7 +10,7 @@ from dnnlib.lenient_json import as_dict, as_text
 from training.config.run_config import RunConfig
 from training.data.contents import Contents, read_contents
 from training.data.dataset import Dataset
-from training.rundir.earlier_data import kept_checksums
+from training.rundir.record import kept_checksums
 from training.runs.datasets import open_data, picked_by_checksum
 
 

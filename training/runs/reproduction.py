@@ -25,8 +25,8 @@ from training.launch.task import Attempt, Placement
 from training.planning.planner import Planner
 from training.rundir.checkpoint import newest_checkpoint
 from training.rundir.folder import RunFolder
-from training.rundir.manifest import plans_from_the_beginning, read_manifest
 from training.rundir.outdir import check_outdir
+from training.rundir.record import plans_from_the_beginning, read_manifest
 from training.runs.comparison import compare_runs, recorded_split
 from training.runs.continuation import with_remembered
 from training.runs.latest import REPRODUCTION

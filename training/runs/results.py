@@ -12,8 +12,8 @@ from dnnlib.lenient_json import as_number, read_lines
 from gpu_planner.plans.plan import Plan
 from training.config.recipe import Recipe
 from training.rundir.checkpoint import unchecked_checkpoints
+from training.rundir.logs import STATS_NAME
 from training.rundir.points import is_run_folder, reached_kimg, snapshot_at, snapshots_of
-from training.rundir.rewind import STATS_NAME
 
 
 @dataclass(frozen=True, kw_only=True)

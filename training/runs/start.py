@@ -15,12 +15,10 @@ from training.config.run_config import RunConfig
 from training.launch.nodes import Nodes
 from training.launch.task import OUT_OF_TIME
 from training.rundir.checkpoint import CHECKPOINT_NAME, Checkpoint, checkpoint_at, newest_checkpoint
-from training.rundir.folder import RunFolder
-from training.rundir.lock import LOCK_NAME, TIME_RAN_OUT, last_holder, run_state, torchrun_agent
-from training.rundir.manifest import plans_from_the_beginning, plans_of, read_manifest
+from training.rundir.folder import LOCK_NAME, TIME_RAN_OUT, RunFolder, last_holder, run_state, torchrun_agent
 from training.rundir.outdir import check_outdir, folders_in
-from training.rundir.points import has_checkpoint, snapshots_of, split_point, state_at
-from training.rundir.snapshot_files import SNAPSHOT_NAME
+from training.rundir.points import SNAPSHOT_NAME, has_checkpoint, snapshots_of, split_point, state_at
+from training.rundir.record import plans_from_the_beginning, plans_of, read_manifest
 from training.runs.latest import find_latest
 
 _JOB_LOGS = (".out", ".err", ".log")  # A scheduler may have put these in a named run's folder already.

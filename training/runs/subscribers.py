@@ -16,8 +16,7 @@ from training.inputs import Inputs
 from training.launch.task import Attempt, Placement
 from training.rundir.checkpoint import Progress
 from training.rundir.folder import OpenFolder, RunFolder, writing
-from training.rundir.metric_files import metric_line, record_metric
-from training.rundir.rewind import STATS_NAME, rewind
+from training.rundir.logs import STATS_NAME, metric_line, record_metric, rewind
 from training.runs.live_report import live_report
 from training.runs.saved_config import write_config
 from training.runs.tensorboard import TensorBoard

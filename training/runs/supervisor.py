@@ -23,8 +23,7 @@ from training.launch.questions import MOVED
 from training.launch.task import OUT_OF_TIME, Attempt, Placement
 from training.planning.planner import Planner
 from training.rundir.checkpoint import newest_checkpoint
-from training.rundir.folder import RunFolder
-from training.rundir.lock import TIME_RAN_OUT
+from training.rundir.folder import TIME_RAN_OUT, RunFolder
 from training.rundir.outdir import describe_run
 from training.runs.datasets import check_unchanged
 from training.runs.parting import announce_stop, way_on_after

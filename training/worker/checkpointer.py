@@ -24,11 +24,10 @@ from training.rundir.checkpoint import (
     thin_checkpoints,
     write_checkpoint,
 )
-from training.rundir.earlier_data import keep_checksums
 from training.rundir.folder import PARENT_COPY, OpenFolder, writing
-from training.rundir.manifest import data_entry, history, steps_of_changes, write_manifest
-from training.rundir.metric_files import retire_scores
-from training.rundir.snapshot_files import move_aside, prune_snapshots, snapshot_name
+from training.rundir.logs import retire_scores
+from training.rundir.points import move_aside, prune_snapshots, snapshot_name
+from training.rundir.record import data_entry, history, keep_checksums, steps_of_changes, write_manifest
 from training.worker import provenance
 from training.worker.grids import Grid
 from training.worker.setup import Worker

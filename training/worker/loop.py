@@ -24,7 +24,7 @@ from training.launch.questions import MOVED
 from training.launch.task import OUT_OF_TIME, RankContext
 from training.rundir.checkpoint import Diverged, Progress
 from training.rundir.folder import OpenFolder
-from training.rundir.metric_files import scored_kimgs, scoring_seconds
+from training.rundir.logs import scored_kimgs, scoring_seconds
 from training.worker.checkpointer import Checkpointer
 from training.worker.deadline import Deadline, TimeLimit
 from training.worker.evaluator import Evaluator

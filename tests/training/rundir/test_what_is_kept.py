@@ -10,11 +10,9 @@ import training
 from dnnlib.errors import InputError, ReportedError
 from tests.support.commands import going_on, last_digest, manifest, python, write_images
 from training.rundir.checkpoint import Diverged, checkpoint_files, newest_checkpoint, step_of, write_checkpoint
-from training.rundir.divergence import sound_checkpoint, take_back
 from training.rundir.folder import RunFolder
-from training.rundir.manifest import history
-from training.rundir.points import snapshot_at, snapshots_of
-from training.rundir.snapshot_files import move_aside, prune_snapshots
+from training.rundir.points import move_aside, prune_snapshots, snapshot_at, snapshots_of, sound_checkpoint, take_back
+from training.rundir.record import history
 from training.runs.parting import announce_stop
 from training.runs.reproduction import _first_weights
 

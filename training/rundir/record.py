@@ -1,4 +1,7 @@
-"""manifest.json: what it takes to make a run again, and to tell whether that came out the same."""
+"""manifest.json: what it takes to make a run again, and to tell whether that came out the same.
+
+dataset-DIGEST.crc32: which images a run had before its dataset changed, so that --reproduce can pick them out.
+"""
 
 import itertools
 import json
@@ -8,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from dnnlib.errors import InputError
-from dnnlib.files import write_text
+from dnnlib.files import atomic_write, write_text
 from dnnlib.lenient_json import Json, as_dict, as_list
 from training.config.recipe import Recipe
+from training.data.contents import Contents
 
 FORMAT = 1
 
@@ -115,3 +120,19 @@ def _is_there(folder: Path, snapshot: Json) -> bool:
         return os.path.getsize(folder / snapshot["file"]) >= snapshot.get("bytes", 1)
     except (OSError, LookupError, TypeError):
         return False
+
+
+def keep_checksums(folder: Path, contents: Contents) -> None:
+    with atomic_write(_path(folder, contents.digest)) as file:
+        file.write(contents.checksums.astype("<u4").tobytes())
+
+
+def kept_checksums(folder: Path, digest: str) -> list[int] | None:
+    try:
+        return np.frombuffer(_path(folder, digest).read_bytes(), "<u4").tolist()
+    except (OSError, ValueError):
+        return None
+
+
+def _path(folder: Path, digest: str) -> Path:
+    return folder / f"dataset-{digest}.crc32"
