@@ -28,7 +28,7 @@ from training.config.derivation import make_recipe, settings_for
 from training.config.sizes import ImageShape
 from training.data.loader import batch_indices
 from training.engine.state import TrainingState, new_networks
-from training.report.changes import changes_of
+from training.report.charts import changes_of
 from training.rundir.checkpoint import checkpoint_at
 
 

@@ -1,5 +1,1 @@
-"""The run's report.html, made from the files in its folder alone. Never imports torch."""
-
-from training.report.page import Report
-
-__all__ = ["Report"]
+"""A run's report.html, and the list and comparison of runs, made from the run folders' files alone."""

@@ -1,11 +1,83 @@
-"""Describes charts for assets/chart.js, which lists the keys."""
+"""Describes charts for assets/chart.js, which lists the keys.
 
-from collections.abc import Iterable, Mapping
+stats.jsonl as columns of numbers.
+
+Reads the metric-NAME.jsonl files, and charts them.
+
+Where a run's settings or images have changed, by its manifest.
+"""
+
+import itertools
+import math
+import re
+from array import array
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dnnlib.lenient_json import Json
-from training.report.ticks import Column, Ticks
+from dnnlib.lenient_json import Journal, Json, as_dict, as_number, as_text
+from training.config.changes import describe_changes
+from training.rundir.points import SNAPSHOT_NAME
+from training.rundir.record import plans_from_the_beginning, plans_of
+
+Column = NDArray[np.float64]
+
+_KIMG = "Progress/kimg"
+_CHARTED = re.compile(r"(Loss|Progress|Rank[0-9]+)/.*|Timing/(total_sec|sec_per_kimg)|Resources/simulated")
+
+
+class Ticks:
+    """`ticks[name]` has that figure's mean in each tick, and NaN where there is none or no page has a use for it."""
+
+    def __init__(self, path: Path) -> None:
+        self._journal = Journal(path)
+        self._columns: dict[str, array[float]] = {}
+        self._count = 0
+        self.timestamp = math.nan
+        self.non_finite: list[float] = []  # the kimg of each tick with a loss that was not finite
+
+    def catch_up(self) -> None:
+        """Reads the lines that have been added since the last call."""
+        for line in self._journal.new_lines():
+            means = {name: as_number(value.get("mean")) for name, value in line.items() if isinstance(value, dict)}
+            if not means.get(_KIMG, math.nan) >= 0:
+                continue
+            for name in filter(_CHARTED.fullmatch, means.keys() - self._columns.keys()):
+                self._columns[name] = array("d", [math.nan]) * self._count
+            for name, column in self._columns.items():
+                column.append(means.get(name, math.nan))
+            self._count += 1
+            self.timestamp = as_number(line.get("timestamp"))
+            if any(math.isnan(mean) and name.startswith("Loss/") for name, mean in means.items()):
+                self.non_finite.append(means[_KIMG])
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, name: str) -> Column:
+        return np.array(self._columns[name]) if name in self._columns else np.full(self._count, np.nan)
+
+    @property
+    def kimg(self) -> Column:
+        return self[_KIMG]
+
+    def latest(self, name: str) -> float:
+        return self._columns[name][-1] if name in self._columns else math.nan
+
+    def timing(self, name: str) -> Column:
+        """Returns a column of times. Tick 0 is spent on building and tuning, so it counts only if there is no other."""
+        return np.where((self["Progress/tick"] == 0) & (self._count > 1), np.nan, self[name])
+
+
+def recent(column: Column) -> float:
+    """Returns the median of the last few values, which one slow tick does not move."""
+    values = column[~np.isnan(column)][-9:]
+    return float(np.median(values)) if len(values) else math.nan
+
 
 _MAX_POINTS = 400  # about one to a pixel
 
@@ -75,3 +147,89 @@ def training_charts(ticks: Ticks, charts: TickCharts, ada_target: float) -> list
             "Speed", "Seconds per kimg", {"sec/kimg": ticks.timing("Timing/sec_per_kimg")}, span=[0], changes=True
         ),
     ]
+
+
+class _Evaluation(NamedTuple):
+    kimg: float
+    snapshot: str
+    results: dict[str, float]
+    replaced: bool
+
+
+def snapshot_kimg(name: str) -> float:
+    match = SNAPSHOT_NAME.fullmatch(name)
+    return float(match[1]) if match else math.nan
+
+
+class Scores:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._metrics: dict[str, tuple[tuple[int, ...], list[_Evaluation]]] = {}  # with the file's version
+
+    def charts(self, files: Collection[str], best: Mapping[str, str]) -> list[Json]:
+        charts = []
+        for file in sorted(files):
+            if (match := re.fullmatch(r"metric-(.+)\.jsonl", file)) and (evaluations := self._evaluations(file)):
+                charts.append(_chart(match[1], evaluations, best.get(match[1]), files))
+        return charts
+
+    def _evaluations(self, file: str) -> list[_Evaluation]:
+        """Returns the last evaluation at each kimg. Lines get marked in place, so a changed file is read whole."""
+        try:
+            status = (self._folder / file).stat()
+        except OSError:
+            return []
+        version = status.st_ino, status.st_size
+        if file not in self._metrics or self._metrics[file][0] != version:
+            found = map(_evaluation, Journal(self._folder / file).new_lines())
+            self._metrics[file] = version, sorted({each.kimg: each for each in found if each.kimg >= 0}.values())
+        return self._metrics[file][1]
+
+
+def _evaluation(line: Json) -> _Evaluation:
+    snapshot = PurePath(as_text(line.get("snapshot_pkl"))).name
+    kimg = as_number(line.get("kimg"))
+    results = as_dict(line.get("results"))
+    return _Evaluation(
+        snapshot_kimg(snapshot) if math.isnan(kimg) else kimg,
+        snapshot,
+        {as_text(name): as_number(value) for name, value in results.items() if not name.endswith("_std")},
+        bool(line.get("replaced")),
+    )
+
+
+def _chart(metric: str, evaluations: list[_Evaluation], best: str | None, files: Collection[str]) -> Json:
+    names = dict.fromkeys(name for evaluation in evaluations for name in evaluation.results)
+    chart: Json = {
+        "title": as_text(metric),
+        "x": packed((evaluation.kimg for evaluation in evaluations), 9),
+        "series": [
+            {
+                "name": name.removeprefix(f"{metric}_"),
+                "colour": colour,
+                "y": packed((evaluation.results.get(name, math.nan) for evaluation in evaluations), 6),
+            }
+            for colour, name in enumerate(names)
+        ],
+        "log": True,
+    }
+    places = {each.snapshot: place for place, each in enumerate(evaluations) if not each.replaced}
+    if best in places:
+        chart["best"] = {"place": places[best], "snapshot": best, "kept": best in files}
+    return chart
+
+
+def changes_of(manifest: Json) -> list[Json]:
+    """Returns the "kimg" and "text" of each change, and first of the run's branching off. Longer training is none."""
+    changes = []
+    parent = as_dict(manifest.get("parent"))
+    if (kimg := as_number(parent.get("kimg"))) >= 0:
+        changes.append({"kimg": kimg, "text": f"Branched from {PurePath(as_text(parent.get('run'))).name}."})
+    own = len(plans_of(manifest))
+    for before, after in itertools.pairwise(plans_from_the_beginning(manifest)[-own - 1 :]):
+        with suppress(LookupError, TypeError, ValueError):  # People edit manifests.
+            if (before["recipe"], before["data"]) != (after["recipe"], after["data"]):
+                words = [text for name, text in describe_changes(before, after).items() if name != "kimg"]
+                if words and (kimg := as_number(after["kimg"])) >= 0:
+                    changes.append({"kimg": kimg, "text": as_text(" ".join(words))})
+    return changes

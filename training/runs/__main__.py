@@ -14,7 +14,7 @@ from dnnlib.terminal import text_table
 from dnnlib.text import counted, printable
 
 if TYPE_CHECKING:  # The commands import the rest when they run, since --help does without NumPy.
-    from training.report.overview import Overview
+    from training.report.comparison import Overview
 
 _DEFAULT_OUTDIR = "training-runs"
 
@@ -43,7 +43,7 @@ def _list(outdir: Path, as_json: bool) -> None:
       python -m training.runs list
       python -m training.runs list ~/runs --json
     """
-    from training.report.overview import differing, overview_of
+    from training.report.comparison import differing, overview_of
 
     runs = [overview_of(folder) for folder in _runs_in(outdir)]
     if as_json:
@@ -64,8 +64,7 @@ def _compare(folders: Sequence[Path], out: Path) -> None:
       python -m training.runs compare training-runs/gamma1 training-runs/gamma10
       python -m training.runs compare training-runs --out sweep.html
     """
-    from training.report.overlay import MAX_RUNS, write_comparison
-    from training.report.overview import overview_of
+    from training.report.comparison import MAX_RUNS, overview_of, write_comparison
 
     runs: dict[str, Path] = {}
     for folder in folders:
@@ -115,7 +114,7 @@ def _document(run: "Overview", differing: Sequence[str]) -> dict[str, Any]:
 
 
 def _table(runs: Sequence["Overview"], outdir: Path) -> str:
-    from training.report.overview import setting_cells
+    from training.report.comparison import setting_cells
 
     settings = setting_cells(runs)
     metrics = dict.fromkeys(metric for run in runs for metric in run.best)

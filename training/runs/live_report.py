@@ -8,8 +8,7 @@ from pathlib import Path
 
 from dnnlib.processes import if_killed
 from training.events import Advanced, CheckpointSaved, Event, Started, Subscriber
-from training.report import Report
-from training.report.page import DEATH_MARK, REPORT_NAME
+from training.report.page import DEATH_MARK, REPORT_NAME, Report
 from training.rundir.folder import writing
 from training.rundir.logs import best_snapshots
 

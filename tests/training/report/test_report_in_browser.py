@@ -12,8 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import run_files as files
 from tests.support.commands import python
 from tests.support.run_files import add_score, add_tick, card, plan, snapshot_name, write_grid, write_json
-from training.report import Report
-from training.report.page import DEATH_MARK
+from training.report.page import DEATH_MARK, Report
 from training.rundir.folder import RunFolder
 
 _OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

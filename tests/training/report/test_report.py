@@ -12,7 +12,7 @@ from PIL import Image
 
 from tests.support import run_files as files
 from tests.support.run_files import add_score, add_tick, card, plan, snapshot_name, write_grid, write_json
-from training.report import Report
+from training.report.page import Report
 
 
 @pytest.fixture
