@@ -23,7 +23,7 @@ from training.config.derivation import make_recipe
 from training.config.run_config import RunConfig
 from training.data.dataset import open_dataset
 from training.data.loader import Loader, batch_indices
-from training.launch.environment import ALLOCATOR_SETTINGS
+from training.launch.rank import ALLOCATOR_SETTINGS
 from training.worker.feed import Feed
 
 _SIDE = 1024

@@ -13,7 +13,7 @@ from tests.support.commands import placement_for, rank_of
 from tests.support.ranks import on_ranks
 from torch_utils.kernels import dispatch
 from torch_utils.kernels.calls import KernelError
-from training.launch.environment import rank_environment
+from training.launch.rank import rank_environment
 from training.launch.task import Attempt
 from training.worker import device
 

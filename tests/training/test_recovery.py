@@ -21,8 +21,8 @@ from tests.support.commands import (
     train,
     with_faults,
 )
-from training.launch import heartbeat
-from training.launch.heartbeat import HangWatch, Reading
+from training.launch import health
+from training.launch.health import HangWatch, Reading
 from training.rundir.checkpoint import checkpoint_files, newest_checkpoint
 
 # Eight steps. Each is a tick, and is saved.
@@ -176,7 +176,7 @@ def test_a_short_soak():
 )
 def test_the_limit_for_a_hang_suits_the_run(monkeypatch, earlier_wait, readings, frozen, seconds, blamed):
     clock = iter([0, 9999, *range(10000, 20000)])  # the leap is a launcher that was itself stopped
-    monkeypatch.setattr(heartbeat.time, "monotonic", lambda: next(clock))
+    monkeypatch.setattr(health.time, "monotonic", lambda: next(clock))
     watch = HangWatch(None)
     assert not any(watch.hung({0: Reading(1, 1, False)}, []) for _ in range(earlier_wait))
     verdicts = [watch.hung(dict(enumerate(readings)), frozen) for _ in range(seconds + 1)]

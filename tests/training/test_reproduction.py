@@ -21,7 +21,7 @@ from tests.support.commands import (
 )
 from tests.support.ranks import Bench, small_recipe
 from torch_utils.ops.reflect import reflect
-from training.launch.environment import rank_environment
+from training.launch.rank import rank_environment
 from training.launch.task import Attempt
 from training.planning import trial
 from training.runs.reproduction import _snapshot_steps

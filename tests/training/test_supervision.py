@@ -12,7 +12,7 @@ from dnnlib.errors import ReportedError
 from tests.support.commands import inputs_for, placement_for, planner_for
 from training.config.run_config import RunConfig
 from training.launch import launcher
-from training.launch.failure import Cause, Failure
+from training.launch.health import Cause, Failure
 from training.launch.nodes import Nodes
 from training.launch.task import Attempt, Task
 from training.rundir.folder import RunFolder

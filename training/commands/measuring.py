@@ -30,7 +30,7 @@ from training.commands.snapshots import load_file
 from training.config.run_config import ComputeSettings, RunConfig
 from training.data.dataset import Dataset, open_dataset
 from training.events import Advanced, Event, MetricComputed, Subscriber
-from training.launch.failure import Failure
+from training.launch.health import Failure
 from training.launch.launcher import Launcher, publishing
 from training.launch.nodes import Nodes
 from training.launch.task import CONTEXT_MIB, Placement

@@ -39,7 +39,7 @@ def one_card(flags: dict[str, Any]) -> Iterator["torch.device"]:
         if card:
             check_torch(chosen.cards)
             os.environ["CUDA_VISIBLE_DEVICES"] = visible_devices(chosen.cards)
-            os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as in training/launch/environment.py
+            os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as in training/launch/rank.py
         try:
             yield _prepared_device(card)
         except (RuntimeError, MemoryError) as error:

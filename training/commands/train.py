@@ -57,7 +57,7 @@ def _carry_out(config: RunConfig) -> int:
 
     if torchrun_setting("LOCAL_RANK", 0):
         return 0  # Each machine's first process starts all of its ranks.
-    if config.in_process:  # Planning may import torch, which reads this only then. See training/launch/environment.py.
+    if config.in_process:  # Planning may import torch, which reads this only then. See training/launch/rank.py.
         os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     exit_on_stop_signals()  # so that the other nodes are told
     with Nodes() as nodes, Claim() as claim:

@@ -1,20 +1,257 @@
-"""Runs a task's ranks once, on every machine, over the best links that work. The launcher stays out of CUDA."""
+"""Runs a task's ranks once, on every machine, over the best links that work. The launcher stays out of CUDA.
+
+The processes of one task on this machine: starts them, listens to them, watches them, and ends them.
+"""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Sequence
+import math
+import os
+import pickle
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
+import psutil
+
+from dnnlib.child_process import serve_one, start_child
 from dnnlib.errors import InputError
+from dnnlib.processes import private_folder
+from dnnlib.signals import handling, stop_signals
 from dnnlib.terminal import RUN_LOG
+from dnnlib.text import duration
 from gpu_planner.cards.card import Card
 from training.config.run_config import RunConfig
 from training.events import Stop, Subscriber
-from training.launch.failure import Cause, Failure, root_of
+from training.launch.health import Cause, Failure, HangWatch, Reading, heartbeat_file, read_heartbeat, root_of
 from training.launch.nodes import Nodes
-from training.launch.rank import run_in_process
-from training.launch.rank_processes import Listener, RankProcesses, running
+from training.launch.rank import TASK_FILE, rank_environment, run_in_process
 from training.launch.task import Attempt, Placement, Task, Transport
+
+# Takes the kind and the value of a message that the launcher itself has no use for. It returns the answer.
+Listener = Callable[[str, Any], Any]
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 0.5  # for the true cause of a failure to show, beside the ranks that only lost their peer
+_LINK_SECONDS = 90  # from when all ranks have met, for NCCL to start and for the sums that check and time it
+_DYING_SECONDS = 30  # A process that is stuck in the driver of a lost card never dies.
+_ECHO_SECONDS = 0.25  # One SIGINT may arrive twice: directly, and passed on by the parent process.
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+
+
+class RankProcesses:
+    """The rank processes of one launch on this machine."""
+
+    def __init__(
+        self, task: Task, placement: Placement, attempt: Attempt, hang_seconds: float | None, listener: Listener
+    ) -> None:
+        self._task = task
+        self._placement = placement
+        self._attempt = attempt
+        self._hangs = HangWatch(hang_seconds)
+        self._listener = listener
+        self._folder = Path()
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._connections: dict[Connection, int] = {}
+        self._stages: dict[int, str] = {}  # "met" once a rank has found the others, and "linked" once they have summed
+        self._failures: list[Failure] = []
+        self._stopped_with = 0  # the status of a rank that has stopped, perhaps not at the launcher's bidding
+        self._interrupted_at = math.inf
+        self._hurried = False
+        self._rank_is_stopping = False
+        self.signal: int | None = None  # the first that told the launcher to stop
+        self.result: Any = None  # of the task on rank 0
+
+    @property
+    def status(self) -> int:
+        """The exit status, for ranks that have all ended in order."""
+        return 128 + self.signal if self.signal else self._stopped_with
+
+    def start(self, folder: Path, descriptors: Sequence[int]) -> None:
+        self._folder = folder
+        (folder / TASK_FILE).write_bytes(pickle.dumps((self._task, self._placement, self._attempt)))
+        for rank in (rank for rank in self._placement.local_ranks if not self.signal):
+            environment = rank_environment(self._placement, self._attempt, rank, os.environ)
+            process, connection = start_child(
+                "training.launch.rank", [str(folder), str(rank)], environment, descriptors
+            )
+            self._processes[rank] = process
+            self._connections[connection] = rank
+
+    def stop(self, number: int) -> None:
+        """Asks the ranks to finish their step and save. A second Ctrl-C kills them; no other signal hurries."""
+        if number == signal.SIGINT:
+            self._hurried |= time.monotonic() > self._interrupted_at + _ECHO_SECONDS
+            self._interrupted_at = min(self._interrupted_at, time.monotonic())
+        if self._hurried or not self.signal:
+            self.signal = self.signal or number
+            for process in list(self._processes.values()):
+                process.send_signal(signal.SIGKILL if self._hurried else signal.SIGTERM)
+
+    def exit_if_stopped(self) -> None:
+        """Exits after a stop signal. Call it where there is nothing to save."""
+        if self.signal:
+            raise SystemExit(128 + self.signal)
+
+    def until_linked(self, nodes: Nodes) -> Failure | None:
+        """Waits until the ranks have checked their links, or have ended. Returns the failure, if there is one."""
+        deadline = float("inf")
+        while True:
+            ended = self._all_ended()
+            failure = self._trouble(nodes)
+            stages = {self._stages.get(rank) for rank in self._processes}
+            if stages == {"linked"}:  # They may be training already, so from here on a stop must let them save.
+                return None
+            self.exit_if_stopped()
+            if not stages or (failure is None and ended):
+                return None
+            if None not in stages:
+                deadline = min(deadline, time.monotonic() + _LINK_SECONDS)
+            if time.monotonic() > deadline:
+                failure = failure or Failure(Cause.FINAL, f"It had not started after {_LINK_SECONDS} s.")
+            if failure:
+                nodes.signal("failure")
+                killed = any(process.returncode == -signal.SIGKILL for process in self._processes.values())  # by others
+                return dataclasses.replace(failure, linking=None not in stages and not killed)
+
+    def until_finished(self, nodes: Nodes | None = None) -> Failure | None:
+        """Waits for the ranks to end. It returns a failure at once, since the other ranks would wait for ever."""
+        owes_notice = self._task.saves_when_stopped
+        while True:
+            if self.signal and owes_notice:
+                RUN_LOG.info("\nStopping after this step, to save the run. A second Ctrl-C would end it unsaved.")
+                owes_notice = False
+                if nodes:  # Their ranks may be waiting for a stuck loader, and these for them.
+                    nodes.signal("stop")
+            ended = self._all_ended()
+            if failure := self._trouble(nodes):
+                if failure.cause in (Cause.DIED, Cause.LOST_PEER) and not self._task.saves_when_stopped:
+                    self.exit_if_stopped()
+                if nodes:
+                    nodes.signal("failure")
+                return failure
+            if ended:
+                return None
+            if nodes and not self.signal and nodes.signalled("stop"):
+                self.stop(signal.SIGTERM)
+
+    def final_if_stopping(self, failure: Failure) -> Failure:
+        """Rules out a restart once a stop has begun. The status is then not the stop's, which promises a saved run."""
+        if failure.cause <= Cause.FINAL or not (self.signal or self._rank_is_stopping):
+            return failure
+        text = "A second Ctrl-C has ended the run unsaved." if self._hurried else f"During the stop: {failure.text}"
+        return dataclasses.replace(failure, cause=Cause.FINAL, text=text)
+
+    def end(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+        for process in self._processes.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_DYING_SECONDS)
+        for connection in self._connections:
+            connection.close()
+
+    def _listen(self, seconds: float) -> None:
+        """Handles the ranks' messages for `seconds`. Whatever a rank sent before it ended has then been read."""
+        end = time.monotonic() + seconds
+        while True:
+            if not (connections := [connection for connection in self._connections if not connection.closed]):
+                while time.monotonic() < end and not self._all_ended():  # The ranks are about to end.
+                    time.sleep(0.005)
+                return
+            ready: list[Any] = wait(connections, max(end - time.monotonic(), 0))
+            for connection in ready:
+                serve_one(connection, functools.partial(self._receive, self._connections[connection]))
+            if not ready or (time.monotonic() > end + _GRACE_SECONDS and not self._all_ended()):
+                return
+
+    def _receive(self, rank: int, kind: str, value: Any) -> Any:
+        match kind:
+            case "stage":
+                self._stages[rank] = value
+            case "failure":
+                self._failures.append(value)
+            case "stopped":
+                self._stopped_with = self._stopped_with or value
+            case "stopping":
+                self._rank_is_stopping = True
+            case "result":
+                self.result = value
+            case _:
+                return self._listener(kind, value)
+        return None
+
+    def _all_ended(self) -> bool:
+        return all(process.poll() is not None for process in self._processes.values())
+
+    def _trouble(self, nodes: Nodes | None) -> Failure | None:
+        """Listens for a moment, and then returns the failure of the launch, if it has failed."""
+        self._listen(_POLL_SECONDS)
+        if any(process.poll() for process in self._processes.values()):
+            return self._blame()
+        if nodes and nodes.signalled("failure"):
+            return self._blame() or Failure(Cause.LOST_PEER, "A rank on another machine failed.")
+        living = {rank: process.pid for rank, process in self._processes.items() if process.returncode is None}
+        if not living:
+            return None
+        frozen = [rank for rank, pid in living.items() if psutil.Process(pid).status() == psutil.STATUS_STOPPED]
+        if hung := self._hangs.hung({rank: self._heartbeat(rank) for rank in living}, frozen):
+            who = self._name(hung[0]) if len(hung) == 1 else "The run"
+            return Failure(Cause.HUNG, f"{who} hung: it made no progress for {duration(self._hangs.quiet_seconds)}.")
+        return None
+
+    def _blame(self) -> Failure | None:
+        self._listen(_GRACE_SECONDS)
+        statuses = {rank: process.poll() for rank, process in self._processes.items()}
+        self._listen(0)
+        silent = [
+            _death(self._name(rank), rank, status)
+            for rank, status in statuses.items()
+            if status and all(failure.rank != rank for failure in self._failures)
+        ]
+        root = root_of([*silent, *self._failures])
+        if root is None or root.rank is None:
+            return root
+        return dataclasses.replace(root, step=self._heartbeat(root.rank).step)
+
+    def _heartbeat(self, rank: int) -> Reading:
+        return read_heartbeat(heartbeat_file(self._folder, rank))
+
+    def _name(self, rank: int) -> str:
+        return self._placement.name_rank(rank, self._task.title)
+
+
+@contextmanager
+def running(launches: Sequence[RankProcesses], descriptors: Sequence[int] = ()) -> Iterator[None]:
+    """Starts the ranks, and kills any that outlive the block. They inherit `descriptors`, and so keep a lock held."""
+
+    def stop(number: int) -> None:
+        for processes in launches:
+            processes.stop(number)
+
+    with ExitStack() as stack:
+        stack.enter_context(handling([signal.SIGINT, *stop_signals()], stop))
+        for processes in launches:
+            folder = stack.enter_context(private_folder("sg2-run-"))
+            stack.callback(processes.end)
+            processes.start(folder, descriptors)
+        yield
+
+
+def _death(name: str, rank: int, status: int) -> Failure:
+    if status > 0:
+        return Failure(Cause.DIED, f"{name} ended with status {status}.", rank)
+    how = f"signal {-status} ({signal.strsignal(-status)})"
+    hint = " The system does that when it runs out of memory." if -status == signal.SIGKILL else ""
+    gist = how if -status in _CRASH_SIGNALS else ""
+    return Failure(Cause.DIED, f"{name} was ended by {how}.{hint}", rank, gist=gist)
+
 
 _MAX_RANKS = 64
 

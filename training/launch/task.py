@@ -1,4 +1,7 @@
-"""What the launcher is given: a task, which says what the ranks do, and a placement, which says where."""
+"""What the launcher is given: a task, which says what the ranks do, and a placement, which says where.
+
+What rank 0 asks the launcher between steps, so that a run can follow its cards.
+"""
 
 import dataclasses
 import enum
@@ -12,10 +15,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from dnnlib.signals import STOP_SIGNALS, stop_signals
 from gpu_planner.cards.card import Card
+from gpu_planner.cards.links import Link
 from gpu_planner.plans.plan import Plan
 from training.config.run_config import ComputeSettings
 from training.events import Advanced, Event
-from training.launch.heartbeat import Heartbeat
+from training.launch.health import Heartbeat
 from training.launch.nodes import Address
 from training.rundir.checkpoint import Checkpoint
 
@@ -174,3 +178,28 @@ class Task:
     def run(self, rank: RankContext) -> Any:
         """Does the work of one rank. What rank 0 returns is the launch's result."""
         raise NotImplementedError
+
+
+MOVED = "moved"  # the result of ranks that have saved the run and left, for it to go on with other cards
+
+
+class ShouldMove(NamedTuple):
+    """Asks whether the run's cards are to change. The answer is a bool."""
+
+
+class Linked(NamedTuple):
+    """Reports the link that the ranks have timed. There is no answer."""
+
+    link: Link
+
+
+class Worked(NamedTuple):
+    """Reports each rank's seconds of work in the latest cycle's mean step. The answer is a Rebalancing, or None."""
+
+    seconds: list[float]
+    kimg: float
+
+
+class Rebalancing(NamedTuple):
+    sharing: Sharing
+    reason: str

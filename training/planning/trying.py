@@ -12,7 +12,7 @@ from gpu_planner.plans.plan import Plan, Rank
 from gpu_planner.plans.selection import Shortlist
 from gpu_planner.plans.workload import largest_micro_batch
 from training.inputs import Inputs
-from training.launch.failure import Cause, Failure
+from training.launch.health import Cause, Failure
 from training.launch.launcher import Launcher, run_side_by_side
 from training.launch.nodes import Nodes
 from training.launch.task import RankContext, Task

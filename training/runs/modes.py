@@ -16,7 +16,7 @@ from gpu_planner.torch_check import check_torch
 from training.config.run_config import RunConfig, limit_seconds
 from training.events import Subscriber
 from training.inputs import Inputs
-from training.launch.failure import Failure
+from training.launch.health import Failure
 from training.launch.launcher import Launcher
 from training.launch.nodes import Nodes
 from training.launch.task import Attempt

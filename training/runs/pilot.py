@@ -17,8 +17,7 @@ from gpu_planner.plans.documents import plan_json
 from gpu_planner.plans.plan import Plan
 from gpu_planner.plans.rebalancer import Follower, Move
 from gpu_planner.plans.request import Span
-from training.launch.questions import Linked, Rebalancing, ShouldMove, Worked
-from training.launch.task import Attempt, Placement
+from training.launch.task import Attempt, Linked, Placement, Rebalancing, ShouldMove, Worked
 from training.planning.planner import Planner
 from training.rundir.folder import RunFolder, writing
 

@@ -16,11 +16,10 @@ from gpu_planner.claims.claims import Claim
 from gpu_planner.cli.tables import plan_table
 from training.events import Advanced, Event, Started, Subscriber
 from training.inputs import Inputs
-from training.launch.failure import Cause, Failure
+from training.launch.health import Cause, Failure
 from training.launch.launcher import Launcher, publishing
 from training.launch.nodes import Nodes
-from training.launch.questions import MOVED
-from training.launch.task import OUT_OF_TIME, Attempt, Placement
+from training.launch.task import MOVED, OUT_OF_TIME, Attempt, Placement
 from training.planning.planner import Planner
 from training.rundir.checkpoint import newest_checkpoint
 from training.rundir.folder import TIME_RAN_OUT, RunFolder

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from training.launch.heartbeat import HANG_SECONDS
+from training.launch.health import HANG_SECONDS
 from training.selftest.collectives import check_collectives
 from training.selftest.contexts import check_contexts
 from training.selftest.findings import Check, Finding

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpu_planner.cards import nvml
 from training.inputs import Inputs
-from training.launch.failure import Cause, Failure
+from training.launch.health import Cause, Failure
 from training.launch.launcher import Launcher
 from training.launch.nodes import Nodes
 from training.launch.task import Placement

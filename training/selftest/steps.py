@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from dnnlib.text import counted
-from training.launch.environment import WORKSPACE_VARIABLE
+from training.launch.rank import WORKSPACE_VARIABLE
 from training.launch.task import CONTEXT_MIB
 from training.selftest.findings import Finding, Verdict, unchecked, verdict_on
 from training.selftest.subject import RankUnderTest

@@ -20,8 +20,7 @@ from training.data.loader import Loader
 from training.engine.state import TrainingState
 from training.events import TRAINING, Advanced, Started
 from training.inputs import CYCLE_STEPS, Inputs
-from training.launch.questions import MOVED
-from training.launch.task import OUT_OF_TIME, RankContext
+from training.launch.task import MOVED, OUT_OF_TIME, RankContext
 from training.rundir.checkpoint import Diverged, Progress
 from training.rundir.folder import OpenFolder
 from training.rundir.logs import scored_kimgs, scoring_seconds

@@ -4,7 +4,7 @@ import time
 
 from dnnlib.terminal import RUN_LOG
 from training.inputs import CYCLE_STEPS
-from training.launch.questions import Linked, Rebalancing, ShouldMove, Worked
+from training.launch.task import Linked, Rebalancing, ShouldMove, Worked
 from training.worker.setup import Worker
 
 _ASKING_SECONDS = 0.1

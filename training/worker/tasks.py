@@ -13,7 +13,7 @@ from gpu_planner.cards.links import Link
 from metrics.catalogue import Metric
 from training.data.loader import Loader, Patience
 from training.inputs import Inputs
-from training.launch.heartbeat import HANG_SECONDS
+from training.launch.health import HANG_SECONDS
 from training.launch.task import OUT_OF_TIME, RankContext, Task
 from training.rundir.folder import OpenFolder
 from training.scoring.settings import Scoring

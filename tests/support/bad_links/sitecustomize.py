@@ -26,7 +26,7 @@ if sys.orig_argv[1:2] == ["-c"]:  # a rank
     dist.init_process_group = _init_process_group
 else:
     sys.path.insert(0, os.getcwd())
-    from training.launch import launcher, rank_processes
+    from training.launch import launcher
 
     launcher._transports = lambda task, placement: list(launcher.Transport)
-    rank_processes._LINK_SECONDS = 5 if "hangs" in os.environ["BAD_LINKS"] else 90
+    launcher._LINK_SECONDS = 5 if "hangs" in os.environ["BAD_LINKS"] else 90

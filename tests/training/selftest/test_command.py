@@ -14,7 +14,7 @@ from gpu_planner.claims.claims import with_holders
 from tests.support import ON_FAKE_CARDS, ROOT
 from tests.support.commands import python
 from training.commands.train import _train
-from training.launch.failure import Cause, Failure
+from training.launch.health import Cause, Failure
 from training.launch.launcher import Launcher
 from training.planning import planner, trying
 from training.planning.workload import TrainingWorkload
