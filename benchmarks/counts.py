@@ -22,7 +22,7 @@ from training.config.sizes import ImageShape
 from training.data.labels import LabelTable
 from training.engine.losses import Reals
 from training.engine.schedule import choose_micro_batch_sizes
-from training.engine.step import build_trainer
+from training.engine.trainer import build_trainer
 from training.inputs import CYCLE_STEPS
 from training.networks.numerics import Numerics, usual_numerics
 from training.planning.footprint import counted_trainer

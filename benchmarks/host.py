@@ -13,7 +13,7 @@ from training.config.run_config import ComputeSettings
 from training.config.sizes import ImageShape
 from training.data.labels import LabelTable
 from training.engine.losses import Reals
-from training.engine.step import Trainer, build_trainer
+from training.engine.trainer import Trainer, build_trainer
 from training.inputs import CYCLE_STEPS
 from training.networks.numerics import device_numerics
 

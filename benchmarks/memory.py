@@ -15,7 +15,7 @@ from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings, RunConfig
 from training.data.dataset import SAMPLE, Dataset, open_dataset
 from training.engine.losses import Reals
-from training.engine.step import build_trainer
+from training.engine.trainer import build_trainer
 from training.networks.numerics import usual_numerics
 from training.planning.memory_model import MemoryModel
 

@@ -18,7 +18,7 @@ from training.config.run_config import ComputeSettings
 from training.config.sizes import ImageShape
 from training.data.labels import LabelTable
 from training.engine.losses import Reals
-from training.engine.step import build_trainer
+from training.engine.trainer import build_trainer
 from training.launch.rank import ALLOCATOR_SETTINGS
 from training.networks.numerics import device_numerics
 from training.worker.convolutions import enable_winograd

@@ -15,7 +15,7 @@ from training.data.labels import LabelTable
 from training.engine.losses import Reals
 from training.engine.schedule import consecutive
 from training.engine.state import new_networks
-from training.engine.step import build_trainer
+from training.engine.trainer import build_trainer
 from training.networks.numerics import Numerics
 
 CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ from torch_utils.counting import META, Counter
 from torch_utils.kernels.dispatch import using
 from training.engine.losses import Reals
 from training.engine.phases import fake_counts
-from training.engine.step import build_trainer
+from training.engine.trainer import build_trainer
 from training.networks.numerics import Numerics
 from training.planning import footprint
 from training.planning.memory_model import MemoryModel

@@ -146,13 +146,13 @@ class StoredModule:
 
 def restore(stored: StoredModule) -> nn.Module | StoredModule:
     """Returns the network that `stored` describes. A mere layer is returned as it is."""
-    from training.networks.restore import BUILDERS  # against the layers, and so lazy
+    from training.snapshots.restore import BUILDERS  # against the layers, and so lazy
 
     return BUILDERS[stored.class_name](stored) if stored.class_name in BUILDERS else stored
 
 
 def restore_as(class_name: str, stored: Any, latent_avg: Any) -> nn.Module | None:
     """Returns the network of that class, whichever program stored it, or None if `stored` is something else."""
-    from training.networks.restore import network_of
+    from training.snapshots.restore import network_of
 
     return network_of(class_name, stored, latent_avg)

@@ -18,7 +18,7 @@ from training.commands.classes import label_facts
 from training.commands.outputs import output_file
 from training.commands.snapshots import generator_of
 from training.data.dataset import SAMPLE
-from training.networks.rosinality import to_rosinality
+from training.snapshots.rosinality import to_rosinality
 
 _ONNX_OPSET = 18
 _PUBLIC_TEXTS = ("class_name", "resolution")  # Any other text in `training_set_kwargs` may be a path.

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 from dnnlib.errors import InputError
 from torch_utils.snapshots.reader import read_snapshot
 from training.networks.generator import Generator
-from training.networks.restore import with_fp16
+from training.snapshots.restore import with_fp16
 
 _log = logging.getLogger(__name__)
 

@@ -17,11 +17,11 @@ from torch_utils.snapshots import portable_networks
 from torch_utils.snapshots.portable_networks import HALF_POWER, Conv2dLayer, DiscriminatorBlock, checked
 from training.config.sizes import ImageShape, group_sizes
 from training.networks.earlier import earlier_class, present_state
+from training.networks.hooks import is_watched, outline
 from training.networks.layers import convolve, dense, halve
 from training.networks.mapping import Mapping
 from training.networks.numerics import Format, Numerics
 from training.networks.options import flat_options, nested_options
-from training.networks.watched import is_watched, outline
 
 
 class Discriminator(portable_networks.Discriminator):

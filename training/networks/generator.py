@@ -10,12 +10,12 @@ from torch_utils.snapshots import portable_networks
 from torch_utils.snapshots.portable_networks import HALF_POWER, SynthesisBlock, SynthesisLayer, checked
 from training.config.sizes import ImageShape
 from training.networks.earlier import present_state
+from training.networks.hooks import is_watched, outline
 from training.networks.layers import double, modulate, to_rgb
 from training.networks.mapping import Mapping
 from training.networks.numerics import Numerics
 from training.networks.options import flat_options, nested_options
 from training.networks.styles import find_styles
-from training.networks.watched import is_watched, outline
 
 # Takes a layer and the index of its w, and returns the layer's noise.
 NoiseSource = Callable[[SynthesisLayer, int], Tensor | None]

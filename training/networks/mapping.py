@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torch_utils.snapshots.portable_networks import MappingNetwork, checked
+from training.networks.hooks import register
 from training.networks.layers import dense
-from training.networks.watched import register
 
 
 class Mapping(MappingNetwork):

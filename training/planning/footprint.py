@@ -25,7 +25,7 @@ from training.engine.losses import Reals
 from training.engine.phases import PHASES, Phase
 from training.engine.schedule import MicroBatchSizes
 from training.engine.state import TrainingState
-from training.engine.step import Trainer, build_trainer
+from training.engine.trainer import Trainer, build_trainer
 from training.networks.numerics import Numerics, usual_numerics, weight_dtype
 from training.worker.grids import generate
 

@@ -21,7 +21,7 @@ from training.engine.losses import Reals
 from training.engine.phases import PHASES, has_whole_step
 from training.engine.schedule import choose_micro_batch_sizes
 from training.engine.state import TrainingState, new_networks
-from training.engine.step import build_trainer
+from training.engine.trainer import build_trainer
 from training.inputs import Inputs
 from training.launch.task import Placement, RankContext
 from training.networks.numerics import TENSOR_CORES, Numerics, device_numerics, usual_numerics, weight_dtype

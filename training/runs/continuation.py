@@ -30,7 +30,7 @@ def continued(config: RunConfig, point: Point) -> tuple[RunConfig, Recipe, float
     if point.checkpoint:
         present_p = point.checkpoint.augment_p
     else:
-        from training.engine.transfer import stored_augment_p  # and torch, on the CPU only
+        from training.snapshots.transfer import stored_augment_p  # and torch, on the CPU only
 
         assert point.snapshot is not None
         present_p = stored_augment_p(point.snapshot)

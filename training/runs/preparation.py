@@ -25,10 +25,10 @@ from training.rundir.points import is_run_folder
 from training.runs.continuation import changes_from, check_place, check_steps_remain, continued, has_finished
 from training.runs.datasets import open_data, with_dataset_of
 from training.runs.latest import has_description
-from training.runs.pretrained import find_snapshot
 from training.runs.start import Point, Start
 from training.runs.weights_and_biases import check_wandb
 from training.scoring.settings import Scoring, prepare_scoring
+from training.snapshots.pretrained import find_snapshot
 
 _BENCHMARK_CYCLES = 3
 _AFRESH = Start()
@@ -63,7 +63,7 @@ def _beginning(config: RunConfig, nodes: Nodes) -> Inputs:
     config, notes = for_augmentation(config, config.aug or "ada")
     # To time or plan some size, the sample stands for any images.
     if snapshot and config.data is None and (trains(config) or config.resolution is None):
-        from training.engine.transfer import stored_dataset  # and torch, on the CPU only
+        from training.snapshots.transfer import stored_dataset  # and torch, on the CPU only
 
         config = with_dataset_of(config, snapshot, stored_dataset(snapshot))
         notes += [f"No --data: using the snapshot's dataset, {config.data}."] if config.data else []
@@ -139,7 +139,7 @@ def _new_recipe(
         config = dataclasses.replace(config, cfg="demo")
     notes = []
     if snapshot:
-        from training.engine.transfer import starting_networks, stored_architecture  # and torch, on the CPU only
+        from training.snapshots.transfer import starting_networks, stored_architecture  # and torch, on the CPU only
 
         recipe = make_recipe(config, dataset.shape, stated_cards, partial(stored_architecture, snapshot, dataset.shape))
         _, misfits = starting_networks(recipe, dataset, snapshot)

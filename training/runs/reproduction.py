@@ -31,9 +31,9 @@ from training.runs.comparison import compare_runs, recorded_split
 from training.runs.continuation import with_remembered
 from training.runs.latest import REPRODUCTION
 from training.runs.past_datasets import PastDatasets
-from training.runs.pretrained import find_snapshot
 from training.runs.supervisor import Supervisor
 from training.scoring.settings import Scoring
+from training.snapshots.pretrained import find_snapshot
 
 _CARD_SETTINGS = {"gpus", "master_gpu", "balance", "balance_fakes", "batch_split", "batch_gpu", "rig"}
 

@@ -15,7 +15,7 @@ from training.config.sizes import ImageShape
 from training.data.labels import LabelTable
 from training.engine.losses import Reals
 from training.engine.schedule import MicroBatchSizes, consecutive
-from training.engine.step import build_trainer
+from training.engine.trainer import build_trainer
 from training.networks.numerics import Numerics, weight_dtype
 from training.selftest.findings import Finding, failed, unchecked, within
 from training.selftest.subject import (

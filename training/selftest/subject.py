@@ -16,7 +16,7 @@ from training.config.run_config import ComputeSettings
 from training.config.sizes import ImageShape
 from training.data.loader import Loader
 from training.engine.state import Networks, new_networks
-from training.engine.step import build_trainer
+from training.engine.trainer import build_trainer
 from training.inputs import CYCLE_STEPS, Inputs
 from training.launch.task import RankContext
 from training.networks.numerics import Numerics, device_numerics, uses_tensor_cores, weight_dtype

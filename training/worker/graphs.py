@@ -9,7 +9,7 @@ from dnnlib.errors import first_line, ran_out_of_memory
 from torch_utils.ops.warp import has_kernels
 from training.config.sizes import ImageShape
 from training.engine.losses import Reals
-from training.engine.step import Trainer
+from training.engine.trainer import Trainer
 
 # Graphs keep their memory to themselves. Sample grids and metrics need the rest.
 _MOST_OF_BUDGET = 0.5

@@ -12,11 +12,11 @@ from torch_utils.collectives import ProcessGroup
 from torch_utils.kernels.dispatch import backend_for
 from training.data.loader import Loader
 from training.engine.schedule import choose_micro_batch_sizes
-from training.engine.step import Trainer, build_trainer
-from training.engine.transfer import starting_networks
+from training.engine.trainer import Trainer, build_trainer
 from training.inputs import Inputs
 from training.launch.task import RankContext, Sharing
 from training.networks.numerics import Numerics, describe_numerics, device_numerics, weight_dtype
+from training.snapshots.transfer import starting_networks
 from training.worker.device import choose_kernels, join_and_time_link, join_process_group, limit_memory, open_device
 from training.worker.fault_injection import fault_point
 from training.worker.feed import Feed

@@ -21,7 +21,7 @@ from training.draws import Draws
 from training.engine.losses import Reals
 from training.engine.schedule import consecutive
 from training.engine.state import Networks
-from training.engine.step import build_trainer
+from training.engine.trainer import build_trainer
 from training.networks.numerics import Numerics
 
 WITH_GRADIENTS = ["rgb", "conditional", "clamped"]

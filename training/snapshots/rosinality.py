@@ -11,7 +11,9 @@ from dnnlib.errors import InputError
 from dnnlib.text import first_few, printable
 from training.config.sizes import block_sides, block_widths
 from training.networks.discriminator import Discriminator
-from training.networks.filling import (
+from training.networks.generator import Generator
+from training.networks.layers import blur_filter
+from training.snapshots.loading import (
     MAX_MAPPING_LAYERS,
     MAX_RESOLUTION,
     discriminator_sizes,
@@ -19,8 +21,6 @@ from training.networks.filling import (
     generator_sizes,
     with_stated_base,
 )
-from training.networks.generator import Generator
-from training.networks.layers import blur_filter
 
 _SETTINGS: dict[str, Any] = {"conv_clamp": None, "num_fp16_res": 0, "mapping_rate": 0.01}
 _MEAN_OF = 4096

@@ -10,7 +10,8 @@ from dnnlib.errors import InputError
 from dnnlib.text import first_few, printable
 from torch_utils.snapshots.stored_module import TENSORFLOW_NETWORK, StoredModule
 from training.networks.discriminator import Discriminator
-from training.networks.filling import (
+from training.networks.generator import Generator
+from training.snapshots.loading import (
     MAX_WIDTH,
     checked_init_res,
     discriminator_sizes,
@@ -18,7 +19,6 @@ from training.networks.filling import (
     generator_sizes,
     with_stated_base,
 )
-from training.networks.generator import Generator
 
 _MAX_VARIABLES = 2000
 _KNOWN = re.compile(

@@ -15,7 +15,8 @@ from torch_utils.snapshots.stored_module import STYLEGAN3, TENSORFLOW_NETWORK, D
 from training.augment.pipe import AugmentPipe
 from training.config.transforms import TRANSFORMS
 from training.networks.discriminator import Discriminator
-from training.networks.filling import (
+from training.networks.generator import Generator
+from training.snapshots.loading import (
     MAX_RESOLUTION,
     MAX_WIDTH,
     checked_init_res,
@@ -25,9 +26,8 @@ from training.networks.filling import (
     refuse_layers,
     with_stated_base,
 )
-from training.networks.generator import Generator
-from training.networks.rosinality import from_rosinality
-from training.networks.tensorflow import from_tensorflow
+from training.snapshots.rosinality import from_rosinality
+from training.snapshots.tensorflow import from_tensorflow
 
 _SETTINGS = ("use_noise", "act_gain", "weight_gain")
 _LINEAR_LAYERS = ("affine", "embed", "out", "skip")

@@ -12,8 +12,8 @@ from tests.support import REFERENCE
 from tests.support.commands import inputs_for
 from tests.support.drawn import RGB, generator
 from training.commands.exports import export
-from training.engine.transfer import starting_networks, stored_augment_p
 from training.networks.generator import Generator
+from training.snapshots.transfer import starting_networks, stored_augment_p
 
 
 def transferred(case, flags):

@@ -19,9 +19,9 @@ from training.commands.exports import export
 from training.commands.snapshots import load_file
 from training.data.dataset import SAMPLE
 from training.engine.losses import Reals
-from training.engine.step import build_trainer
-from training.engine.transfer import starting_networks
+from training.engine.trainer import build_trainer
 from training.networks.numerics import Numerics
+from training.snapshots.transfer import starting_networks
 
 TENSORFLOW = ["config-f", "ada-conditional", "Gorig-Dorig", "Gresnet-Dskip", "wide", "tall"]
 FILES = [*(f"tf-{name}.pkl" for name in TENSORFLOW), "rosinality.pt", "rosinality-old.pt"]
