@@ -21,7 +21,7 @@ from training.engine.losses import Reals
 from training.engine.trainer import build_trainer
 from training.launch.rank import ALLOCATOR_SETTINGS
 from training.networks.numerics import device_numerics
-from training.worker.convolutions import enable_winograd
+from training.worker.device import enable_winograd
 
 
 class TimedBackend:

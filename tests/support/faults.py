@@ -23,7 +23,7 @@ import torch
 from training.launch.task import StopFlag
 from training.networks.discriminator import Discriminator
 from training.scoring.sampling import FakeImages
-from training.worker import checkpointer, evaluator, grids, rescue
+from training.worker import checkpointer, evaluator, grids
 
 
 def _replace(owner, name, value):

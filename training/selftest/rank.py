@@ -12,7 +12,7 @@ from training.selftest.kernels import check_kernels
 from training.selftest.stacks import recording_stack
 from training.selftest.steps import check_determinism, check_memory, check_updates
 from training.selftest.subject import RankUnderTest
-from training.worker import provenance
+from training.worker import device
 
 _SOON = 0.8  # A stack is recorded before the launcher would end a rank that hangs.
 _CHECKS: dict[Check, Callable[[RankUnderTest], Iterator[Finding]]] = {
@@ -35,7 +35,7 @@ def run_checks(subject: RankUnderTest, checks: Sequence[Check], stacks: Path) ->
     rank.heartbeat.beat()  # The allowance for the start is over.
     on_card = subject.device.type == "cuda"
     if rank.number == 0:
-        rank.send("versions", provenance.versions(on_card))
+        rank.send("versions", device.versions(on_card))
     for check in checks:
         rank.heartbeat.beat()
         with recording_stack(stacks / str(rank.number), _SOON * (subject.inputs.config.hang_seconds or HANG_SECONDS)):

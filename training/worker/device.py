@@ -1,26 +1,73 @@
-"""Sets up a rank: its device, its process group, its memory budget and its kernels."""
+"""Sets up a rank: its device, its process group, its memory budget and its kernels.
 
-from collections.abc import Iterable
+Lets a rank use Winograd's convolutions, where its device may gain by them.
+
+The software and the processor that a rank runs on.
+"""
+
+import logging
+import platform
+import subprocess
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import PIL
 import torch
 import torch.distributed
 import torch.utils.deterministic
 
-from dnnlib.errors import KernelFault, ReportedError, ran_out_of_memory
+from dnnlib.errors import KernelFault, ReportedError, first_line, ran_out_of_memory
+from dnnlib.files import Memo
+from dnnlib.version import SOURCE_ROOT, VERSION, source_digest
 from gpu_planner.cards.host import integrated_memory
 from gpu_planner.cards.links import Link
+from gpu_planner.cards.nvml import driver_version
 from torch_utils.collectives import ProcessGroup
 from torch_utils.kernels.calls import KernelError
-from torch_utils.kernels.dispatch import disable_kernels
-from torch_utils.ops.conv_choice import choosers
-from torch_utils.ops.enabling import enable_kernels
+from torch_utils.kernels.dispatch import disable_kernels, kernels_for
+from torch_utils.ops import selfcheck
+from torch_utils.ops.conv_choice import Chooser, TimedChoice, choosers, suits_a_card, suits_the_cpu
+from torch_utils.ops.enabling import enable_kernels, naming_faults
 from training.config.run_config import ComputeSettings
 from training.launch.task import CONTEXT_MIB, Placement, RankContext, Transport
-from training.networks.numerics import device_numerics, weight_dtype
-from training.worker.convolutions import enable_winograd
+from training.networks.numerics import device_numerics, uses_tensor_cores, weight_dtype
 from training.worker.fault_injection import fault_point
+
+_log = logging.getLogger(__name__)
+
+
+def enable_winograd(name: str, device: torch.device, dtypes: Sequence[torch.dtype], compute: ComputeSettings) -> None:
+    """Checks Winograd's convolutions for those dtypes that have no tensor cores, and lets each shape choose.
+
+    The kernels must be enabled. Float64 is for checking results, and so keeps the library's convolutions.
+    """
+    choose: Chooser = suits_the_cpu
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)
+        dtypes = [dtype for dtype in dtypes if not uses_tensor_cores(compute, capability, dtype)]
+        choose = suits_a_card if compute.deterministic or compute.nobench else TimedChoice(device, _memo(device))
+    dtypes = [dtype for dtype in dtypes if dtype != torch.float64]
+    try:
+        with naming_faults(device):
+            for dtype in dtypes:
+                selfcheck.check_winograd(kernels_for(device, dtype), device, dtype)
+    except KernelError as error:
+        if ran_out_of_memory(error):
+            raise
+        _log.warning(f"{name} does without Winograd's convolutions: {first_line(error)}")
+        return
+    if dtypes:
+        choosers[device] = lambda problem, *ways: problem.dtype in dtypes and choose(problem, *ways)
+
+
+def _memo(device: torch.device) -> Memo:
+    card = torch.cuda.get_device_properties(device)
+    versions = torch.__version__, torch.backends.cudnn.version(), source_digest()
+    return Memo("convolutions", (str(card.uuid), versions))
+
 
 _CPU = torch.device("cpu")
 _HEADROOM_BYTES = 384 * 2**20  # for the code that CUDA loads on first use, and NCCL's buffers
@@ -155,3 +202,43 @@ def _try_kernels(rank: RankContext, device: torch.device, dtypes: Iterable[torch
             raise
         return f"{rank.placement.name_rank(rank.number)}: {error}"
     return ""
+
+
+def versions(on_cards: bool) -> dict[str, object]:
+    import torch  # only here, so that the launcher can ask for the rest
+
+    found: dict[str, object] = {
+        "stylegan2-hetero": VERSION,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "pillow": PIL.__version__,
+    }
+    if on_cards:
+        nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else None
+        found |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), "nccl": nccl}
+        found["driver"] = driver_version()
+    return found
+
+
+def source() -> dict[str, str | None]:
+    """Returns the code's git revision and its digest, which also tells edited and installed copies apart."""
+    return {"revision": _revision() if (SOURCE_ROOT / ".git").exists() else None, "digest": source_digest()}
+
+
+def cpu_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
+    except OSError:
+        lines = []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def _revision() -> str | None:
+    try:
+        answer = subprocess.run(
+            ["git", "-C", SOURCE_ROOT, "rev-parse", "HEAD"], capture_output=True, text=True, timeout=10
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return None if answer.returncode else answer.stdout.strip()

@@ -24,10 +24,9 @@ from training.launch.task import MOVED, OUT_OF_TIME, RankContext
 from training.rundir.checkpoint import Diverged, Progress
 from training.rundir.folder import OpenFolder
 from training.rundir.logs import scored_kimgs, scoring_seconds
-from training.worker.checkpointer import Checkpointer
+from training.worker.checkpointer import Checkpointer, finish
 from training.worker.deadline import Deadline, TimeLimit
 from training.worker.evaluator import Evaluator
-from training.worker.rescue import finish
 from training.worker.setup import Worker, set_up_worker
 from training.worker.steering import Steering
 from training.worker.ticks import TickTimer, take_rank_figures
