@@ -34,7 +34,7 @@ from training.launch.health import Failure
 from training.launch.launcher import Launcher, publishing
 from training.launch.nodes import Nodes
 from training.launch.task import CONTEXT_MIB, Placement
-from training.planning.resources import threads_for
+from training.planning.placement import threads_for
 from training.report.page import Report
 from training.rundir.logs import best_snapshots, metric_line, record_metric, scored_snapshots
 from training.rundir.points import snapshots_of

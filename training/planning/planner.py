@@ -24,10 +24,9 @@ from training.inputs import Inputs
 from training.launch.nodes import Nodes, torchrun_setting
 from training.launch.task import Placement, Sharing
 from training.planning.fingerprint import shared_settings
-from training.planning.placing import Placer
-from training.planning.trial_result import Trial
-from training.planning.trying import Tester
-from training.planning.workload import TrainingWorkload
+from training.planning.placement import Placer
+from training.planning.trials import Tester
+from training.planning.workload import TrainingWorkload, Trial
 
 # A run takes more cards unless its busiest card's work, or its whole step, would grow by more than these factors.
 # The whole step gets more leeway, because its waits depend on a link to those cards that has not been timed.

@@ -26,8 +26,7 @@ from training.inputs import Inputs
 from training.launch.task import Placement, RankContext
 from training.networks.numerics import TENSOR_CORES, Numerics, device_numerics, usual_numerics, weight_dtype
 from training.planning.memory_model import MemoryModel
-from training.planning.trial_result import Trial
-from training.planning.workload import NCCL_MIB
+from training.planning.workload import NCCL_MIB, Trial
 from training.worker.device import choose_kernels, limit_memory, open_device
 from training.worker.graphs import try_graphs
 from training.worker.workclock import WorkClock

@@ -16,7 +16,7 @@ from tests.support.commands import python
 from training.commands.train import _train
 from training.launch.health import Cause, Failure
 from training.launch.launcher import Launcher
-from training.planning import planner, trying
+from training.planning import planner, trials
 from training.planning.workload import TrainingWorkload
 from training.selftest.findings import Check, Finding, Verdict
 from training.selftest.stacks import take_stack
@@ -123,7 +123,7 @@ def test_a_trial_that_crashes_is_reported_and_the_checks_still_run(self_test, tm
     def crash(work, hang_seconds):
         raise ReportedError("The trial crashed.")
 
-    monkeypatch.setattr(trying, "run_side_by_side", crash)
+    monkeypatch.setattr(trials, "run_side_by_side", crash)
     assert self_test("--rig 2xp100 --balance speed") == 1
     report = report_in(tmp_path)
     assert results(report) == {"Planning": {"FAILED", "passed"}} | {check: {"passed"} for check in CHECKS}

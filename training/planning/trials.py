@@ -17,9 +17,8 @@ from training.launch.launcher import Launcher, run_side_by_side
 from training.launch.nodes import Nodes
 from training.launch.task import RankContext, Task
 from training.planning.fingerprint import cost_key
-from training.planning.placing import Placer, paces_of
-from training.planning.trial_result import Trial
-from training.planning.workload import TrainingWorkload
+from training.planning.placement import Placer, paces_of
+from training.planning.workload import TrainingWorkload, Trial
 from training.worker.tasks import LinkTask, starting_up
 
 _log = logging.getLogger(__name__)

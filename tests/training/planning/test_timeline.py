@@ -6,8 +6,7 @@ from gpu_planner.cards.links import Link
 from tests.support.ranks import Bench, on_ranks, small_recipe
 from training.engine.phases import split_of
 from training.engine.schedule import MicroBatchSizes
-from training.planning.step_timeline import RankCost, step_timeline
-from training.planning.time_model import StepCost, mean_passes
+from training.planning.time_model import RankCost, StepCost, mean_passes, step_timeline
 
 RECIPE = small_recipe(12, gamma=0, ada_target=0.6, transforms=("xflip",))
 SLOWNESS = (2.0, 1.0, 1.5)  # the seconds of a sample's forward pass through either network, by rank

@@ -22,11 +22,10 @@ from training.engine.phases import PHASES
 from training.engine.schedule import MicroBatchSizes
 from training.launch.task import Attempt
 from training.networks.numerics import Numerics
-from training.planning import planner, trial, trying
+from training.planning import planner, trial, trials
 from training.planning.footprint import counted_trainer
-from training.planning.resources import fit_to_host
-from training.planning.trial_result import Trial
-from training.planning.workload import _largest_activation
+from training.planning.placement import fit_to_host
+from training.planning.workload import Trial, _largest_activation
 from training.runs.pilot import Pilot
 from training.runs.tick_log import SlowdownWatch
 from training.worker.steering import Steering
@@ -119,7 +118,7 @@ class Trials:
         self.inventory = dataclasses.replace(planner.discover(str(rig), {}), simulated=False)
         monkeypatch.setattr(planner, "discover", lambda *_: self.inventory)
         monkeypatch.setattr(planner, "check_torch", lambda cards: None)
-        monkeypatch.setattr(trying, "run_side_by_side", lambda work, _: [self.outcome(*pair) for pair in work])
+        monkeypatch.setattr(trials, "run_side_by_side", lambda work, _: [self.outcome(*pair) for pair in work])
 
     def outcome(self, task, placement):
         (rank,) = placement.plan.ranks
