@@ -114,7 +114,7 @@ def remove(trainer, folder):
 def fill_disk(trainer, seconds):
     """For so long this rank cannot make a file in the run's folder. The temporary folder has room."""
     end = time.monotonic() + float(seconds)
-    _replace(rescue, "_TRYING_SECONDS", 4)
+    _replace(checkpointer, "_TRYING_SECONDS", 4)
 
     def refuse(event, arguments):
         creates = event == "open" and str(arguments[0]).startswith("/proc/self/fd/") and arguments[2] & os.O_CREAT
@@ -146,7 +146,7 @@ def lose_card(trainer, rig, index):
 
 def limit_files(trainer, size):
     """Writing past it fails as on a full disk, in the temporary folder too."""
-    _replace(rescue, "_TRYING_SECONDS_WITHOUT_A_COPY", 1)
+    _replace(checkpointer, "_TRYING_SECONDS_WITHOUT_A_COPY", 1)
     for pid in (os.getpid(), _launcher()):  # The launcher writes the logs.
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (int(size), resource.RLIM_INFINITY))
 

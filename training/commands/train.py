@@ -52,7 +52,7 @@ def _carry_out(config: RunConfig) -> int:
     from gpu_planner.plans.documents import plan_json
     from training.launch.nodes import Nodes, torchrun_setting
     from training.runs.modes import run_benchmark, run_dry, run_training
-    from training.runs.reproduction import reproduce
+    from training.runs.reproduce import reproduce
     from training.selftest.command import run_self_test
 
     if torchrun_setting("LOCAL_RANK", 0):

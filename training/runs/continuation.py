@@ -17,8 +17,7 @@ from training.inputs import asked_metrics
 from training.rundir.logs import scored_kimgs
 from training.rundir.record import data_entry, history
 from training.runs.datasets import differences, places_of_dataset, shape_differences
-from training.runs.latest import has_description
-from training.runs.start import Point, Start
+from training.runs.start import Point, Start, has_description
 
 
 def continued(config: RunConfig, point: Point) -> tuple[RunConfig, Recipe, float]:

@@ -21,12 +21,11 @@ from training.data.dataset import Dataset
 from training.data.labels import empty_class_warnings
 from training.inputs import CYCLE_STEPS, WARM_UP_STEPS, Inputs, asked_metrics
 from training.launch.nodes import Nodes
+from training.logs.weights_and_biases import check_wandb
 from training.rundir.points import is_run_folder
 from training.runs.continuation import changes_from, check_place, check_steps_remain, continued, has_finished
 from training.runs.datasets import open_data, with_dataset_of
-from training.runs.latest import has_description
-from training.runs.start import Point, Start
-from training.runs.weights_and_biases import check_wandb
+from training.runs.start import Point, Start, has_description
 from training.scoring.settings import Scoring, prepare_scoring
 from training.snapshots.pretrained import find_snapshot
 

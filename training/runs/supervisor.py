@@ -1,35 +1,75 @@
-"""Sees a run through: when its ranks fail or its cards change, it starts them again from the last checkpoint."""
+"""Sees a run through: when its ranks fail or its cards change, it starts them again from the last checkpoint.
+
+What the launcher says of a run whose ranks could not say it: where it is saved, and how to go on.
+"""
 
 import dataclasses
 import logging
 import signal
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from dnnlib.errors import ReportedError, first_line
+from dnnlib.errors import InputError, ReportedError, first_line
 from dnnlib.files import user_path
 from dnnlib.terminal import RUN_LOG, subscribed
 from dnnlib.text import counted, printable
 from gpu_planner.claims.claims import Claim
 from gpu_planner.cli.tables import plan_table
+from training.config.resume_command import resume_command, to_continue
 from training.events import Advanced, Event, Started, Subscriber
 from training.inputs import Inputs
 from training.launch.health import Cause, Failure
 from training.launch.launcher import Launcher, publishing
 from training.launch.nodes import Nodes
 from training.launch.task import MOVED, OUT_OF_TIME, Attempt, Placement
+from training.logs.subscribers import lasting_subscribers, usual_subscribers
 from training.planning.planner import Planner
-from training.rundir.checkpoint import newest_checkpoint
-from training.rundir.folder import TIME_RAN_OUT, RunFolder
+from training.rundir.checkpoint import Checkpoint, Diverged, newest_checkpoint
+from training.rundir.folder import RESCUED, TIME_RAN_OUT, OpenFolder, RunFolder, writing
 from training.rundir.outdir import describe_run
+from training.rundir.points import snapshots_of, sound_checkpoint, take_back
 from training.runs.datasets import check_unchanged
-from training.runs.parting import announce_stop, way_on_after
-from training.runs.pilot import Pilot
-from training.runs.subscribers import lasting_subscribers, usual_subscribers
+from training.runs.elastic import Pilot
 from training.worker.deadline import TimeLimit
 from training.worker.tasks import TrainingTask
+
+
+def announce_stop(folder: OpenFolder, inputs: Inputs, node: int | None) -> None:
+    """Reports a stop that came while no rank was training."""
+    if saved := _newest(folder):
+        file = snapshots_of(folder.handle).get(saved.kimg, saved.path)
+        RUN_LOG.info(f"\nStopped at {saved.kimg:g} kimg: {folder.path / file.name}")
+        command = resume_command(folder.path, inputs.config, inputs.visible_devices)
+        is_unchanged = inputs.checkpoint and saved.document == inputs.checkpoint.document
+        RUN_LOG.info(to_continue(command, node, bool(inputs.changes and is_unchanged)))
+
+
+def way_on_after(error: ReportedError, folder: OpenFolder, inputs: Inputs) -> str:
+    """Returns advice on going on, or "" if there is none. A run that has diverged is first taken back."""
+    if RESCUED in str(error) or not (newest := _newest(folder)):
+        return ""
+    command = resume_command(folder.path, inputs.config, inputs.visible_devices)
+    last = folder.path / newest.path.name
+    if not isinstance(error, Diverged):
+        return f"The last good checkpoint is {last}. To continue from it: {command}"
+    if not (sound := sound_checkpoint(folder.handle, error.step)):
+        return f"No checkpoint is left from well before that. The last is {last}. To try going on from it: {command}"
+    words = [f"The last good checkpoint is {folder.path / sound.path.name}."]
+    with writing("the folder"):
+        if count := take_back(folder.handle, sound, inputs.recipe.kimg):
+            words.append(f"The run is back there, with {counted(count, 'later file')} renamed to *.diverged.")
+    if dataclasses.replace(sound.recipe, kimg=inputs.recipe.kimg) == inputs.recipe:
+        return " ".join([*words, f"To continue from it, add other settings to this command: {command}"])
+    return " ".join([*words, f"To continue from it, with the settings that it had: {command}"])
+
+
+def _newest(folder: OpenFolder) -> Checkpoint | None:
+    with suppress(InputError, OSError):
+        return newest_checkpoint(folder.handle)[0]
+    return None
+
 
 _DAY_SECONDS = 86400  # A run of months may meet many faults, and should survive those that are rare.
 _LESS_MEMORY = "A smaller --batch-gpu needs less and gives the same result; so may --nobench 1."

@@ -18,8 +18,8 @@ from training.commands.train import _train
 from training.config.config_file import read_settings
 from training.data.dataset import SAMPLE
 from training.launch.nodes import Nodes
+from training.logs.saved_config import write_config
 from training.runs.preparation import find_inputs
-from training.runs.saved_config import write_config
 
 
 def test_the_fields_are_the_flags():

@@ -21,13 +21,13 @@ from training.config.sizes import ImageShape
 from training.engine.phases import PHASES
 from training.engine.schedule import MicroBatchSizes
 from training.launch.task import Attempt
+from training.logs.ticks import SlowdownWatch
 from training.networks.numerics import Numerics
 from training.planning import planner, trial, trials
 from training.planning.footprint import counted_trainer
 from training.planning.placement import fit_to_host
 from training.planning.workload import Trial, _largest_activation
-from training.runs.pilot import Pilot
-from training.runs.tick_log import SlowdownWatch
+from training.runs.elastic import Pilot
 from training.worker.steering import Steering
 from training.worker.workclock import WorkClock
 

@@ -13,8 +13,8 @@ from training.rundir.checkpoint import Diverged, checkpoint_files, newest_checkp
 from training.rundir.folder import RunFolder
 from training.rundir.points import move_aside, prune_snapshots, snapshot_at, snapshots_of, sound_checkpoint, take_back
 from training.rundir.record import history
-from training.runs.parting import announce_stop
-from training.runs.reproduction import _first_weights
+from training.runs.reproduce import _first_weights
+from training.runs.supervisor import announce_stop
 
 SPECK = {"cbase": 32, "cmax": 4, "batch": 4, "metrics": "none"}  # A step is 0.004 kimg.
 PLAIN, FINISHED = "network-snapshot-000000.pkl", "network-snapshot-000000.012.pkl"

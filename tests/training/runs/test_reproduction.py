@@ -24,7 +24,7 @@ from torch_utils.ops.reflect import reflect
 from training.launch.rank import rank_environment
 from training.launch.task import Attempt
 from training.planning import trial
-from training.runs.reproduction import _snapshot_steps
+from training.runs.reproduce import _snapshot_steps
 
 
 @pytest.mark.thorough

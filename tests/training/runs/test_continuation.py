@@ -23,9 +23,9 @@ from tests.support.commands import (
     train,
     with_faults,
 )
+from training.logs.tensorboard import TensorBoard
 from training.rundir.folder import RunFolder
 from training.rundir.points import prune_snapshots
-from training.runs.tensorboard import TensorBoard
 
 # 20 steps, with ADA moving p, and ticks of four. Step 7 is within a tick, and within ADA's interval.
 FLAGS = (*TINY, *"--batch 6 --kimg 0.12 --tick 0.024 --cond 1 --mirror 1 --freezed 1 --target 0 --seed 3".split())

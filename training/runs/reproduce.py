@@ -1,17 +1,26 @@
-"""`--reproduce`: makes a run again, in a folder of its own, and compares the weights at each of its snapshots."""
+"""`--reproduce`: makes a run again, in a folder of its own, and compares the weights at each of its snapshots.
+
+Compares a run with its reproduction: their digests, their settings and their weights.
+
+Finds the images that each stretch of a run was trained on, for --reproduce.
+"""
 
 import dataclasses
 import glob
 import json
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.files import file_digest, user_path
+from dnnlib.lenient_json import as_dict, as_text
 from dnnlib.processes import private_folder
 from dnnlib.terminal import RUN_LOG, subscribed
+from dnnlib.text import counted
 from gpu_planner.cards.card import Card
 from gpu_planner.cards.discovery import discover
 from gpu_planner.claims.claims import Claim, with_holders
@@ -19,6 +28,9 @@ from gpu_planner.plans.shares import Split
 from training.config.changes import refuse_changes
 from training.config.recipe import Recipe, whole_images
 from training.config.run_config import RunConfig, given
+from training.data.contents import Contents, read_contents
+from training.data.dataset import Dataset
+from training.engine.phases import split_of
 from training.inputs import Inputs
 from training.launch.nodes import Nodes
 from training.launch.task import Attempt, Placement
@@ -26,14 +38,148 @@ from training.planning.planner import Planner
 from training.rundir.checkpoint import newest_checkpoint
 from training.rundir.folder import RunFolder
 from training.rundir.outdir import check_outdir
-from training.rundir.record import plans_from_the_beginning, read_manifest
-from training.runs.comparison import compare_runs, recorded_split
+from training.rundir.record import kept_checksums, plans_from_the_beginning, read_manifest
 from training.runs.continuation import with_remembered
-from training.runs.latest import REPRODUCTION
-from training.runs.past_datasets import PastDatasets
+from training.runs.datasets import open_data, picked_by_checksum
+from training.runs.start import REPRODUCTION
 from training.runs.supervisor import Supervisor
 from training.scoring.settings import Scoring
 from training.snapshots.pretrained import find_snapshot
+
+
+def compare_runs(original: Path, again: Path) -> tuple[bool, str]:
+    """Returns whether the weights are the same at every snapshot that both runs have, and a report."""
+    manifests = read_manifest(original), read_manifest(again)
+    then, now = ({entry["step"]: entry for entry in manifest["snapshots"]} for manifest in manifests)
+    steps = sorted(then.keys() & now.keys())
+    unequal = [step for step in steps if then[step].get("digest") != now[step]["digest"]]
+    if not unequal:
+        where = f"{counted(len(steps), 'snapshot')}, up to {now[steps[-1]]['kimg']:g} kimg"
+        return True, f"Reproduced: the digests of the weights match at {where}."
+
+    first = now[unequal[0]]["kimg"]
+    lines = [f"Not reproduced: the digests differ at {len(unequal)} of {len(steps)} snapshots, from {first:g} kimg."]
+    differences = _differences_in_setting(manifests, steps[-1])
+    lines += ["What differs in the setting:" if differences else "Nothing that is recorded differs in the setting."]
+    lines += [f"  {name}: {before} before, {after} now" for name, (before, after) in differences.items()]
+    if not all(entry["computing"]["deterministic"] for entry in manifests[0]["plans"]):
+        lines.append("The run was made without --deterministic, so cards need not round alike twice.")
+
+    files_then, files_now = _files_by_step(then), _files_by_step(now)
+    distances = (
+        _distance(original / files_then[step], again / files_now[step], now[step]["kimg"])
+        for step in reversed(unequal)
+        if step in files_then and step in files_now
+    )
+    lines.append(next(filter(None, distances), "The run no longer has those snapshots, to measure the distance by."))
+    return False, "\n".join(lines)
+
+
+def _files_by_step(snapshots: dict[int, dict[str, Any]]) -> dict[int, str]:
+    """Returns the file that holds each step's weights. Of several entries with one name, that is so for the last."""
+    steps = {entry.get("file"): step for step, entry in sorted(snapshots.items())}
+    return {step: name for name, step in steps.items() if name}
+
+
+def _differences_in_setting(manifests: Sequence[dict[str, Any]], last_step: int) -> dict[str, tuple[Any, Any]]:
+    """Returns the two runs' values of each thing that differs, under the first plan in which it does."""
+    plans = [plan for manifest in manifests for plan in plans_from_the_beginning(manifest)]
+    starts = {plan["step"] for plan in plans if plan["step"] < last_step}
+    differences: dict[str, tuple[Any, Any]] = {}
+    for start in sorted(starts):
+        before, after = (_setting(manifest, start) for manifest in manifests)
+        for name in before | after:
+            if before.get(name) != after.get(name):
+                differences.setdefault(name, (before.get(name), after.get(name)))
+    return differences
+
+
+def _setting(manifest: dict[str, Any], step: int) -> dict[str, Any]:
+    entry = [entry for entry in plans_from_the_beginning(manifest) if entry["step"] <= step][-1]
+    ranks = entry["plan"]["ranks"]
+    columns = {"the cards": "name", "the shares": "batch", "the micro-batches": "micro_batch"}
+    return {
+        **{name: ", ".join(str(rank[key]) for rank in ranks) for name, key in columns.items()},
+        "the fakes' shares": _fakes(entry),
+        "simulated": entry["plan"]["simulated"],
+        "the numerics": ", ".join(entry["numerics"]),
+        **{f"--{name.replace('_', '-')}": value for name, value in entry["computing"].items() if name != "workers"},
+        **{f"the {name}": entry[name] for name in ("kernels", "threads", "cpu", "transport")},
+        "the cpu's instructions": entry.get("cpu_instructions", "unknown"),
+        **entry["versions"],
+        "the source code": entry["source"]["digest"],
+        "the dataset": entry["data"]["digest"],
+    }
+
+
+def _fakes(entry: dict[str, Any]) -> str:
+    split = recorded_split(Recipe.from_document(entry["recipe"]), entry["plan"]["ranks"])
+    return " + ".join("/".join(map(str, shares)) for shares in split.fakes.values() if any(shares))
+
+
+def recorded_split(recipe: Recipe, ranks: list[dict[str, Any]]) -> Split:
+    """Returns the shares of a manifest's plan. Where it records no fakes, they were in proportion to the reals."""
+    fakes = {name: [rank["fakes"][name] for rank in ranks] for name in ranks[0].get("fakes", ())}
+    return split_of(recipe, [rank["batch"] for rank in ranks], fakes)
+
+
+def _distance(first: Path, second: Path, kimg: float) -> str | None:
+    from torch_utils.snapshots.reader import read_snapshot  # and torch, on the CPU only
+
+    try:
+        with first.open("rb") as one, second.open("rb") as other:
+            snapshots = read_snapshot(one, str(first)), read_snapshot(other, str(second))
+    except (OSError, InputError):
+        return None
+    parts = []
+    for name in ("G", "D", "G_ema"):
+        pairs = list(zip(*(snapshot[name].parameters() for snapshot in snapshots), strict=True))
+        if any(a.shape != b.shape for a, b in pairs):
+            return "The networks differ in shape."
+        gaps = [a.double() - b.double() for a, b in pairs]
+        squares = sum(float(gap.square().sum()) for gap in gaps)
+        size = sum(gap.numel() for gap in gaps)
+        parts.append(f"{name} {max(float(gap.abs().max()) for gap in gaps):.1e} ({math.sqrt(squares / size):.1e})")
+    return f"At {kimg:g} kimg the weights are apart by at most (and root mean square): {', '.join(parts)}."
+
+
+class PastDatasets:
+    """Opens each dataset of a run once. `config` has the place of the last one."""
+
+    def __init__(self, config: RunConfig, manifest: dict[str, Any], original: Path) -> None:
+        self._config = config
+        self._manifest = manifest
+        self._original = original
+        self._found: dict[tuple[str, bool], tuple[Dataset, Contents]] = {}
+
+    def of(self, data: dict[str, Any]) -> tuple[Dataset, Contents]:
+        """Returns the dataset of a plan's "data". If the last one has changed since, the comparison will say so."""
+        key = data["digest"], data["mirror"]
+        if key not in self._found:
+            config = dataclasses.replace(self._config, mirror=data["mirror"])
+            is_last = data["digest"] == self._manifest["dataset"]["digest"]
+            dataset = open_data(config, self._manifest["seed"]) if is_last else self._earlier(config, data)
+            self._found[key] = dataset, read_contents(dataset)
+        return self._found[key]
+
+    def _earlier(self, config: RunConfig, data: dict[str, Any]) -> Dataset:
+        """Returns an earlier dataset: from its own place, or picked out of a later one that still has its images."""
+        seed = self._manifest["seed"]
+        parent = Path(as_text(as_dict(self._manifest.get("parent")).get("run")))
+        checksums = kept_checksums(self._original, data["digest"]) or kept_checksums(parent, data["digest"])
+        for path in dict.fromkeys([data["path"], config.data]):
+            if path is None or os.path.exists(path):
+                whole = dataclasses.replace(config, data=path, subset=None if checksums else config.subset)
+                dataset: Dataset | None = open_data(whole, seed)
+                if dataset and checksums:
+                    dataset = picked_by_checksum(dataset, checksums)
+                if dataset and read_contents(dataset).digest == data["digest"]:
+                    return dataset
+        raise InputError(
+            f"Until its dataset changed, {self._original} was trained on {data['images']:,} images in {data['path']}, "
+            "and some of them are gone or have other labels. Put them back there, and give the later ones with --data."
+        )
+
 
 _CARD_SETTINGS = {"gpus", "master_gpu", "balance", "balance_fakes", "batch_split", "batch_gpu", "rig"}
 

@@ -14,14 +14,14 @@ from gpu_planner.plans.documents import plan_json
 from training.events import TRAINING, Advanced, Event, MetricComputed, Started, Subscriber, Tick
 from training.inputs import Inputs
 from training.launch.task import Attempt, Placement
+from training.logs.live_report import live_report
+from training.logs.saved_config import write_config
+from training.logs.tensorboard import TensorBoard
+from training.logs.ticks import TickLog
+from training.logs.weights_and_biases import weights_and_biases
 from training.rundir.checkpoint import Progress
 from training.rundir.folder import OpenFolder, RunFolder, writing
 from training.rundir.logs import STATS_NAME, metric_line, record_metric, rewind
-from training.runs.live_report import live_report
-from training.runs.saved_config import write_config
-from training.runs.tensorboard import TensorBoard
-from training.runs.tick_log import TickLog
-from training.runs.weights_and_biases import weights_and_biases
 
 
 @contextmanager
