@@ -14,8 +14,8 @@ from PIL import Image
 from dnnlib.terminal import text_table
 from dnnlib.version import SOURCE_ROOT
 from metrics.scores import Array, Moments, frechet_distance
-from training.commands.snapshots import load_file
 from training.data.dataset import SAMPLE, open_dataset
+from training.inference.network_files import load_file
 from training.networks.numerics import Numerics
 from training.worker.grids import generate
 

@@ -12,7 +12,6 @@ from urllib.parse import unquote
 
 from dnnlib.errors import InputError
 from dnnlib.files import atomic_write, cache_folder, user_path
-from dnnlib.terminal import tracked
 from dnnlib.text import printable
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ def local_file(source: str, folder: Path | None = None, attempts: int = _ATTEMPT
 
 
 def _download(url: str, path: Path, attempts: int, verbose: bool) -> None:
-    # These are imported here because they would cost every command 0.1 s.
+    # These are imported here because run.py imports this package before any library is installed.
     import requests
     from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incrementing
 
@@ -95,6 +94,8 @@ def _download(url: str, path: Path, attempts: int, verbose: bool) -> None:
 
 def _save(response: "Response", path: Path, verbose: bool) -> None:
     """Writes the response to `path`. It refuses a web page or an empty answer, which the cache would keep for ever."""
+    from dnnlib.terminal import tracked
+
     blocks = response.iter_content(_MIB)
     if not (first := next(blocks, b"")):
         raise ConnectionError("the server sent nothing")

@@ -14,10 +14,10 @@ from PIL import Image
 import legacy
 from tests.support import ROOT
 from torch_utils.persistence import write_snapshot
-from training.commands.snapshots import load_file
 from training.commands.train import _train
 from training.config.run_config import config_of
 from training.data.dataset import SAMPLE
+from training.inference.network_files import load_file
 from training.launch.nodes import Nodes
 from training.launch.task import Attempt, RankContext
 from training.planning.planner import Planner

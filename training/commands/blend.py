@@ -11,7 +11,7 @@ from dnnlib.settings import Real
 from dnnlib.text import printable
 from training.commands.convert import check_is_not_a_source, dest_option, destination
 from training.commands.drawing import snapshot_file
-from training.commands.outputs import writing_in
+from training.inference.outputs import writing_in
 
 
 @click.command(cls=Command)
@@ -49,9 +49,9 @@ def _blend(networks: tuple[str, ...], dest: str, resolution: int | None, fade: f
     sources = [snapshot_file("--network", name) for name in networks]
     check_is_not_a_source(path, sources)
 
-    from training.commands.exports import export
-    from training.commands.snapshots import generator_of, load_file
-    from training.networks.blending import blended
+    from training.inference.edit import blended
+    from training.inference.export import export
+    from training.inference.network_files import generator_of, load_file
 
     first, second = map(load_file, sources)
     G, other = generator_of(first, sources[0]), generator_of(second, sources[1])

@@ -46,7 +46,7 @@ def _calc_metrics(network: str, **flags: Any) -> int:
     if not metrics:
         raise InputError(f"--metrics {flags['metrics']}: give at least one of {_NAMES}.")
     snapshot = snapshot_file("--network", network).absolute()
-    from training.commands.measuring import measure
+    from training.inference.measuring import measure
 
     return measure(snapshot, os.path.isdir(user_path(network)), metrics, request, flags)
 

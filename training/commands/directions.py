@@ -11,8 +11,8 @@ from dnnlib.settings import Real
 from dnnlib.spelling import as_typed
 from dnnlib.text import counted, printable
 from training.commands import drawing
-from training.commands.outputs import writing_in
-from training.commands.pictures import ImageGrid, save_png
+from training.inference.media import ImageGrid, save_png
+from training.inference.outputs import writing_in
 
 _SAMPLES = 10_000
 _STEPS = 7  # in a row of the sheet
@@ -68,8 +68,8 @@ def _directions(
         import numpy as np
         import torch
 
-        from training.commands.latents import Floats, write_ws
-        from training.networks.directions import find_directions
+        from training.inference.edit import find_directions
+        from training.inference.latents import Floats, write_ws
 
         G = generator.G
         if layers and max(layers) >= G.num_ws:

@@ -16,13 +16,13 @@ from dnnlib.errors import InputError
 from dnnlib.files import user_path
 from dnnlib.settings import option
 from gpu_planner.plans.request import CHOOSING, CardSettings
-from training.commands.one_card import one_card
+from training.inference.device import one_card
+from training.inference.latents import MAX_IMAGES
 
 if TYPE_CHECKING:
-    from training.commands.image_generator import ImageGenerator
+    from training.inference.generator import ImageGenerator
 
 MAX_SEED = 2**32 - 1
-MAX_IMAGES = 1_000_000
 
 
 def number_list(text: str) -> list[int]:
@@ -120,6 +120,6 @@ def open_generator(network: str, card_flags: dict[str, Any]) -> Iterator["ImageG
     path = snapshot_file("--network", network)
     batch = card_flags.pop("batch_gpu")
     with one_card(card_flags) as device:
-        from training.commands.image_generator import ImageGenerator
+        from training.inference.generator import ImageGenerator
 
         yield ImageGenerator(path, device, batch)

@@ -9,6 +9,7 @@ from dnnlib.commands import Command, heading, path_flag, run_command
 from dnnlib.errors import InputError
 from dnnlib.settings import Real
 from training.commands import drawing
+from training.inference.latents import MAX_IMAGES
 
 
 @click.command(cls=Command, once=["--class", "--label"])
@@ -56,15 +57,15 @@ def _gen_video(
     cells = grid[0] * grid[1]
     if num_keyframes is None and len(seeds) % cells:
         raise InputError(f"--grid has {cells} cells, so give a multiple of so many seeds, or --num-keyframes.")
-    if (count := cells * num_keyframes if num_keyframes else len(seeds)) * w_frames > drawing.MAX_IMAGES:
-        raise InputError(f"A video may have {drawing.MAX_IMAGES:,} frames in all its cells.")
+    if (count := cells * num_keyframes if num_keyframes else len(seeds)) * w_frames > MAX_IMAGES:
+        raise InputError(f"A video may have {MAX_IMAGES:,} frames in all its cells.")
     dealt = np.resize(np.array(seeds, np.int64), count)
     if shuffle_seed is not None:
         np.random.RandomState(shuffle_seed).shuffle(dealt)
 
     with drawing.open_generator(network, card_flags) as generator:
-        from training.commands.classes import Label
-        from training.commands.film import Film, Scene
+        from training.inference.film import Film, Scene
+        from training.inference.labels import Label
 
         scene = Scene(generator, dealt.tolist(), [Label(generator.labels.only(classes, label), "")], psi=(trunc, trunc))
         film = Film(output, fps or (50 if output.suffix.lower() == ".gif" else 60), w_frames, grid, "cubic")

@@ -13,14 +13,14 @@ from dnnlib.files import user_path
 from dnnlib.settings import Real, flag_of
 from dnnlib.text import counted, printable
 from training.commands import drawing
-from training.commands.outputs import writing_in
-from training.commands.pictures import ImageGrid, save_png, saving
-from training.commands.video import FPS
+from training.inference.latents import MAX_IMAGES
+from training.inference.media import FPS, ImageGrid, save_png, saving
+from training.inference.outputs import writing_in
 
 if TYPE_CHECKING:
-    from training.commands.film import Scene
-    from training.commands.image_generator import ImageGenerator
-    from training.commands.latents import Floats
+    from training.inference.film import Scene
+    from training.inference.generator import ImageGenerator
+    from training.inference.latents import Floats
 
 _AROUND = ("circular", "noise")
 _OF_A_VIDEO = ("fps", "frames", "loop", "space", "radius", "video_grid")
@@ -108,7 +108,7 @@ def _generate(**flags: Any) -> int:
 
 
 def generate(flags: dict[str, Any]) -> int:
-    from training.commands.latents import read_ws
+    from training.inference.latents import read_ws
 
     stored = [read_ws(name) for name in flags["projected_w"]]
     if not stored and not flags["seeds"]:
@@ -120,7 +120,7 @@ def generate(flags: dict[str, Any]) -> int:
         raise InputError("--no-images leaves nothing to write. Add --grid or --video.")
 
     with drawing.open_generator(flags["network"], flags) as generator:
-        from training.commands.film import Film
+        from training.inference.film import Film
 
         scene = _scene(generator, flags, stored, direction)
         film = None
@@ -139,8 +139,8 @@ def generate(flags: dict[str, Any]) -> int:
 def _scene(generator: "ImageGenerator", flags: dict[str, Any], stored: list["Floats"], direction: Any) -> "Scene":
     import numpy as np
 
-    from training.commands.film import Scene
-    from training.commands.latents import for_network
+    from training.inference.film import Scene
+    from training.inference.latents import for_network
 
     wanted = generator.G.num_ws, generator.G.w_dim
     files = zip(flags["projected_w"], stored, strict=True)
@@ -151,8 +151,8 @@ def _scene(generator: "ImageGenerator", flags: dict[str, Any], stored: list["Flo
     psi = flags["trunc"]
     if not stored:
         labels = generator.labels.chosen(flags["classes"], flags["label"])
-        if len(flags["seeds"]) * len(labels) > drawing.MAX_IMAGES:
-            raise InputError(f"--seeds and --class make more than {drawing.MAX_IMAGES:,} images.")
+        if len(flags["seeds"]) * len(labels) > MAX_IMAGES:
+            raise InputError(f"--seeds and --class make more than {MAX_IMAGES:,} images.")
         return Scene(generator, flags["seeds"], labels, psi=psi, **shift)
     is_sweep = psi[0] != psi[1]
     if flags["seeds"] or (psi[0] != 1 and not is_sweep) or flags["classes"] is not None or flags["label"] is not None:
@@ -179,7 +179,7 @@ def _write_stills(scene: "Scene", outdir: Path, noise_mode: str, singly: bool, a
 
 def _read_direction(flags: dict[str, Any]) -> "Floats | None":
     """Returns the direction of the flags, as [1, num_ws, w_dim]."""
-    from training.commands.latents import read_ws
+    from training.inference.latents import read_ws
 
     if flags["direction"] is None:
         if flags["amount"]:

@@ -14,14 +14,13 @@ from dnnlib.spelling import as_typed
 from dnnlib.terminal import tracked
 from dnnlib.text import printable
 from training.commands import drawing
-from training.commands.outputs import writing_in
-from training.commands.pictures import ImageGrid, save_png
-from training.commands.video import write_video
 from training.config.sizes import ImageShape
+from training.inference.media import ImageGrid, save_png, write_video
+from training.inference.outputs import writing_in
 
 if TYPE_CHECKING:
-    from training.commands.image_generator import ImageGenerator
-    from training.commands.latents import Floats
+    from training.inference.generator import ImageGenerator
+    from training.inference.latents import Floats
 
 _MAX_FRAMES = 1000
 _RESULTS = ("proj.png", "target.png")
@@ -85,9 +84,9 @@ def _project(
         import torch
 
         from metrics.lpips import load_lpips
-        from training.commands.image_generator import as_picture
-        from training.commands.latents import write_ws
-        from training.commands.projection import compared, project
+        from training.inference.generator import as_picture
+        from training.inference.latents import write_ws
+        from training.inference.project import compared, project
 
         vector = torch.tensor(generator.labels.only(classes, label), device=generator.device)[None]
         embed = load_lpips(weights).to(generator.device).embed

@@ -9,8 +9,9 @@ from dnnlib.commands import Command, heading, run_command
 from dnnlib.errors import InputError
 from dnnlib.text import counted, printable
 from training.commands import drawing
-from training.commands.outputs import writing_in
-from training.commands.pictures import ImageGrid, save_png, saving
+from training.inference.latents import MAX_IMAGES
+from training.inference.media import ImageGrid, save_png, saving
+from training.inference.outputs import writing_in
 
 _DEFAULT_STYLES = 7
 
@@ -52,10 +53,10 @@ def _mix(
     """
     import numpy as np
 
-    from training.commands.latents import Floats
+    from training.inference.latents import Floats
 
-    if len(rows) * len(cols) > drawing.MAX_IMAGES:
-        raise InputError(f"--rows and --cols make more than {drawing.MAX_IMAGES:,} images.")
+    if len(rows) * len(cols) > MAX_IMAGES:
+        raise InputError(f"--rows and --cols make more than {MAX_IMAGES:,} images.")
     places: dict[tuple[int, int], list[tuple[int, int]]] = {}  # in the grid, of each pair of seeds
     for y, row in enumerate(rows, 1):
         places.setdefault((row, row), []).append((y, 0))

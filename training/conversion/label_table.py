@@ -274,7 +274,7 @@ def read_label_file(
             notes.append(f"--labels: took the classes from column {table.title(classes_at)}.")
         if strays := table.strays:
             notes.append(f"--labels: {counted(len(strays), 'row')} named no image: {first_few(strays)}.")
-        classes = _classes([_plain(found[place]) for place in range(len(names))])
+        classes = _classes([_plain_class(found[place]) for place in range(len(names))])
         words = sorted({one for one in classes if isinstance(one, str) and not one.isdecimal()})
         if words and any(str(one).isdecimal() for one in classes):
             notes.append(f"Warning: --labels has numbers beside {first_few(words)}, so all are taken as names.")
@@ -288,7 +288,7 @@ def _read(path: Path) -> str:
     return decoded(data).rstrip("\x1a")
 
 
-def _plain(text: str) -> str:
+def _plain_class(text: str) -> str:
     """Drops what a spreadsheet does not show, and makes wide digits and letters ordinary ones."""
     return " ".join(unicodedata.normalize("NFKC", text).replace("\0", "").split())
 

@@ -35,7 +35,7 @@ class TrialTask(Task):
 
     def run(self, rank: RankContext) -> Trial:
         with starting_up(rank):
-            from training.planning.trial import try_card
+            from training.planning.trial_steps import try_card
 
             return try_card(self.inputs, rank, self.earlier)
 

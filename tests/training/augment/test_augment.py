@@ -15,9 +15,9 @@ from training.augment.corruptions import band_taps, filter_bands, filter_bank
 from training.augment.geometry import move, position_matrices, warp_maps, without_still_samples
 from training.augment.parameters import draw_parameters
 from training.augment.pipe import AugmentPipe, augment
-from training.commands.snapshots import load_file
 from training.config.transforms import PIPES, TRANSFORMS
 from training.draws import Draws
+from training.inference.network_files import load_file
 from training.rundir.checkpoint import checkpoint_at
 
 ONE = ("scale", "aniso", "contrast", "saturation", "imgfilter")  # whose neutral value is 1

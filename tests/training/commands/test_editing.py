@@ -11,7 +11,7 @@ from tests.support import REFERENCE
 from tests.support.commands import assert_refused
 from tests.support.drawn import CONDITIONAL, RGB, generator, levels_apart, seed_ws
 from torch_utils.persistence import write_snapshot
-from training.commands.snapshots import load_file
+from training.inference.network_files import load_file
 
 
 @pytest.fixture

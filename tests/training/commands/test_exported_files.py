@@ -14,9 +14,9 @@ from tests.support import REFERENCE, ROOT
 from tests.support.commands import assert_refused, inputs_for, write_images
 from tests.support.drawn import pixels
 from torch_utils.persistence import write_snapshot
-from training.commands.exports import export
-from training.commands.snapshots import load_file
 from training.data.dataset import SAMPLE
+from training.inference.export import export
+from training.inference.network_files import load_file
 from training.runs.datasets import trained_on
 
 

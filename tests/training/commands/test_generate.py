@@ -125,7 +125,7 @@ def test_bad_input_is_named_and_nothing_is_written(generate, flags, words):
 
 
 def test_a_gif_too_large_for_memory_is_refused_before_any_work(generate, monkeypatch):
-    monkeypatch.setattr("training.commands.video._MAX_GIF_PIXELS", 99 * 32 * 32)
+    monkeypatch.setattr("training.inference.media._MAX_GIF_PIXELS", 99 * 32 * 32)
     assert_refused(generate("--seeds 1,2 --video gif"), "may have 99 frames", "would have 100")
     assert not Path("out").exists()
 

@@ -17,10 +17,10 @@ SEEDS = ("generate", "--network", RGB, "--seeds", "1-5", "--outdir")
 ON_A_MACHINE = """
 import logging, os, sys, gpu_planner
 logging.basicConfig(level='INFO')
-from training.commands import one_card
-one_card.check_torch = lambda cards: print("checked", *[card.index for card in cards])
-one_card._prepared_device = lambda card: print(card.index, os.environ["CUDA_VISIBLE_DEVICES"], "torch" in sys.modules)
-with one_card.one_card({"rig": None}):
+from training.inference import device
+device.check_torch = lambda cards: print("checked", *[card.index for card in cards])
+device._prepared_device = lambda card: print(card.index, os.environ["CUDA_VISIBLE_DEVICES"], "torch" in sys.modules)
+with device.one_card({"rig": None}):
     del os.environ["CUDA_VISIBLE_DEVICES"]  # to look as another run would
     print([len(card.holders) for card in gpu_planner.list_cards()])
 """

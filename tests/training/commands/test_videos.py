@@ -10,7 +10,7 @@ from PIL import Image, ImageSequence
 
 from tests.support.commands import assert_refused
 from tests.support.drawn import CONDITIONAL, RGB, generator, levels_apart, pixels, seed_ws
-from training.commands import curves, film
+from training.inference import film
 
 KEYS = np.random.default_rng(0).normal(size=(5, 2, 4)).astype(np.float32)
 
@@ -40,12 +40,12 @@ def shows(frame, ws):
     return levels_apart(frame, generator(RGB).synthesis(ws, "const")) <= 1
 
 
-@pytest.mark.parametrize("curve", [curves.spline, curves.cubic, curves.linear, curves.spherical])
+@pytest.mark.parametrize("curve", [film.spline, film.cubic, film.linear, film.spherical])
 def test_a_curve_passes_its_keys_and_closes(curve):
     np.testing.assert_allclose(along(curve, 0, 1, 2, 3, 4, 5), KEYS[[0, 1, 2, 3, 4, 0]], atol=1e-5)
 
 
-@pytest.mark.parametrize("curve", [curves.spline, curves.cubic])
+@pytest.mark.parametrize("curve", [film.spline, film.cubic])
 def test_a_spline_has_no_jolt_at_a_key(curve):
     for place in range(6):
         before, at, after = along(curve, place - 1e-3, place, place + 1e-3)
@@ -59,13 +59,13 @@ def test_the_cubic_is_the_periodic_spline_that_solving_for_it_gives():
         6 * (np.roll(KEYS, 1, 0) - 2 * KEYS + np.roll(KEYS, -1, 0)).reshape(5, -1),
     )
     middle = (KEYS[1] + KEYS[2]) / 2 - (bends[1] + bends[2]).reshape(2, 4) / 16
-    np.testing.assert_allclose(along(curves.cubic, 1.5)[0], middle, atol=1e-5)
+    np.testing.assert_allclose(along(film.cubic, 1.5)[0], middle, atol=1e-5)
 
 
 def test_the_spherical_way_keeps_the_length_that_the_straight_one_loses():
     lengths = np.linalg.norm(KEYS[:2], axis=-1).mean(0)
-    np.testing.assert_allclose(np.linalg.norm(along(curves.spherical, 0.5)[0], axis=-1), lengths, rtol=1e-5)
-    assert (np.linalg.norm(along(curves.linear, 0.5)[0], axis=-1) < lengths).all()
+    np.testing.assert_allclose(np.linalg.norm(along(film.spherical, 0.5)[0], axis=-1), lengths, rtol=1e-5)
+    assert (np.linalg.norm(along(film.linear, 0.5)[0], axis=-1) < lengths).all()
 
 
 @pytest.mark.parametrize("loop", ["circular", "noise"])

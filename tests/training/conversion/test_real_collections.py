@@ -19,11 +19,11 @@ from tests.support import REFERENCE
 from tests.support.commands import assert_refused, eventually, inputs_for
 from tests.support.datasets import labels_of, put, written
 from tests.support.pictures import png_file
-from training.commands.video import write_video
 from training.conversion.copies import Signatures, signature_of
 from training.conversion.videos import frames
 from training.data.archive import Archive
 from training.data.dataset import open_dataset
+from training.inference.media import write_video
 
 
 def photo(number, size=(96, 64)):

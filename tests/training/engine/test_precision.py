@@ -6,7 +6,7 @@ import torch
 from tests.support.commands import inputs_for, placement_for
 from training.config.run_config import ComputeSettings
 from training.networks.numerics import Numerics, usual_numerics
-from training.planning import trial
+from training.planning import trial_steps
 
 NCHW, NHWC, CPU, GIB = torch.contiguous_format, torch.channels_last, torch.device("cpu"), 2**30
 
@@ -40,15 +40,17 @@ def test_precision_and_layout_suit_the_card_unless_flags_say_otherwise(flags, ca
     ],
 )
 def test_pascal_takes_fp32_only_where_it_is_faster_and_fits(monkeypatch, flags, capability, gib, slowdown, half):
-    monkeypatch.setattr(trial, "_time_convolutions", lambda *given: slowdown if given[-1].half else 1.0)
+    monkeypatch.setattr(trial_steps, "_time_convolutions", lambda *given: slowdown if given[-1].half else 1.0)
     command = f"--resolution 1024 --batch 4 --rig p40 {flags}"
-    assert trial.prefers_fp32(inputs_for(command), placement_for(command), CPU, capability, gib * GIB) == (half is None)
+    assert trial_steps.prefers_fp32(inputs_for(command), placement_for(command), CPU, capability, gib * GIB) == (
+        half is None
+    )
 
 
 def test_the_trial_times_the_16_bit_blocks_in_the_dtype_asked_for(monkeypatch):
-    spy = mock.Mock(wraps=trial.conv2d)
-    monkeypatch.setattr(trial, "conv2d", spy)
-    assert trial._time_convolutions(inputs_for("--cmax 4"), 2, CPU, Numerics(torch.float16)) > 0
+    spy = mock.Mock(wraps=trial_steps.conv2d)
+    monkeypatch.setattr(trial_steps, "conv2d", spy)
+    assert trial_steps._time_convolutions(inputs_for("--cmax 4"), 2, CPU, Numerics(torch.float16)) > 0
     seen = {(tuple(call.args[0].shape), call.args[0].dtype) for call in spy.call_args_list}
     assert seen == {((2, 4, side, side), torch.float16) for side in (8, 16, 32)}
 

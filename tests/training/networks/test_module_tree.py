@@ -12,7 +12,7 @@ import torch
 from tests.support import REFERENCE, ROOT
 from tests.support.executing_reader import subclass
 from torch_utils import persistence
-from training.commands.snapshots import load_file
+from training.inference.network_files import load_file
 from training.networks.generator import Synthesis
 
 

@@ -23,7 +23,7 @@ from training.engine.schedule import MicroBatchSizes
 from training.launch.task import Attempt
 from training.logs.ticks import SlowdownWatch
 from training.networks.numerics import Numerics
-from training.planning import planner, trial, trials
+from training.planning import planner, trial_steps
 from training.planning.footprint import counted_trainer
 from training.planning.placement import fit_to_host
 from training.planning.workload import Trial, _largest_activation
@@ -118,7 +118,9 @@ class Trials:
         self.inventory = dataclasses.replace(planner.discover(str(rig), {}), simulated=False)
         monkeypatch.setattr(planner, "discover", lambda *_: self.inventory)
         monkeypatch.setattr(planner, "check_torch", lambda cards: None)
-        monkeypatch.setattr(trials, "run_side_by_side", lambda work, _: [self.outcome(*pair) for pair in work])
+        monkeypatch.setattr(
+            "training.planning.trials.run_side_by_side", lambda work, _: [self.outcome(*pair) for pair in work]
+        )
 
     def outcome(self, task, placement):
         (rank,) = placement.plan.ranks
@@ -212,8 +214,8 @@ def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeyp
     rank = rank_of(
         dataclasses.replace(placement, plan=dataclasses.replace(placement.plan, ranks=placement.plan.ranks[:1]))
     )
-    monkeypatch.setattr(trial, "_TIMING_SECONDS", 0)
-    found = trial.try_card(inputs, rank, Trial(100))
+    monkeypatch.setattr(trial_steps, "_TIMING_SECONDS", 0)
+    found = trial_steps.try_card(inputs, rank, Trial(100))
     assert found[:5] == (100, 2, None, "auto", True) and found.sample_seconds > 0 and found.overhead_seconds >= 0
     for error in (
         torch.OutOfMemoryError("CUDA out of memory"),
@@ -221,7 +223,7 @@ def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeyp
         KernelError("cuModuleLoadData failed with CUDA_ERROR_OUT_OF_MEMORY"),
     ):
         monkeypatch.setattr("training.engine.cut.CutDiscriminator.backward_r1", mock.Mock(side_effect=error))
-        found = trial.try_card(inputs, rank, Trial(100))
+        found = trial_steps.try_card(inputs, rank, Trial(100))
         assert (found.passed, found.refused, found.refusal) == (0, 2, str(error))
 
 
@@ -230,10 +232,10 @@ def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeyp
     [(lambda n: 3 + 2 * n, (3, 2)), (lambda n: n * n, (0, 8)), (lambda n: 9 - n / 8, (7.92, 0.01))],
 )
 def test_times_become_a_cost_for_a_turn_and_one_for_a_sample(seconds, expected):
-    times, parts = trial._time_sizes(
+    times, parts = trial_steps._time_sizes(
         8, lambda size: lambda: {"Gmain": seconds(size) / 4, "Dmain": 3 * seconds(size) / 4}
     )
-    timed = trial._with_times(Trial(0), times)
+    timed = trial_steps._with_times(Trial(0), times)
     assert parts == pytest.approx({"Gmain": 0.25, "Dmain": 0.75})
     assert (timed.overhead_seconds, timed.sample_seconds) == pytest.approx(expected)
 
@@ -311,7 +313,7 @@ def test_the_trials_cover_the_largest_pass_and_a_run_outgrows_them_only_with_mem
 @pytest.mark.parametrize(("share", "fakes", "batch"), [(3, (9, 2, 4), 9), (0, (2, 5, 1), 10), (7, (0, 0, 0), 7)])
 def test_a_trial_has_as_many_samples_as_the_rank_in_every_pass(share, fakes, batch):
     rank = Rank(None, share, 1, fakes=dict(zip(("Gmain", "Greg", "Dmain"), fakes, strict=True)))
-    assert trial._covering_batch(rank) == batch
+    assert trial_steps._covering_batch(rank) == batch
 
 
 def test_stand_ins_are_paced_against_the_rigs_fastest(tmp_path):

@@ -23,7 +23,7 @@ from tests.support.ranks import Bench, small_recipe
 from torch_utils.ops.reflect import reflect
 from training.launch.rank import rank_environment
 from training.launch.task import Attempt
-from training.planning import trial
+from training.planning import trial_steps
 from training.runs.reproduce import _snapshot_steps
 
 
@@ -62,10 +62,10 @@ def test_kimg_takes_in_the_snapshot_of_that_name(kimg, steps):
 
 
 def test_on_cards_nothing_depends_on_timing_or_on_other_users(monkeypatch):
-    monkeypatch.setattr(trial, "_time_convolutions", None)
+    monkeypatch.setattr(trial_steps, "_time_convolutions", None)
     command = "--rig p40 --cmax 6 --deterministic"
     placement = placement_for(command)
-    assert not trial.prefers_fp32(inputs_for(command), placement, torch.device("cpu"), (6, 1), 2**40)
+    assert not trial_steps.prefers_fp32(inputs_for(command), placement, torch.device("cpu"), (6, 1), 2**40)
     assert rank_environment(placement, Attempt(), 0, {})["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
 
 

@@ -15,11 +15,11 @@ from dnnlib.errors import InputError
 from tests.support import REFERENCE, ROOT
 from tests.support.commands import inputs_for, python, train, write_images
 from torch_utils.persistence import write_snapshot
-from training.commands.exports import export
-from training.commands.snapshots import load_file
 from training.data.dataset import SAMPLE
 from training.engine.losses import Reals
 from training.engine.trainer import build_trainer
+from training.inference.export import export
+from training.inference.network_files import load_file
 from training.networks.numerics import Numerics
 from training.snapshots.transfer import starting_networks
 

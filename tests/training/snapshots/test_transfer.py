@@ -11,7 +11,7 @@ from dnnlib.errors import InputError
 from tests.support import REFERENCE
 from tests.support.commands import inputs_for
 from tests.support.drawn import RGB, generator
-from training.commands.exports import export
+from training.inference.export import export
 from training.networks.generator import Generator
 from training.snapshots.transfer import starting_networks, stored_augment_p
 

@@ -13,7 +13,7 @@ import numpy as np
 from dnnlib.errors import InputError
 from dnnlib.files import cache_key
 from dnnlib.text import counted, first_few
-from training.commands.latents import Floats
+from training.inference.latents import Floats
 
 _MAX_NAME = 100  # bytes, of the part of a file's name
 

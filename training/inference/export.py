@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from dnnlib.errors import InputError
 from dnnlib.spelling import pip_install
 from torch_utils.persistence import dump_snapshot, own_tensors, portable_twin
-from training.commands.classes import label_facts
-from training.commands.outputs import output_file
-from training.commands.snapshots import generator_of
 from training.data.dataset import SAMPLE
+from training.inference.labels import label_facts
+from training.inference.network_files import generator_of
+from training.inference.outputs import output_file
 from training.snapshots.rosinality import to_rosinality
 
 _ONNX_OPSET = 18

@@ -11,9 +11,9 @@ from PIL import Image
 from dnnlib.errors import InputError, ReportedError
 from dnnlib.micro_batches import ShrinkingMicroBatches
 from dnnlib.terminal import tracked
-from training.commands.classes import Labels
-from training.commands.latents import Floats
-from training.commands.snapshots import generator_of, load_file
+from training.inference.labels import Labels
+from training.inference.latents import Floats
+from training.inference.network_files import generator_of, load_file
 
 _BATCH_PIXELS = {"cuda": 1 << 23, "cpu": 1 << 16}  # a card needs work enough, and a core needs it in its cache
 _MAX_BATCH = 256

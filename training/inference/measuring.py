@@ -26,10 +26,10 @@ from gpu_planner.plans.request import Request
 from gpu_planner.plans.workload import Fakes, Workload
 from gpu_planner.torch_check import check_torch
 from metrics.catalogue import Metric
-from training.commands.snapshots import load_file
 from training.config.run_config import ComputeSettings, RunConfig
 from training.data.dataset import Dataset, open_dataset
 from training.events import Advanced, Event, MetricComputed, Subscriber
+from training.inference.network_files import load_file
 from training.launch.health import Failure
 from training.launch.launcher import Launcher, publishing
 from training.launch.nodes import Nodes

@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 
 from dnnlib.errors import InputError
 from dnnlib.files import user_path
-from training.commands.outputs import output_file
+from training.inference.outputs import output_file
+
+# The most images, or frames of a video, that one command draws.
+MAX_IMAGES = 1_000_000
 
 Floats = NDArray[np.float32]
 
