@@ -72,12 +72,17 @@ class Step(NamedTuple):
 
 
 def mean_step(
-    numerics: Numerics, *, winograd: bool = False, roomy: bool = False, resolution: int = 1024, samples: int = 4
+    numerics: Numerics,
+    *,
+    winograd: bool = False,
+    has_spare_memory: bool = False,
+    resolution: int = 1024,
+    samples: int = 4,
 ) -> Step:
     """Counts a step of --cfg auto, with its updates and with augmentation at p = 1."""
     shape = ImageShape.square(3, resolution)
     recipe = make_recipe(RunConfig(batch=samples, aug="fixed", p=1.0), shape)
-    sizes = choose_micro_batch_sizes(recipe, shape, samples, roomy)
+    sizes = choose_micro_batch_sizes(recipe, shape, samples, has_spare_memory)
     step = Step([], {}, 0)
     with (
         counted_trainer(recipe, shape, _LABELS, sizes, numerics) as (counter, trainer, reals),
@@ -92,10 +97,18 @@ def mean_step(
     return step
 
 
-def step_on(card: roofline.CardModel, *, roomy: bool = False, resolution: int = 1024, samples: int = 4) -> Step:
+def step_on(
+    card: roofline.CardModel, *, has_spare_memory: bool = False, resolution: int = 1024, samples: int = 4
+) -> Step:
     """Counts the step as that card runs it by default."""
     numerics = usual_numerics(ComputeSettings(allow_tf32=True), card.capability)
-    return mean_step(numerics, winograd=not card.half_tflops, roomy=roomy, resolution=resolution, samples=samples)
+    return mean_step(
+        numerics,
+        winograd=not card.half_tflops,
+        has_spare_memory=has_spare_memory,
+        resolution=resolution,
+        samples=samples,
+    )
 
 
 class _WatchedGroup(ProcessGroup):
@@ -124,14 +137,21 @@ class _Unread(Counter):
         return 0.0 if reads else super().__torch_dispatch__(func, types, args, kwargs)
 
 
-def unhidden_bytes(roomy: bool) -> float:
+def unhidden_bytes(has_spare_memory: bool) -> float:
     """Returns the bytes of a mean step's all-reduces that no work hides, among eight ranks with ADA."""
     recipe = make_recipe(RunConfig(cfg="auto", batch=32), _IMAGE)
     with _Unread().counting() as counter:
         group = _WatchedGroup(counter)
         numerics = Numerics(torch.float16)
         trainer = build_trainer(
-            recipe, _IMAGE, _LABELS, device=META, numerics=numerics, process_group=group, shares=[4] * 8, roomy=roomy
+            recipe,
+            _IMAGE,
+            _LABELS,
+            device=META,
+            numerics=numerics,
+            process_group=group,
+            shares=[4] * 8,
+            has_spare_memory=has_spare_memory,
         )
         reals = Reals(torch.empty(4, *_IMAGE, dtype=torch.uint8, device=META), np.zeros(32, np.int64))
         for _ in range(CYCLE_STEPS):
@@ -179,13 +199,13 @@ def convolution_bytes(step: Step) -> float:
 
 def _spare_memory_table() -> str:
     rows = []
-    for roomy in (False, True):
-        step = mean_step(Numerics(torch.float16), roomy=roomy)
+    for has_spare_memory in (False, True):
+        step = mean_step(Numerics(torch.float16), has_spare_memory=has_spare_memory)
         rows.append(
             {
-                "Memory": "to spare" if roomy else "short",
+                "Memory": "to spare" if has_spare_memory else "short",
                 "Dreg GFLOP": f"{sum(work.flops for work in step.phases['Dreg']) / 1e9:,.0f}",
-                "Unhidden MB": f"{unhidden_bytes(roomy) / 1e6:.1f}",
+                "Unhidden MB": f"{unhidden_bytes(has_spare_memory) / 1e6:.1f}",
                 "Peak GiB": f"{step.peak_bytes / GIB:.2f}",
             }
         )

@@ -39,7 +39,7 @@ def of_published(card: str, resolution: int) -> float:
 
 
 def of_counted(card: str, resolution: int) -> float:
-    step = step_on(roofline.CARDS[card], roomy=True, resolution=resolution, samples=SAMPLES[resolution])
+    step = step_on(roofline.CARDS[card], has_spare_memory=True, resolution=resolution, samples=SAMPLES[resolution])
     counted = step.total(roofline.CARDS[card].milliseconds) / SAMPLES[resolution]
     return estimated(card, resolution, ComputeSettings(allow_tf32=True), aug="fixed", p=1.0) / counted
 

@@ -18,7 +18,7 @@ from dnnlib.errors import InputError
 #   retunable   It may change, which changes what is learned from then on. The run records that.
 #   remembered  The run keeps its value unless a new one is given.
 #   afresh      The run does not keep it.
-Continuing = Literal["fixed", "retunable", "remembered", "afresh"]
+Continuing = Literal["fixed", "retunable", "remembered", "not remembered"]
 # How a flag is typed: --name VALUE, --name A,B, --name, --name [VALUE], or --name and --no-name.
 Form = Literal["value", "list", "switch", "optional value", "on/off"]
 

@@ -54,7 +54,7 @@ class MetricComputed:
     seconds: float
 
 
-class Advanced(NamedTuple):
+class ProgressUpdate(NamedTuple):
     """A progress report of long work. Only progress bars get it, and training does not wait for them."""
 
     work: str  # TRAINING, or the name of a metric
@@ -65,4 +65,4 @@ class Advanced(NamedTuple):
 TRAINING = "Training"
 
 Event = Started | Tick | CheckpointSaved | SnapshotSaved | MetricComputed
-Subscriber = Callable[[Event | Advanced], None]
+Subscriber = Callable[[Event | ProgressUpdate], None]

@@ -105,7 +105,7 @@ _LOOKS = 3  # in which a card must be free, so that a pause in someone's work is
 _DECLINED_SECONDS = 1800
 
 
-class Vacancies:
+class FreeCardMonitor:
     """`look` reads the cards afresh. That can take a while, so it is done in a thread, and `free` never waits."""
 
     def __init__(self, look: Callable[[], Inventory], request: Request, claim: Claim) -> None:

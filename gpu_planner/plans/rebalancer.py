@@ -26,7 +26,7 @@ class Move(NamedTuple):
     lag: float  # how many times as long it took as the quickest
 
 
-class Follower:
+class Rebalancer:
     """Takes each card's measured time, window after window, and proposes new shares.
 
     The timeline only gives the shape of a card's time as its shares change. The measurements set the scale.

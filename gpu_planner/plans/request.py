@@ -247,34 +247,36 @@ class CardSettings:
         _gpus,
         "auto (every free card; the default), all, cpu, a count (3), card numbers (4,5 or 2,) or UUIDs (GPU-3f2a). "
         "With 2:6 or 2:, training takes more as they come free.",
-        "afresh",
+        "not remembered",
         metavar="CARDS",
         form="list",
     )
     master_gpu: int | str | None = _choosing(
-        _master, "Rank 0: auto (most memory; the default), a number or a UUID.", "afresh", metavar="CARD"
+        _master, "Rank 0: auto (most memory; the default), a number or a UUID.", "not remembered", metavar="CARD"
     )
     min_free: str | None = _choosing(
-        _size, "The free memory that makes a card usable, such as 10GiB.", "afresh", metavar="SIZE"
+        _size, "The free memory that makes a card usable, such as 10GiB.", "not remembered", metavar="SIZE"
     )
     wait: bool | float | None = _choosing(
         _wait,
         "Wait for the cards instead of failing; for ever, or for so long.",
-        "afresh",
+        "not remembered",
         metavar="[SECONDS]",
         form="optional value",
     )
-    share_gpus: bool | None = _choosing(bool, "Use cards that another run has claimed, too.", "afresh", form="switch")
+    share_gpus: bool | None = _choosing(
+        bool, "Use cards that another run has claimed, too.", "not remembered", form="switch"
+    )
     load_window: float | None = _choosing(
         _window,
         "Watch load and memory for so long. By default, take the driver's history of the last 10 s.",
-        "afresh",
+        "not remembered",
         metavar="SECONDS",
     )
     rig: str | None = _choosing(
         str,
         "Simulated GPUs: p40,7xp100 or 2x24gb,16gb, a JSON file, or `nvidia-smi -q -x` output.",
-        "afresh",
+        "not remembered",
         metavar="SPEC",
         form="list",
     )
@@ -289,10 +291,10 @@ class CardSettings:
         "remembered",
     )
     batch_split: str | None = _sharing(
-        _split, "Shares by hand, in rank order. Implies --batch.", "afresh", metavar="N,N,...", form="list"
+        _split, "Shares by hand, in rank order. Implies --batch.", "not remembered", metavar="N,N,...", form="list"
     )
     batch_gpu: int | None = _sharing(
-        BATCH_RANGE, "The largest micro-batch. A card with a larger share accumulates gradients.", "afresh"
+        BATCH_RANGE, "The largest micro-batch. A card with a larger share accumulates gradients.", "not remembered"
     )
 
     def __post_init__(self) -> None:

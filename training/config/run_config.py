@@ -109,19 +109,28 @@ class RunConfig(CardSettings):
         _dataset_path, "A folder or zip of images. Without it, the built-in sample.", "remembered", metavar="PATH"
     )
     outdir: str = _run(
-        str, "Where the run folder is made; training-runs by default.", "afresh", value="training-runs", metavar="DIR"
+        str,
+        "Where the run folder is made; training-runs by default.",
+        "not remembered",
+        value="training-runs",
+        metavar="DIR",
     )
     name: str | None = _run(
-        _run_name, "The run is OUTDIR/NAME. The same command starts it or continues it.", "afresh", metavar="NAME"
+        _run_name,
+        "The run is OUTDIR/NAME. The same command starts it or continues it.",
+        "not remembered",
+        metavar="NAME",
     )
     batch: int | None = _run(
         BATCH_RANGE, "The batch over all cards. By default, the recipe's.", "retunable", recipe="batch"
     )
     max_time: str | None = _run(
-        _time_limit, "Save and stop within 90m, 11:50:00 or 2d, with status 124.", "afresh", metavar="TIME"
+        _time_limit, "Save and stop within 90m, 11:50:00 or 2d, with status 124.", "not remembered", metavar="TIME"
     )
     rig_device: str | None = _cards(
-        ("cpu", "cuda"), "Run the simulated GPUs of --rig on the CPU (the default), or on one real card.", "afresh"
+        ("cpu", "cuda"),
+        "Run the simulated GPUs of --rig on the CPU (the default), or on one real card.",
+        "not remembered",
     )
 
     cond: bool | None = _data(bool, "Train on the labels in dataset.json.", "fixed", default=False)
@@ -182,7 +191,7 @@ class RunConfig(CardSettings):
     cmax: int | None = _nets(IntRange(1, 1 << 13), "The largest width.", "fixed", recipe="channel_max")
     glr: float | None = _nets(_NOT_NEGATIVE, "The generator's learning rate.", "retunable", recipe="g_lr")
     dlr: float | None = _nets(_NOT_NEGATIVE, "The discriminator's learning rate.", "retunable", recipe="d_lr")
-    lrate: float | None = _nets(_NOT_NEGATIVE, "Both learning rates.", "afresh")
+    lrate: float | None = _nets(_NOT_NEGATIVE, "Both learning rates.", "not remembered")
     map_depth: int | None = _nets(IntRange(1, 64), "The mapping network's layers.", "fixed", recipe="mapping_layers")
     mbstd_group: int | None = _nets(_COUNT, "The largest minibatch-stddev group.", "fixed", recipe="group")
     ema_kimg: float | None = _nets(_NOT_NEGATIVE, "The half-life of G_ema.", "retunable", recipe="ema_kimg")
@@ -195,14 +204,17 @@ class RunConfig(CardSettings):
         str,
         "Continue a run folder, or latest. A snapshot, RUN@KIMG, RUN@best, a URL or a name (ffhq256) starts a new "
         "run from those weights.",
-        "afresh",
+        "not remembered",
         metavar="SOURCE",
     )
     branch: bool | None = _resume(
-        bool, "Go on from --resume RUN or RUN@KIMG in a new folder, and leave RUN as it is.", "afresh", form="switch"
+        bool,
+        "Go on from --resume RUN or RUN@KIMG in a new folder, and leave RUN as it is.",
+        "not remembered",
+        form="switch",
     )
     accept_data_change: bool | None = _resume(
-        bool, "Continue although images have been added, removed or changed.", "afresh", form="switch"
+        bool, "Continue although images have been added, removed or changed.", "not remembered", form="switch"
     )
     resume_kimg: float | None = _resume(
         Real(0, _MAX_KIMG), "Start a new run's count of images here.", "fixed", default=0, alias="--nkimg"
@@ -217,10 +229,10 @@ class RunConfig(CardSettings):
         _POSITIVE, "The longest time between checkpoints; 10 by default.", "remembered", default=10
     )
     restarts: int = _resume(
-        _WHOLE, "How often in a day failed ranks are started again; 10 by default.", "afresh", value=10
+        _WHOLE, "How often in a day failed ranks are started again; 10 by default.", "not remembered", value=10
     )
     hang_seconds: float | None = _resume(
-        _POSITIVE, "So long without progress is a hang. By default 300, or more on a slow rig.", "afresh"
+        _POSITIVE, "So long without progress is a hang. By default 300, or more on a slow rig.", "not remembered"
     )
     deterministic: bool | None = _resume(
         bool, "Be bit-exact on the same hardware, software and plan.", "remembered", form="on/off", default=False
@@ -228,7 +240,7 @@ class RunConfig(CardSettings):
     reproduce: str | None = _resume(
         str,
         "Make that run again, up to --kimg, and compare weights. --resume gives its first snapshot, if that has moved.",
-        "afresh",
+        "not remembered",
         metavar="RUN_FOLDER",
     )
 
@@ -255,10 +267,10 @@ class RunConfig(CardSettings):
         bool, "Replay each step as CUDA graphs. By default, where the trial finds that faster.", "remembered"
     )
     workers: int | None = _compute(
-        IntRange(1, 256), "The processes that decode images. By default, to suit the machine.", "afresh"
+        IntRange(1, 256), "The processes that decode images. By default, to suit the machine.", "not remembered"
     )
     in_process: bool | None = _compute(
-        bool, "Run the only rank in this process, for a debugger or a profiler.", "afresh", form="switch"
+        bool, "Run the only rank in this process, for a debugger or a profiler.", "not remembered", form="switch"
     )
 
     tick: float | None = _output(_KIMG, "The kimg between log lines; 4 by default.", "remembered")
@@ -269,7 +281,10 @@ class RunConfig(CardSettings):
         _WHOLE, "Keep only the last N snapshots, and the best by each metric. 0 keeps all.", "remembered"
     )
     desc: str | None = _output(
-        functools.partial(_folder_word, "--desc"), "Text to end the run folder's name with.", "afresh", metavar="TEXT"
+        functools.partial(_folder_word, "--desc"),
+        "Text to end the run folder's name with.",
+        "not remembered",
+        metavar="TEXT",
     )
     wandb: str | None = _output(
         _wandb_project,
@@ -290,14 +305,18 @@ class RunConfig(CardSettings):
         str, "Take the metrics' networks from here; download none.", "remembered", metavar="DIR"
     )
 
-    dry_run: bool | None = _mode(bool, "Show the settings and the plan, and stop.", "afresh", form="switch", alias="-n")
+    dry_run: bool | None = _mode(
+        bool, "Show the settings and the plan, and stop.", "not remembered", form="switch", alias="-n"
+    )
     benchmark: bool | None = _mode(
-        bool, "Time three 16-step cycles, or --kimg's worth, and write no files.", "afresh", form="switch"
+        bool, "Time three 16-step cycles, or --kimg's worth, and write no files.", "not remembered", form="switch"
     )
     self_test: bool | None = _mode(
-        bool, "Check this rig in a few minutes, and write a report in --outdir.", "afresh", form="switch"
+        bool, "Check this rig in a few minutes, and write a report in --outdir.", "not remembered", form="switch"
     )
-    json: bool | None = _mode(bool, "Print only the plan (--dry-run) or the timings, as JSON.", "afresh", form="switch")
+    json: bool | None = _mode(
+        bool, "Print only the plan (--dry-run) or the timings, as JSON.", "not remembered", form="switch"
+    )
 
     def __new__(cls, **settings: Any) -> "RunConfig":
         check_names(cls, settings)

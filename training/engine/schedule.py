@@ -136,13 +136,15 @@ class MicroBatchSizes:
 
 
 def choose_micro_batch_sizes(
-    recipe: Recipe, shape: ImageShape, micro_batch: int, roomy: bool = False, alone: bool = True
+    recipe: Recipe, shape: ImageShape, micro_batch: int, has_spare_memory: bool = False, alone: bool = True
 ) -> MicroBatchSizes:
-    """Returns the sizes that need the least memory, or for a `roomy` card those that take the least time."""
-    early_reals = roomy and not alone
+    """Returns the sizes that need the least memory, or for a `has_spare_memory` card those that take the least time."""
+    early_reals = has_spare_memory and not alone
     if micro_batch * sum(map(math.prod, recipe.activations_for(shape).values())) > _SMALL:
         # A second derivative takes about twice the memory.
-        return MicroBatchSizes(micro_batch, micro_batch if roomy else max(1, micro_batch // 2), early_reals=early_reals)
+        return MicroBatchSizes(
+            micro_batch, micro_batch if has_spare_memory else max(1, micro_batch // 2), early_reals=early_reals
+        )
     # Among several ranks the reals go first, while the generator's gradient is on its way. And a rank that accumulates
     # gradients has been asked to spare memory.
     return MicroBatchSizes(micro_batch, micro_batch, alone and micro_batch == recipe.batch, early_reals)

@@ -338,7 +338,7 @@ def build_trainer(
     shares: Sequence[int] | None = None,
     fakes: Mapping[str, Sequence[int]] | None = None,
     micro_batch: int | MicroBatchSizes | None = None,
-    roomy: bool = False,
+    has_spare_memory: bool = False,
 ) -> Trainer:
     """Returns a Trainer: by default a lone rank that starts from fresh networks and takes the whole batch at once.
 
@@ -352,7 +352,7 @@ def build_trainer(
     split = split_of(recipe, shares or [recipe.batch], fakes)
     if not isinstance(micro_batch, MicroBatchSizes):
         size = micro_batch or max(row[process_group.rank] for row in (split.reals, *split.fakes.values()))
-        micro_batch = choose_micro_batch_sizes(recipe, shape, size, roomy, alone=process_group.size == 1)
+        micro_batch = choose_micro_batch_sizes(recipe, shape, size, has_spare_memory, alone=process_group.size == 1)
     return Trainer(state, recipe, labels, split, micro_batch, process_group, numerics)
 
 

@@ -28,7 +28,7 @@ from gpu_planner.torch_check import check_torch
 from metrics.catalogue import Metric
 from training.config.run_config import ComputeSettings, RunConfig
 from training.data.dataset import Dataset, open_dataset
-from training.events import Advanced, Event, MetricComputed, Subscriber
+from training.events import Event, MetricComputed, ProgressUpdate, Subscriber
 from training.inference.network_files import load_file
 from training.launch.health import Failure
 from training.launch.launcher import Launcher, publishing
@@ -117,8 +117,8 @@ def _showing_results(cards: int, data: str | None, bars: ExitStack | None) -> Su
     """Returns a subscriber that prints each result. With `bars` it also shows the progress of each metric."""
     advance: dict[str, Callable[[int, int], None]] = {}
 
-    def show(event: Event | Advanced) -> None:
-        if isinstance(event, Advanced) and bars:
+    def show(event: Event | ProgressUpdate) -> None:
+        if isinstance(event, ProgressUpdate) and bars:
             if event.work not in advance:
                 bars.close()
                 advance[event.work] = bars.enter_context(tracking(event.work))

@@ -18,7 +18,7 @@ from gpu_planner.cards.card import Card
 from gpu_planner.cards.links import Link
 from gpu_planner.plans.plan import Plan
 from training.config.run_config import ComputeSettings
-from training.events import Advanced, Event
+from training.events import Event, ProgressUpdate
 from training.launch.health import Heartbeat
 from training.launch.nodes import Address
 from training.rundir.checkpoint import Checkpoint
@@ -63,7 +63,7 @@ class Placement:
     paces: tuple[float, ...]  # Each rank's relative speed: 1, unless it is a simulated GPU that is slowed down.
     threads: int  # of each rank
     workers: int  # the processes that decode this machine's images
-    roomy: frozenset[int] = frozenset()  # the ranks whose cards have memory to spare for speed
+    ranks_with_spare_memory: frozenset[int] = frozenset()  # the ranks whose cards have memory to spare for speed
     graphed: frozenset[int] = frozenset()  # the ranks that replay CUDA graphs
     kernel_fault: str = ""  # says how the kernels crashed a trial, if they did
     notes: tuple[str, ...] = ()  # warnings about this machine's resources
@@ -84,7 +84,7 @@ class Placement:
 
     @property
     def sharing(self) -> "Sharing":
-        return Sharing(self.plan, self.roomy, self.graphed)
+        return Sharing(self.plan, self.ranks_with_spare_memory, self.graphed)
 
     def with_sharing(self, sharing: "Sharing") -> "Placement":
         return dataclasses.replace(self, **sharing._asdict())
@@ -108,7 +108,7 @@ class Sharing(NamedTuple):
     """The part of a Placement that can change while the ranks run. It is the same on every machine."""
 
     plan: Plan
-    roomy: frozenset[int]
+    ranks_with_spare_memory: frozenset[int]
     graphed: frozenset[int]
 
 
@@ -149,12 +149,12 @@ class RankContext:
         return self.placement.plan.ranks[self.number].micro_batch
 
     @property
-    def roomy(self) -> bool:
-        return self.number in self.placement.roomy
+    def has_spare_memory(self) -> bool:
+        return self.number in self.placement.ranks_with_spare_memory
 
-    def emit(self, event: Event | Advanced) -> None:
+    def emit(self, event: Event | ProgressUpdate) -> None:
         """Sends an event to the launcher's subscribers, and sets `stop` if one of them asks for that."""
-        if isinstance(event, Advanced):
+        if isinstance(event, ProgressUpdate):
             self.send("progress", event)
         elif self.send("event", event):
             self.stop.set()
@@ -193,7 +193,7 @@ class Linked(NamedTuple):
     link: Link
 
 
-class Worked(NamedTuple):
+class RankTiming(NamedTuple):
     """Reports each rank's seconds of work in the latest cycle's mean step. The answer is a Rebalancing, or None."""
 
     seconds: list[float]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dnnlib.processes import if_killed
-from training.events import Advanced, CheckpointSaved, Event, Started, Subscriber
+from training.events import CheckpointSaved, Event, ProgressUpdate, Started, Subscriber
 from training.report.page import DEATH_MARK, REPORT_NAME, Report
 from training.rundir.folder import writing
 from training.rundir.logs import best_snapshots
@@ -33,11 +33,11 @@ class _LiveReport:
         self._updated = -math.inf
         self._behind = False
 
-    def __call__(self, event: Event | Advanced) -> None:
+    def __call__(self, event: Event | ProgressUpdate) -> None:
         if isinstance(event, Started):  # The logs have been cut back.
             self._report = Report(self._folder)
             self._updated = -math.inf
-        self._behind |= not isinstance(event, Advanced | CheckpointSaved)
+        self._behind |= not isinstance(event, ProgressUpdate | CheckpointSaved)
         if time.monotonic() - self._updated >= (_LEAST_SECONDS if self._behind else _MOST_SECONDS):
             self.update()
 

@@ -22,7 +22,7 @@ _ARCHITECTURE = ("cbase", "cmax", "map_depth")
 def write_config(inputs: Inputs, folder: Path) -> None:
     """Writes the settings that were given or have changed. Derived ones are left out, to follow any new flags."""
     asked = _first_settings(inputs, folder)
-    afresh = [name for name in names_that_are("afresh") if name not in _OF_ONE_COMMAND]
+    afresh = [name for name in names_that_are("not remembered") if name not in _OF_ONE_COMMAND]
     settings = {name: value for name, value in asked.items() if name in afresh}
     settings["outdir"] = str(folder.resolve().parent)
     if (rig := settings.get("rig")) and os.path.isfile(user_path(rig)):

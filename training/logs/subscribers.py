@@ -11,7 +11,7 @@ from dnnlib.files import append, write_text
 from dnnlib.terminal import console_on, showing, terminal_is_subscribed
 from dnnlib.text import duration
 from gpu_planner.plans.documents import plan_json
-from training.events import TRAINING, Advanced, Event, MetricComputed, Started, Subscriber, Tick
+from training.events import TRAINING, Event, MetricComputed, ProgressUpdate, Started, Subscriber, Tick
 from training.inputs import Inputs
 from training.launch.task import Attempt, Placement
 from training.logs.live_report import live_report
@@ -33,7 +33,7 @@ def usual_subscribers(
     progress = attempt.checkpoint.progress_for(recipe) if attempt.checkpoint else Progress()
     step = attempt.checkpoint.step if attempt.checkpoint else 0
 
-    def go_back(event: Event | Advanced) -> None:
+    def go_back(event: Event | ProgressUpdate) -> None:
         if isinstance(event, Started):
             with writing("the logs"):
                 rewind(folder.handle, step, progress.tick, event.kimg)
@@ -59,7 +59,7 @@ def lasting_subscribers(inputs: Inputs, folder: RunFolder) -> Iterator[list[Subs
         yield [update_report, log_to_wandb]
 
 
-def _write_records(inputs: Inputs, placement: Placement, folder: Path, event: Event | Advanced) -> None:
+def _write_records(inputs: Inputs, placement: Placement, folder: Path, event: Event | ProgressUpdate) -> None:
     match event:
         case Started():
             with writing("the settings"):
@@ -112,8 +112,8 @@ def _progress_bar(simulated: bool) -> Iterator[Subscriber]:
         redirect_stderr=False,
     )
 
-    def advance(event: Event | Advanced) -> None:
-        if not isinstance(event, Advanced):
+    def advance(event: Event | ProgressUpdate) -> None:
+        if not isinstance(event, ProgressUpdate):
             return
         if not bar.tasks:  # The first count is where the run stands, and says nothing of its speed.
             if event.work != TRAINING:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnlib.files import append
-from training.events import Advanced, Event, MetricComputed, Tick
+from training.events import Event, MetricComputed, ProgressUpdate, Tick
 from training.rundir.folder import writing
 
 
@@ -31,7 +31,7 @@ class TensorBoard:
             return
         self._library = Record, RecordWriter
 
-    def __call__(self, event: Event | Advanced) -> None:
+    def __call__(self, event: Event | ProgressUpdate) -> None:
         if isinstance(event, Tick):
             means = {name: figure["mean"] for name, figure in event.stats.items() if isinstance(figure, dict)}
             self.add(int(event.kimg), {name: math.nan if mean is None else mean for name, mean in means.items()})

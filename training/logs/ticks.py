@@ -8,7 +8,7 @@ from dnnlib.spelling import as_typed
 from dnnlib.terminal import RUN_LOG
 from dnnlib.text import duration, rough_duration
 from training.config.recipe import Recipe
-from training.events import Advanced, Event, MetricComputed, Tick
+from training.events import Event, MetricComputed, ProgressUpdate, Tick
 from training.launch.task import Attempt, Placement
 
 _SATURATED = 0.99  # At its limit, ADA's p still dips now and then.
@@ -27,7 +27,7 @@ class TickLog:
         self._saturated_ticks = 0
         self._recent = collections.deque[tuple[float, float]](maxlen=_RECENT_TICKS)  # their total seconds and kimg
 
-    def __call__(self, event: Event | Advanced) -> None:
+    def __call__(self, event: Event | ProgressUpdate) -> None:
         if isinstance(event, Tick):
             RUN_LOG.info(self._lines(event))
             for warning in self._warnings(event):

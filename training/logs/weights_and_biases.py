@@ -12,7 +12,7 @@ from dnnlib.spelling import pip_install
 from dnnlib.terminal import RUN_LOG
 from training.config.derivation import settings_for
 from training.config.run_config import RunConfig
-from training.events import Advanced, Event, MetricComputed, SnapshotSaved, Started, Subscriber, Tick
+from training.events import Event, MetricComputed, ProgressUpdate, SnapshotSaved, Started, Subscriber, Tick
 from training.inputs import Inputs
 from training.rundir.folder import OpenFolder, writing
 
@@ -29,7 +29,7 @@ def check_wandb(config: RunConfig) -> None:
 def weights_and_biases(inputs: Inputs, folder: OpenFolder) -> Iterator[Subscriber]:
     run: Any = None
 
-    def log(event: Event | Advanced) -> None:
+    def log(event: Event | ProgressUpdate) -> None:
         nonlocal run
         if isinstance(event, Started) and not run and (project := _project(inputs.config)):
             with writing("to Weights & Biases", errors=Exception):

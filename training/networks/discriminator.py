@@ -17,7 +17,7 @@ from torch_utils.snapshots import portable_networks
 from torch_utils.snapshots.portable_networks import HALF_POWER, Conv2dLayer, DiscriminatorBlock, checked
 from training.config.sizes import ImageShape, group_sizes
 from training.networks.earlier import earlier_class, present_state
-from training.networks.hooks import is_watched, outline
+from training.networks.hooks import is_hooked, outline
 from training.networks.layers import convolve, dense, halve
 from training.networks.mapping import Mapping
 from training.networks.numerics import Format, Numerics
@@ -47,7 +47,7 @@ class Discriminator(portable_networks.Discriminator):
         self, img: Tensor, c: Tensor | None = None, force_fp32: bool = False, update_emas: Any = None
     ) -> Tensor:
         """Runs the kernels, unless the blocks and layers must be called one by one."""
-        if is_watched(self, self._as_built):
+        if is_hooked(self, self._as_built):
             return super().forward(img, c, force_fp32)
         checked("img", img, *ImageShape.of_network(self.img_channels, self.img_resolution, self.init_res))
         features = self.trunk(img, Numerics.for_inference(img.device, force_fp32))

@@ -10,7 +10,7 @@ from torch_utils.snapshots import portable_networks
 from torch_utils.snapshots.portable_networks import HALF_POWER, SynthesisBlock, SynthesisLayer, checked
 from training.config.sizes import ImageShape
 from training.networks.earlier import present_state
-from training.networks.hooks import is_watched, outline
+from training.networks.hooks import is_hooked, outline
 from training.networks.layers import double, modulate, to_rgb
 from training.networks.mapping import Mapping
 from training.networks.numerics import Numerics
@@ -30,7 +30,7 @@ class Synthesis(portable_networks.SynthesisNetwork):
 
     def forward(self, ws: Tensor, noise_mode: str = "random", force_fp32: bool = False, **options: Any) -> Tensor:
         """Runs the kernels, unless the blocks and layers must be called one by one."""
-        if is_watched(self, self._as_built) or not self._is_usual(noise_mode, options):
+        if is_hooked(self, self._as_built) or not self._is_usual(noise_mode, options):
             return super().forward(ws, noise_mode, force_fp32, **options)
         ws = checked("ws", ws, self.num_ws, self.w_dim).to(self.b4.const.dtype)
         sources: dict[str, NoiseSource] = {

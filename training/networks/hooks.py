@@ -36,7 +36,7 @@ def outline(network: nn.Module) -> tuple[Any, ...]:
     return _outline(list(network.modules())[1:])
 
 
-def is_watched(network: nn.Module, as_built: tuple[Any, ...]) -> bool:
+def is_hooked(network: nn.Module, as_built: tuple[Any, ...]) -> bool:
     """Says whether the network is being traced or transformed, or any of its layers has been hooked or changed."""
     if torch.compiler.is_compiling() or is_tracing() or torch._C._are_functorch_transforms_active():
         return True

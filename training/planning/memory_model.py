@@ -53,18 +53,20 @@ class MemoryModel:
         )
         self._memo = Memo("footprints", (cost_key(recipe, dataset), self._compute, capability))
 
-    def tensor_bytes(self, share: int, micro_batch: int, master: bool, roomy: bool = False, fakes: Fakes = None) -> int:
-        return max(self.phase_bytes(share, micro_batch, master, roomy, fakes).values())
+    def tensor_bytes(
+        self, share: int, micro_batch: int, master: bool, has_spare_memory: bool = False, fakes: Fakes = None
+    ) -> int:
+        return max(self.phase_bytes(share, micro_batch, master, has_spare_memory, fakes).values())
 
     def phase_bytes(
-        self, share: int, micro_batch: int, master: bool, roomy: bool = False, fakes: Fakes = None
+        self, share: int, micro_batch: int, master: bool, has_spare_memory: bool = False, fakes: Fakes = None
     ) -> dict[str, int]:
         """Returns each phase's peak on a rank with `share` reals, including the weights, their EMA and Adam's state."""
         recipe = self._recipe
         dataset = self._dataset
         alone = has_whole_step(recipe, share, fakes)
         fakes = fakes or {name: -(-count * share // recipe.batch) for name, count in fake_counts(recipe).items()}
-        sizes = choose_micro_batch_sizes(recipe, dataset.shape, micro_batch, roomy, alone)
+        sizes = choose_micro_batch_sizes(recipe, dataset.shape, micro_batch, has_spare_memory, alone)
         pixels = dataset.shape.values
         phases = phases_of(recipe)
         peaks = {}

@@ -62,7 +62,7 @@ def fit_to_host(
     return threads_for(host, max(ranks, simulated_gpus), bool(cards)), workers, tuple(notes)
 
 
-class Placer:
+class PlacementBuilder:
     def __init__(self, inputs: Inputs, nodes: Nodes, workload: TrainingWorkload) -> None:
         self._inputs = inputs
         self._nodes = nodes
@@ -94,9 +94,9 @@ class Placer:
         )
 
     def sharing(self, plan: Plan) -> Sharing:
-        roomy = (number for number, rank in enumerate(plan.ranks) if self._workload.is_roomy(rank, number == 0))
+        spare = (number for number, rank in enumerate(plan.ranks) if self._workload.has_spare_memory(rank, number == 0))
         graphed = (number for number, rank in enumerate(plan.ranks) if self._workload.wants_graphs(rank))
-        return Sharing(plan, frozenset(roomy), frozenset(graphed))
+        return Sharing(plan, frozenset(spare), frozenset(graphed))
 
     def real_cards(self, cards: tuple[Card, ...]) -> tuple[Card, ...]:
         return self._shared_card if self._rig else cards

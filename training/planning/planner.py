@@ -24,8 +24,8 @@ from training.inputs import Inputs
 from training.launch.nodes import Nodes, torchrun_setting
 from training.launch.task import Placement, Sharing
 from training.planning.fingerprint import shared_settings
-from training.planning.placement import Placer
-from training.planning.trials import Tester
+from training.planning.placement import PlacementBuilder
+from training.planning.trials import TrialRunner
 from training.planning.workload import TrainingWorkload, Trial
 
 # A run takes more cards unless its busiest card's work, or its whole step, would grow by more than these factors.
@@ -65,8 +65,8 @@ class Planner:
         # Where simulated GPUs share a real card, CUDA_VISIBLE_DEVICES is about that card.
         self._environment = {} if config.rig_device == "cuda" else environment
         self._workload = TrainingWorkload(inputs)
-        self._placer = Placer(inputs, nodes, self._workload)
-        self._tester = Tester(inputs, nodes, self._workload, self._placer)
+        self._placement_builder = PlacementBuilder(inputs, nodes, self._workload)
+        self._trial_runner = TrialRunner(inputs, nodes, self._workload, self._placement_builder)
         self._checked: set[str | None] = set()  # the cards on which torch is known to run
         self._recovering = False
         self._may_try = True
@@ -94,7 +94,7 @@ class Planner:
             }
             modes = {"--rig": bool(self._rig), "--dry-run": not self._claim}
             self._nodes.agree(shared_settings(self._inputs) | planning | modes)
-            self._network = self._tester.time_network()
+            self._network = self._trial_runner.time_network()
         return self._settled()
 
     def place_without_trials(self) -> Placement:
@@ -119,7 +119,7 @@ class Planner:
                 return dataclasses.replace(
                     placement,
                     plan=dataclasses.replace(plan, ranks=tuple(ranks)),
-                    roomy=placement.roomy - {out_of_memory},
+                    ranks_with_spare_memory=placement.ranks_with_spare_memory - {out_of_memory},
                     graphed=placement.graphed - {out_of_memory},
                 ), [change]
             if rank.card is None:
@@ -142,7 +142,7 @@ class Planner:
     def linked(self, placement: Placement, link: Link) -> Plan:
         """Learns the link that the placement's ranks have timed, and returns their plan as priced with it."""
         self._timed_link = frozenset(placement.plan.cards), link
-        return self._placer.priced(placement, self._chosen, self._sharing_request, self._linked_workload)
+        return self._placement_builder.priced(placement, self._chosen, self._sharing_request, self._linked_workload)
 
     def timeline(self, plan: Plan) -> Timeline:
         """Returns the steps of the plan's ranks while they run, for any shares."""
@@ -162,7 +162,7 @@ class Planner:
         # The estimates of the waiting went by speeds that no longer hold.
         plan = dataclasses.replace(plan, ranks=tuple(dataclasses.replace(rank, waiting=None) for rank in ranks))
         # No trial can run now, and the speeds were measured with the graphs that the ranks have.
-        return self._placer.sharing(plan)._replace(graphed=placement.graphed)
+        return self._placement_builder.sharing(plan)._replace(graphed=placement.graphed)
 
     def worth_adding(self, plan: Plan, free: Sequence[Card]) -> list[Card]:
         """Returns those of the free cards that the run would use, unless it would be slower with them."""
@@ -173,7 +173,7 @@ class Planner:
             return []
         cards = [*plan.cards, *offered]
         workload = copy.copy(self._planning_workload)
-        workload.learn(self._tester.cached(offered), cards)
+        workload.learn(self._trial_runner.cached(offered), cards)
         named = plan.cards[0] if self._request.master is not None else None
         try:
             grown = share_out(Shortlist(in_rank_order(cards, named)), self._asked, plan.batch, workload)
@@ -218,13 +218,13 @@ class Planner:
             plan, untried = self._nodes.decide(lambda: self._plan(chosen))  # noqa: B023 (it is called at once)
             if not untried:
                 break
-            if self._tester.try_ranks(untried, chosen):
+            if self._trial_runner.try_ranks(untried, chosen):
                 chosen = self._choose()
         if self._claim:
             self._claim.keep({card: rank for rank, card in enumerate(plan.cards) if card.node == self._nodes.number})
-        placement = self._placer.placement(plan, chosen)
+        placement = self._placement_builder.placement(plan, chosen)
         self._chosen = chosen
-        plan = self._placer.priced(placement, chosen, self._sharing_request, self._linked_workload)
+        plan = self._placement_builder.priced(placement, chosen, self._sharing_request, self._linked_workload)
         return dataclasses.replace(placement, plan=plan)
 
     @property
@@ -245,8 +245,8 @@ class Planner:
     def _choose(self) -> Shortlist:
         # The request names no cards only after a failure, on a machine that has none left.
         own = book(self._look, self._request, self._workload, self._claim) if self._request.gpus else Shortlist(())
-        self._check(self._placer.real_cards(own.cards))
-        lists, trials = zip(*self._nodes.gather((own, self._tester.cached(own.cards))), strict=True)
+        self._check(self._placement_builder.real_cards(own.cards))
+        lists, trials = zip(*self._nodes.gather((own, self._trial_runner.cached(own.cards))), strict=True)
         chosen = own if self._nodes.count == 1 else _merged(lists, self._home_node, self._recovering)
         self._workload.learn({card: trial for known in trials for card, trial in known.items()}, chosen.cards)
         return chosen

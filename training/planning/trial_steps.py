@@ -147,7 +147,9 @@ def _stepper(
     dataset = inputs.dataset
     device = state.pl_mean.device
     pace = rank.placement.paces[0]
-    sizes = choose_micro_batch_sizes(inputs.recipe, dataset.shape, micro_batch, rank.roomy, alone)  # as in the run
+    sizes = choose_micro_batch_sizes(
+        inputs.recipe, dataset.shape, micro_batch, rank.has_spare_memory, alone
+    )  # as in the run
     held = max(rank.placement.shares[0], batch)  # The run holds all of a rank's reals, whatever the micro-batch.
     recipe = dataclasses.replace(inputs.recipe, batch=batch)
     trainer = build_trainer(

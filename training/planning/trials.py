@@ -17,7 +17,7 @@ from training.launch.launcher import Launcher, run_side_by_side
 from training.launch.nodes import Nodes
 from training.launch.task import RankContext, Task
 from training.planning.fingerprint import cost_key
-from training.planning.placement import Placer, paces_of
+from training.planning.placement import PlacementBuilder, paces_of
 from training.planning.workload import TrainingWorkload, Trial
 from training.worker.tasks import LinkTask, starting_up
 
@@ -40,14 +40,14 @@ class TrialTask(Task):
             return try_card(self.inputs, rank, self.earlier)
 
 
-class Tester:
+class TrialRunner:
     """Tries ranks on their cards, and tells the workload what it has found."""
 
-    def __init__(self, inputs: Inputs, nodes: Nodes, workload: TrainingWorkload, placer: Placer) -> None:
+    def __init__(self, inputs: Inputs, nodes: Nodes, workload: TrainingWorkload, placer: PlacementBuilder) -> None:
         self._inputs = inputs
         self._nodes = nodes
         self._workload = workload
-        self._placer = placer
+        self._placement_builder = placer
         self._rig = inputs.config.rig
 
     def cached(self, cards: Sequence[Card]) -> dict[Card, Trial]:
@@ -65,7 +65,7 @@ class Tester:
     def time_network(self) -> Link:
         """Times an all-reduce between one process on each machine. It uses no card, so a dry run can do it too."""
         plan = Plan(tuple(Rank(None, 1, 1, node=node) for node in range(self._nodes.count)))
-        placement = dataclasses.replace(self._placer.placement(plan, Shortlist(())), cards=())
+        placement = dataclasses.replace(self._placement_builder.placement(plan, Shortlist(())), cards=())
         launcher = Launcher(self._nodes, dataclasses.replace(self._inputs.config, in_process=None))
         outcome = launcher.launch(LinkTask(), placement)
         if isinstance(outcome, Failure):
@@ -94,7 +94,9 @@ class Tester:
             if trial.refusal:
                 reason = trial.refusal.partition(". ")[0]
                 _log.info(f"A micro-batch of {own[card].micro_batch} did not run on {card}: {reason}.")
-            if trial.passed and not self._placer.kernel_fault:  # The next run gives the kernels another chance.
+            if (
+                trial.passed and not self._placement_builder.kernel_fault
+            ):  # The next run gives the kernels another chance.
                 self._memo(card).put("trial", trial)
         return found
 
@@ -105,18 +107,23 @@ class Tester:
         for card, rank in ranks.items():
             earlier = self._workload.trial(card) or Trial(card.free_mib, precision=compute.precision)
             work.append(
-                (TrialTask(self._inputs, earlier), self._placer.placement(Plan((rank,), chosen.simulated), chosen))
+                (
+                    TrialTask(self._inputs, earlier),
+                    self._placement_builder.placement(Plan((rank,), chosen.simulated), chosen),
+                )
             )
         outcomes = run_side_by_side(work, self._inputs.config.hang_seconds)
         failure = next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None)
         if failure is None:
             return dict(zip(ranks, outcomes, strict=True))
         crashed = failure.cause is Cause.KERNEL_FAULT or failure.gist
-        if not crashed or compute.kernels != "auto" or self._placer.kernel_fault:
+        if not crashed or compute.kernels != "auto" or self._placement_builder.kernel_fault:
             raise failure.error()
         headline = failure.text.partition("\n")[0]
-        self._placer.kernel_fault = failure.text if headline == failure.text else f"{headline}{failure.gist}."
-        _log.warning(f"trying again without the kernels. {self._placer.kernel_fault}")
+        self._placement_builder.kernel_fault = (
+            failure.text if headline == failure.text else f"{headline}{failure.gist}."
+        )
+        _log.warning(f"trying again without the kernels. {self._placement_builder.kernel_fault}")
         return self._run_trials(ranks, chosen)
 
     def _memo(self, card: Card) -> Memo:

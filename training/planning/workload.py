@@ -143,7 +143,7 @@ class TrainingWorkload(Workload):
 
     def need_mib(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> int:
         """Returns what the rank will take. That is more on a card with memory to spare, and less on a full one."""
-        if ample := self._roomy_mib(card, share, micro_batch, master, fakes):
+        if ample := self._mib_at_full_speed(card, share, micro_batch, master, fakes):
             return ample
         least, usual = (
             self._mib(card, share, micro_batch, master, fakes, False, gaps)
@@ -151,8 +151,8 @@ class TrainingWorkload(Workload):
         )
         return min(usual, max(least, room_mib(card)))
 
-    def is_roomy(self, rank: Rank, master: bool) -> bool:
-        return bool(rank.card and self._roomy_mib(rank.card, rank.share, rank.micro_batch, master, rank.fakes))
+    def has_spare_memory(self, rank: Rank, master: bool) -> bool:
+        return bool(rank.card and self._mib_at_full_speed(rank.card, rank.share, rank.micro_batch, master, rank.fakes))
 
     def wants_graphs(self, rank: Rank) -> bool:
         if self._compute.graphs is not None:
@@ -167,7 +167,7 @@ class TrainingWorkload(Workload):
         ):
             return False
         is_untried = self._running and not self._inputs.config.rig and trial and micro_batch > trial.passed
-        if is_untried and not self._roomy_mib(card, share, micro_batch, master, fakes):
+        if is_untried and not self._mib_at_full_speed(card, share, micro_batch, master, fakes):
             return False  # No trial can confirm it now, so it must fit with memory to spare.
         return self._kernels_can_index(micro_batch, master) and super().fits(card, share, micro_batch, master, fakes)
 
@@ -204,10 +204,12 @@ class TrainingWorkload(Workload):
         recipe = self._recipe_for(sum(split.reals))
         ranks = []
         for number, (card, most) in enumerate(zip(cards, capacities or micro_batches, strict=True)):
-            roomy = self._roomy_mib(
+            has_spare_memory = self._mib_at_full_speed(
                 card, split.reals[number], micro_batches[number], number == 0, split.fakes_of(number)
             )
-            sizes = choose_micro_batch_sizes(recipe, self._inputs.dataset.shape, most, bool(roomy), alone=False)
+            sizes = choose_micro_batch_sizes(
+                recipe, self._inputs.dataset.shape, most, bool(has_spare_memory), alone=False
+            )
             trial = self.trial(card) if self.measured else None
             ranks.append(RankCost(self._cost(card), sizes, (trial and trial.phase_parts) or {}))
         on_cpu = self._times_processes and self._inputs.config.rig_device != "cuda"
@@ -273,7 +275,7 @@ class TrainingWorkload(Workload):
         compute = self.compute(card)
         return compute if self._kernels_work else dataclasses.replace(compute, kernels="off")  # All fall back together.
 
-    def _roomy_mib(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes) -> int:
+    def _mib_at_full_speed(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes) -> int:
         """Returns what the rank takes if it spends memory on speed, or 0 if the card cannot surely spare that."""
         trial = self.trial(card)
         has_run_out = (card.node, card.uuid) in self._limits or (trial and trial.refused)
@@ -285,14 +287,14 @@ class TrainingWorkload(Workload):
         return mib if mib <= room_mib(card) else 0
 
     def _mib(
-        self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes, roomy: bool, gaps: float
+        self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes, has_spare_memory: bool, gaps: float
     ) -> int:
         recipe = self._inputs.recipe
         share = min(share, recipe.batch)
         model = self._model(card)
-        key = model, share, micro_batch, master, roomy, *(fakes or {}).values()
+        key = model, share, micro_batch, master, has_spare_memory, *(fakes or {}).values()
         if key not in self._tensor_mib:
-            tensors = model.tensor_bytes(share, micro_batch, master, roomy, fakes) / 2**20
+            tensors = model.tensor_bytes(share, micro_batch, master, has_spare_memory, fakes) / 2**20
             for metric in self._metrics:  # which can go down to one image at a time
                 tensors = max(tensors, (model.drawing_bytes(1) + metric.card_bytes()) / 2**20)
             self._tensor_mib[key] = tensors

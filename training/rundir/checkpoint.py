@@ -201,7 +201,7 @@ class Progress:
     returned_to: int | None = None  # the step that the run was last taken back to, after it had diverged
 
     @property
-    def sound(self) -> bool:
+    def gradients_finite(self) -> bool:
         """Whether the latest gradient of every phase was finite."""
         return not any(self.streaks.values())
 

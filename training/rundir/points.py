@@ -175,7 +175,7 @@ def _best(folder: Path, metric: str) -> Path:
 _SETTLING_STEPS = 256  # Ruined weights, or a bad setting, may take so long to give gradients that are not finite.
 
 
-def sound_checkpoint(folder: Path, diverged_at: int) -> Checkpoint | None:
+def last_good_checkpoint(folder: Path, diverged_at: int) -> Checkpoint | None:
     """Returns the newest checkpoint of a run that has diverged in which the trouble cannot have begun.
 
     The run must have trained on from it for a while, unless the settings changed just there. Nor may it closely follow
@@ -189,7 +189,7 @@ def sound_checkpoint(folder: Path, diverged_at: int) -> Checkpoint | None:
         progress = Progress(**checkpoint.document["progress"])
         has_lasted = step <= diverged_at - _SETTLING_STEPS or step in turning_points or step == progress.returned_to
         has_settled = not any(0 < step - change < _SETTLING_STEPS for change in changes)
-        if has_lasted and has_settled and progress.sound and is_whole(checkpoint.path):
+        if has_lasted and has_settled and progress.gradients_finite and is_whole(checkpoint.path):
             return checkpoint
     return None
 

@@ -17,7 +17,7 @@ from dnnlib.settings import flag_of
 from dnnlib.signals import exit_on_stop_signals, handling, unclaimed_stop_signals
 from training.config.config_file import read_settings
 from training.config.run_config import RunConfig, config_of, given
-from training.events import Advanced, Event, Stop
+from training.events import Event, ProgressUpdate, Stop
 from training.launch.nodes import Nodes
 from training.runs.results import DryRun, Run
 
@@ -85,8 +85,8 @@ def _carry_out(config: RunConfig, on_event: Callable[[Event], object], command: 
     from gpu_planner.claims.claims import Claim
     from training.runs.modes import run_dry, run_training
 
-    def callback(event: Event | Advanced) -> None:
-        if not isinstance(event, Advanced):
+    def callback(event: Event | ProgressUpdate) -> None:
+        if not isinstance(event, ProgressUpdate):
             on_event(event)
 
     with Nodes() as nodes, Claim(command) as claim:

@@ -11,13 +11,13 @@ from dnnlib.text import first_few, printable
 from gpu_planner.cards.card import Card
 from gpu_planner.cards.links import Link
 from gpu_planner.claims.claims import Claim
-from gpu_planner.claims.elastic import Vacancies, cards_asked_for
+from gpu_planner.claims.elastic import FreeCardMonitor, cards_asked_for
 from gpu_planner.cli.tables import times_table
 from gpu_planner.plans.documents import plan_json
 from gpu_planner.plans.plan import Plan
-from gpu_planner.plans.rebalancer import Follower, Move
+from gpu_planner.plans.rebalancer import Move, Rebalancer
 from gpu_planner.plans.request import Span
-from training.launch.task import Attempt, Linked, Placement, Rebalancing, ShouldMove, Worked
+from training.launch.task import Attempt, Linked, Placement, RankTiming, Rebalancing, ShouldMove
 from training.planning.planner import Planner
 from training.rundir.folder import RunFolder, writing
 
@@ -27,7 +27,7 @@ _SAME_PRICE = 0.03  # The time is printed again if the timed link changes it by 
 _log = logging.getLogger(__name__)
 
 
-class Pilot:
+class ElasticController:
     """Steers one run, through all its attempts. `claim` is None where the run's cards cannot change."""
 
     def __init__(
@@ -39,8 +39,8 @@ class Pilot:
         self._end = end
         request = planner.request
         grows = isinstance(request.gpus, Span)
-        self._vacancies = Vacancies(planner.look_again, request, claim) if claim and grows else None
-        self._follower: Follower | None = None
+        self._free_cards = FreeCardMonitor(planner.look_again, request, claim) if claim and grows else None
+        self._rebalancer: Rebalancer | None = None
         self._leaving: list[Card] = []
         self._joining: list[Card] = []  # They have been claimed already.
         self.placement = placement  # with the shares in force
@@ -51,21 +51,21 @@ class Pilot:
         several = len(placement.plan.cards) > 1
         # The timings would decide the rounding, and no two runs would be the same.
         rebalances = several and (request.frees_reals or request.frees_fakes) and not placement.compute.deterministic
-        if self._vacancies:  # Those that have failed, or were too slow, are not to come straight back.
+        if self._free_cards:  # Those that have failed, or were too slow, are not to come straight back.
             staying = {card.uuid for card in (*placement.plan.cards, *self._leaving)}
-            self._vacancies.decline([card for card in self.placement.plan.cards if card.uuid not in staying])
+            self._free_cards.decline([card for card in self.placement.plan.cards if card.uuid not in staying])
         self.placement = placement
-        self._follower = self._new_follower() if rebalances else None
+        self._rebalancer = self._new_rebalancer() if rebalances else None
         self._leaving = []
         self._give_back()
-        may_move = bool(self._claim and (several or self._vacancies))
+        may_move = bool(self._claim and (several or self._free_cards))
         return dataclasses.replace(attempt, rebalances=rebalances, may_move=may_move)
 
-    def answer(self, question: ShouldMove | Linked | Worked) -> bool | Rebalancing | None:
+    def answer(self, question: ShouldMove | Linked | RankTiming) -> bool | Rebalancing | None:
         if isinstance(question, Linked):
             self._price_with(question.link)
             return None
-        return self._rebalancing(question) if isinstance(question, Worked) else self._should_move()
+        return self._rebalancing(question) if isinstance(question, RankTiming) else self._should_move()
 
     def move(self, steps_done: int) -> tuple[Placement, str]:
         """Places the run on its new cards, once the ranks have left. Returns that, and the change in words."""
@@ -82,15 +82,15 @@ class Pilot:
             _log.warning(f"going on without {_named(joining)}. {error}")
             placement = self._planner.moved(plan, staying, steps_done)
         in_use = {card.uuid for card in placement.plan.cards}
-        if self._vacancies:
-            self._vacancies.decline([card for card in joining if card.uuid not in in_use])
+        if self._free_cards:
+            self._free_cards.decline([card for card in joining if card.uuid not in in_use])
         taken = [card for card in joining if card.uuid in in_use]
         words = [f"Released {_named(self._leaving)}."] * bool(self._leaving) + [f"Took {_named(taken)}."] * bool(taken)
         return placement, " ".join(words) or "Tried other cards."
 
     def close(self) -> None:
-        if self._vacancies:
-            self._vacancies.close()
+        if self._free_cards:
+            self._free_cards.close()
 
     def _should_move(self) -> bool:
         if time.monotonic() > self._end - _LAST_SECONDS:
@@ -105,18 +105,18 @@ class Pilot:
         return bool(self._leaving or self._joining)
 
     def _claim_more(self, cards: list[Card]) -> list[Card]:
-        if not self._vacancies or not self._claim or len(cards) == self._planner.request.most_cards:
+        if not self._free_cards or not self._claim or len(cards) == self._planner.request.most_cards:
             return []
-        free = self._vacancies.free(cards)
+        free = self._free_cards.free(cards)
         wanted = self._planner.worth_adding(self.placement.plan, free) if free else []
         if not wanted:
-            self._vacancies.decline(free)
+            self._free_cards.decline(free)
             return []
         try:
             return wanted if self._claim.add(self._planner.inventory, cards, wanted) else []
         except ReportedError as error:
             _log.warning(f"going on without {_named(wanted)}. {error}")
-            self._vacancies.decline(wanted)
+            self._free_cards.decline(wanted)
             return []
 
     def _give_back(self) -> None:
@@ -125,17 +125,17 @@ class Pilot:
             self._claim.keep({card: rank for rank, card in enumerate(self.placement.plan.cards)})
         self._joining = []
 
-    def _new_follower(self) -> Follower:
+    def _new_rebalancer(self) -> Rebalancer:
         request = self._planner.request
         plan = self.placement.plan
-        return Follower(self._planner.timeline(plan), plan.split, request.frees_reals, request.frees_fakes)
+        return Rebalancer(self._planner.timeline(plan), plan.split, request.frees_reals, request.frees_fakes)
 
     def _price_with(self, link: Link) -> None:
         """Takes the link that the ranks have timed in place of the one that the plan was made for."""
         before = self.placement.plan.estimate
         plan = self._planner.linked(self.placement, link)
         self.placement = dataclasses.replace(self.placement, plan=plan)
-        self._follower = self._follower and self._new_follower()
+        self._rebalancer = self._rebalancer and self._new_rebalancer()
         self._write(plan)
         if before and plan.estimate:
             is_same = abs(plan.estimate.price.sec_per_kimg / before.price.sec_per_kimg - 1) < _SAME_PRICE
@@ -144,14 +144,14 @@ class Pilot:
                 f"Gradients travel at {link} (measured).\n" if is_same else f"{times_table(plan, plan.estimate)}\n"
             )
 
-    def _rebalancing(self, report: Worked) -> Rebalancing | None:
-        move = self._follower and self._follower.observe(report.seconds)
+    def _rebalancing(self, report: RankTiming) -> Rebalancing | None:
+        move = self._rebalancer and self._rebalancer.observe(report.seconds)
         sharing = move and self._planner.reshared(self.placement, move.split)
-        if not (self._follower and move and sharing):
+        if not (self._rebalancer and move and sharing):
             return None
         reason = self._why(move)
         RUN_LOG.info(printable(f"Rebalanced at {report.kimg:g} kimg. {reason}"))
-        self._follower.moved(move.split)
+        self._rebalancer.moved(move.split)
         self.placement = self.placement.with_sharing(sharing)
         self._write(sharing.plan)
         return Rebalancing(sharing, reason)

@@ -18,7 +18,7 @@ from dnnlib.text import counted, printable
 from gpu_planner.claims.claims import Claim
 from gpu_planner.cli.tables import plan_table
 from training.config.resume_command import resume_command, to_continue
-from training.events import Advanced, Event, Started, Subscriber
+from training.events import Event, ProgressUpdate, Started, Subscriber
 from training.inputs import Inputs
 from training.launch.health import Cause, Failure
 from training.launch.launcher import Launcher, publishing
@@ -29,9 +29,9 @@ from training.planning.planner import Planner
 from training.rundir.checkpoint import Checkpoint, Diverged, newest_checkpoint
 from training.rundir.folder import RESCUED, TIME_RAN_OUT, OpenFolder, RunFolder, writing
 from training.rundir.outdir import describe_run
-from training.rundir.points import snapshots_of, sound_checkpoint, take_back
+from training.rundir.points import last_good_checkpoint, snapshots_of, take_back
 from training.runs.datasets import check_unchanged
-from training.runs.elastic import Pilot
+from training.runs.elastic import ElasticController
 from training.worker.deadline import TimeLimit
 from training.worker.tasks import TrainingTask
 
@@ -54,7 +54,7 @@ def way_on_after(error: ReportedError, folder: OpenFolder, inputs: Inputs) -> st
     last = folder.path / newest.path.name
     if not isinstance(error, Diverged):
         return f"The last good checkpoint is {last}. To continue from it: {command}"
-    if not (sound := sound_checkpoint(folder.handle, error.step)):
+    if not (sound := last_good_checkpoint(folder.handle, error.step)):
         return f"No checkpoint is left from well before that. The last is {last}. To try going on from it: {command}"
     words = [f"The last good checkpoint is {folder.path / sound.path.name}."]
     with writing("the folder"):
@@ -164,7 +164,7 @@ class Supervisor:
     def _until_ended(
         self, task: TrainingTask, planner: Planner, placement: Placement, attempt: Attempt, lasting: list[Subscriber]
     ) -> int:
-        pilot = Pilot(planner, placement, self._claim, self._folder, self._limit.end)
+        pilot = ElasticController(planner, placement, self._claim, self._folder, self._limit.end)
         try:
             while True:
                 outcome = self._launch(task, placement, pilot.begin(placement, attempt), lasting, pilot)
@@ -189,9 +189,14 @@ class Supervisor:
             pilot.close()
 
     def _launch(
-        self, task: TrainingTask, placement: Placement, attempt: Attempt, lasting: list[Subscriber], pilot: Pilot
+        self,
+        task: TrainingTask,
+        placement: Placement,
+        attempt: Attempt,
+        lasting: list[Subscriber],
+        pilot: ElasticController,
     ) -> int | Failure:
-        def note_start(event: Event | Advanced) -> None:
+        def note_start(event: Event | ProgressUpdate) -> None:
             if isinstance(event, Started):
                 self._unsaved = True
                 self._folder.record("running")
@@ -212,7 +217,7 @@ class Supervisor:
             self._unsaved &= isinstance(outcome, Failure)
             return outcome
 
-    def _move(self, inputs: Inputs, pilot: Pilot) -> tuple[Placement, Attempt]:
+    def _move(self, inputs: Inputs, pilot: ElasticController) -> tuple[Placement, Attempt]:
         """Returns the next placement and attempt, after the ranks have saved the run and left for other cards."""
         opened = self._folder.opened
         checkpoint = newest_checkpoint(opened.handle)[0] if opened else None

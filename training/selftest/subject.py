@@ -93,7 +93,7 @@ class RankUnderTest:
             shares=placement.shares,
             fakes=placement.plan.split.fakes,
             micro_batch=self.rank.micro_batch,
-            roomy=self.rank.roomy,
+            has_spare_memory=self.rank.has_spare_memory,
         )
         state = trainer.state
         state.copy_from_master(process_group)

@@ -12,7 +12,7 @@ from dnnlib.errors import InputError
 from metrics.catalogue import Metric, MetricCancelled, MetricError
 from torch_utils.collectives import ProcessGroup
 from torch_utils.snapshots.reader import read_snapshot
-from training.events import Advanced, MetricComputed
+from training.events import MetricComputed, ProgressUpdate
 from training.launch.task import RankContext
 from training.networks.generator import Generator
 from training.networks.numerics import Numerics, device_numerics
@@ -61,7 +61,7 @@ class Evaluator:
     def _advance(self, metric: Metric, done: int, total: int) -> bool:
         self.rank.heartbeat.beat(patient=True)
         if self.rank.number == 0:
-            self.rank.emit(Advanced(metric.name, done, total))
+            self.rank.emit(ProgressUpdate(metric.name, done, total))
         return self.rank.stop.is_set()
 
 

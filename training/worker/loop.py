@@ -18,7 +18,7 @@ from training.config.recipe import whole_images
 from training.config.resume_command import to_continue
 from training.data.loader import Loader
 from training.engine.state import TrainingState
-from training.events import TRAINING, Advanced, Started
+from training.events import TRAINING, ProgressUpdate, Started
 from training.inputs import CYCLE_STEPS, Inputs
 from training.launch.task import MOVED, OUT_OF_TIME, RankContext
 from training.rundir.checkpoint import Diverged, Progress
@@ -172,7 +172,7 @@ class Loop:
         saved = bool(self._checkpointer and self._checkpointer.has_checkpoint)
         self.moving = self._worker.process_group.gather(saved)[0]
         # Bad gradients pass by themselves, and a loader that has failed ends the attempt anyway.
-        if self._checkpointer and not saved and self._progress.sound and not self._failure:
+        if self._checkpointer and not saved and self._progress.gradients_finite and not self._failure:
             RUN_LOG.warning("the cards cannot change until a checkpoint has been saved. Training goes on.")
             self._steering.put_off_moving()
 
@@ -184,7 +184,9 @@ class Loop:
         if self._checkpointer and time.monotonic() >= self._next_progress:
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS
             recipe = self._inputs.recipe
-            self._rank.emit(Advanced(TRAINING, recipe.images_at(self._state.step), recipe.images_at(recipe.steps)))
+            self._rank.emit(
+                ProgressUpdate(TRAINING, recipe.images_at(self._state.step), recipe.images_at(recipe.steps))
+            )
 
     def _begin(self) -> None:
         """Starts the attempt, and catches up on any snapshot and metrics that were due when the run last ended."""
@@ -238,7 +240,7 @@ class Loop:
                     self._end_tick(figures)
                 self._stopping |= self._stop_requested()  # A callback may have asked for that at the tick.
                 # A stop may come before the next ranks have started, so those that leave save a snapshot too.
-                leaving = request == StopRequest.MOVE and progress.sound
+                leaving = request == StopRequest.MOVE and progress.gradients_finite
                 progress.snapshot_due = scheduled or self._stopping or leaving
                 if progress.snapshot_due or request:
                     self._save_checkpoint()
@@ -264,7 +266,7 @@ class Loop:
     def _save_checkpoint(self) -> None:
         """Saves a checkpoint. That is put off while gradients are not finite, so that the last good one stays."""
         self._next_checkpoint = time.monotonic()
-        if self._progress.sound or self._finished or self._stopping:
+        if self._progress.gradients_finite or self._finished or self._stopping:
             self._next_checkpoint += self._checkpoint_seconds
             if self._checkpointer:
                 with self._deadline.timing("checkpoint"):
@@ -286,7 +288,7 @@ class Loop:
                 for problem in self._evaluator.score(self._state.G_ema, metrics, snapshot, self._kimg):
                     if checkpointer:
                         RUN_LOG.warning(f"{problem} Training goes on.")
-        if checkpointer and progress.sound:
+        if checkpointer and progress.gradients_finite:
             checkpointer.prune()
         if checkpointer and progress.metrics_due and self._deadline.is_time_to_score and not self._finished:
             self._rank.stop.set(OUT_OF_TIME)  # There would be no time to score a later snapshot.
@@ -295,7 +297,7 @@ class Loop:
         # A stop at a snapshot needs no further step. Any metrics that it cuts short are due when the run continues.
         at_snapshot = bool(checkpointer and checkpointer.has_snapshot)
         self._stopping |= (
-            self._stop_requested() and self._worker.process_group.gather(at_snapshot)[0] and progress.sound
+            self._stop_requested() and self._worker.process_group.gather(at_snapshot)[0] and progress.gradients_finite
         )
         self._timer.resume()
 

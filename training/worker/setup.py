@@ -82,7 +82,9 @@ class Worker:
         self.feed.finish_transfers()
         self.rank = rank = replace(self.rank, placement=self.rank.placement.with_sharing(sharing))
         shape = self.inputs.dataset.shape
-        sizes = choose_micro_batch_sizes(self.inputs.recipe, shape, rank.micro_batch, rank.roomy, alone=False)
+        sizes = choose_micro_batch_sizes(
+            self.inputs.recipe, shape, rank.micro_batch, rank.has_spare_memory, alone=False
+        )
         self.trainer.reshare(rank.placement.plan.split, sizes)
         if self.device.type == "cuda":  # The allocator's blocks have the old shares' sizes.
             gc.collect()
@@ -150,7 +152,7 @@ def set_up_worker(inputs: Inputs, rank: RankContext, loader: Loader | None) -> W
         shares=placement.shares,
         fakes=placement.plan.split.fakes,
         micro_batch=rank.micro_batch,
-        roomy=rank.roomy,
+        has_spare_memory=rank.has_spare_memory,
     )
     if checkpoint:
         trainer.state.load(checkpoint.arrays_for(inputs.recipe), checkpoint.document["counters"])

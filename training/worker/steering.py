@@ -4,7 +4,7 @@ import time
 
 from dnnlib.terminal import RUN_LOG
 from training.inputs import CYCLE_STEPS
-from training.launch.task import Linked, Rebalancing, ShouldMove, Worked
+from training.launch.task import Linked, RankTiming, Rebalancing, ShouldMove
 from training.worker.setup import Worker
 
 _ASKING_SECONDS = 0.1
@@ -42,7 +42,7 @@ class Steering:
             return ""
         worked = worker.clock.lap() / CYCLE_STEPS
         with worker.clock.stopped():
-            report = Worked(worker.process_group.gather(worked), worker.inputs.recipe.kimg_at(step))
+            report = RankTiming(worker.process_group.gather(worked), worker.inputs.recipe.kimg_at(step))
             answer = worker.rank.send("question", report) if worker.rank.number == 0 else None
             change: Rebalancing | None = worker.process_group.gather(answer)[0]
         if change is None:

@@ -35,7 +35,7 @@ def run(inventory):
 @pytest.fixture
 def offered(inventory, run, monkeypatch):
     monkeypatch.setattr(elastic, "_LOOK_SECONDS", 0)
-    watch = elastic.Vacancies(lambda: inventory, Request(), run)
+    watch = elastic.FreeCardMonitor(lambda: inventory, Request(), run)
 
     def after_a_while(own=2):
         found = []

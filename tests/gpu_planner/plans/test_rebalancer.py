@@ -1,4 +1,4 @@
-"""The Follower, against cards whose true times differ from its model of them."""
+"""The Rebalancer, against cards whose true times differ from its model of them."""
 
 import itertools
 import random
@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from gpu_planner.plans.rebalancer import Follower
+from gpu_planner.plans.rebalancer import Rebalancer
 from gpu_planner.plans.shares import Split
 from gpu_planner.plans.timeline import AllReduce, Finish, Pass, Stretch, Timeline
 
@@ -30,15 +30,17 @@ def follow(true_times, windows, noise=0.0, cost=0.0, seed=0, model=model):
     """`true_times(window)` gives the cards' true timers. Returns the shares in each window."""
     generator = random.Random(seed)
     shares = [BATCH // len(true_times(0))] * len(true_times(0))
-    follower = Follower(timeline_of(model, len(shares)), Split(tuple(shares), {}), free_reals=True, free_fakes=False)
+    rebalancer = Rebalancer(
+        timeline_of(model, len(shares)), Split(tuple(shares), {}), free_reals=True, free_fakes=False
+    )
     history, extra = [], 0
     for window in range(windows):
         history.append(shares)
         pairs = zip(true_times(window), shares, strict=True)
         seconds = [extra + timer(share) * generator.lognormvariate(0, noise) for timer, share in pairs]
         extra = 0
-        if move := follower.observe(seconds):
-            follower.moved(move.split)
+        if move := rebalancer.observe(seconds):
+            rebalancer.moved(move.split)
             shares, extra = list(move.split.reals), cost
     return history
 
@@ -96,12 +98,12 @@ def test_a_move_that_overshoots_teaches_it_not_to_do_so_again():
 @pytest.mark.parametrize("free_reals", [False, True])
 def test_the_fakes_follow_a_slow_card_and_the_reals_stay_unless_they_are_free_too(free_reals):
     split = Split((24, 24), {"fakes": (24, 24)})
-    follower = Follower(timeline_of(lambda share: share, 2, rows=(0, 1)), split, free_reals, free_fakes=True)
+    rebalancer = Rebalancer(timeline_of(lambda share: share, 2, rows=(0, 1)), split, free_reals, free_fakes=True)
     loads = []
     for slowness in [1] * 10 + [2] * 10 + [5] * 10 + [1] * 10:
         first, second = (split.reals[card] + split.fakes["fakes"][card] for card in (0, 1))
         loads.append(second)
-        if move := follower.observe([first, slowness * second]):
-            follower.moved(split := move.split)
+        if move := rebalancer.observe([first, slowness * second]):
+            rebalancer.moved(split := move.split)
         assert free_reals or split.reals == (24, 24)
     assert loads[9::10] == [48, 32, 16 if free_reals else 24, 48] and moves(loads) <= 4

@@ -167,7 +167,7 @@ class TwoMachines:
     """Stands in for two launchers, each with the cards of --rig, and for the timing of the link between them."""
 
     def __init__(self, monkeypatch, link):
-        monkeypatch.setattr("training.planning.trials.Tester.time_network", lambda tester: link)
+        monkeypatch.setattr("training.planning.trials.TrialRunner.time_network", lambda tester: link)
         self.count, self.number, self.agree, self.decide = 2, 0, lambda settings: None, lambda decision: decision()
 
     def gather(self, value):

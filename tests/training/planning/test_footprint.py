@@ -94,5 +94,5 @@ def test_tensor_cores_take_almost_all_flops(name, ratio):
 
 @pytest.mark.thorough
 def test_with_memory_to_spare_r1_computes_nothing_twice_and_only_its_exchange_is_unhidden():
-    dreg = mean_step(NUMERICS[0], roomy=True).phases["Dreg"]
+    dreg = mean_step(NUMERICS[0], has_spare_memory=True).phases["Dreg"]
     assert sum(work.flops for work in dreg) == pytest.approx(3680e9, rel=0.001) and 0 < unhidden_bytes(True) <= 8e6

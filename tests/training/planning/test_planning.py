@@ -27,7 +27,7 @@ from training.planning import planner, trial_steps
 from training.planning.footprint import counted_trainer
 from training.planning.placement import fit_to_host
 from training.planning.workload import Trial, _largest_activation
-from training.runs.elastic import Pilot
+from training.runs.elastic import ElasticController
 from training.worker.steering import Steering
 from training.worker.workclock import WorkClock
 
@@ -290,7 +290,9 @@ def test_the_ranks_compare_their_times_over_windows_that_all_hold_the_same_phase
 def test_when_a_run_follows_its_cards_speeds(flags, rebalances):
     running = planner_for(f"--resolution 1024 --batch 16 --rig p40,p100 {flags}")
     placement = running.place()
-    assert Pilot(running, placement, None, None, math.inf).begin(placement, Attempt()).rebalances == rebalances
+    assert (
+        ElasticController(running, placement, None, None, math.inf).begin(placement, Attempt()).rebalances == rebalances
+    )
 
 
 def test_the_trials_cover_the_largest_pass_and_a_run_outgrows_them_only_with_memory_to_spare(monkeypatch):
@@ -307,7 +309,7 @@ def test_the_trials_cover_the_largest_pass_and_a_run_outgrows_them_only_with_mem
         split = Split((10, 6), {"Gmain": (0, 16), "Greg": (0, 8), "Dmain": (0, 16)})
         grown = running.reshared(placement, split)
     assert grown.plan.split == split and small.micro_batch <= grown.plan.ranks[1].micro_batch
-    assert 1 in grown.roomy or grown.plan.ranks[1].micro_batch == small.micro_batch
+    assert 1 in grown.ranks_with_spare_memory or grown.plan.ranks[1].micro_batch == small.micro_batch
 
 
 @pytest.mark.parametrize(("share", "fakes", "batch"), [(3, (9, 2, 4), 9), (0, (2, 5, 1), 10), (7, (0, 0, 0), 7)])

@@ -11,7 +11,14 @@ from dnnlib.errors import InputError, ReportedError
 from tests.support.commands import going_on, last_digest, manifest, python, write_images
 from training.rundir.checkpoint import Diverged, checkpoint_files, newest_checkpoint, step_of, write_checkpoint
 from training.rundir.folder import RunFolder
-from training.rundir.points import move_aside, prune_snapshots, snapshot_at, snapshots_of, sound_checkpoint, take_back
+from training.rundir.points import (
+    last_good_checkpoint,
+    move_aside,
+    prune_snapshots,
+    snapshot_at,
+    snapshots_of,
+    take_back,
+)
 from training.rundir.record import history
 from training.runs.reproduce import _first_weights
 from training.runs.supervisor import announce_stop
@@ -66,7 +73,7 @@ def test_a_run_goes_back_to_the_newest_checkpoint_that_it_outlived_and_never_fur
     for step in (1000, 2000, 3000):
         write_checkpoint(run, saved.document | {"counters": {"step": step}}, saved.arrays())
     for step in (diverged_at, sound + 16, sound + 16):  # It diverges at once whenever it is continued.
-        take_back(run, sound_checkpoint(run, step), kimg=99)
+        take_back(run, last_good_checkpoint(run, step), kimg=99)
         assert steps(run)[0] == sound
 
 
