@@ -9,8 +9,8 @@ from gpu_planner.cards.card import Card, visible_devices
 from gpu_planner.cards.discovery import discover
 from gpu_planner.claims.claims import INHERITED_VARIABLE, Claim, with_holders
 from gpu_planner.claims.waiting import book
-from gpu_planner.plans.balance import Balancer
 from gpu_planner.plans.request import BALANCES, MAX_BATCH, Request, parse_gpus, parse_master, parse_size
+from gpu_planner.plans.shares import Balancer
 from gpu_planner.plans.workload import Workload
 
 

@@ -13,8 +13,7 @@ from gpu_planner.claims.claims import with_holders
 from gpu_planner.claims.elastic import release
 from gpu_planner.claims.waiting import book
 from gpu_planner.cli.tables import inventory_table, plan_table
-from gpu_planner.plans.documents import inventory_json, plan_json
-from gpu_planner.plans.plan import share_out
+from gpu_planner.plans.json_output import inventory_json, plan_json
 from gpu_planner.plans.request import (
     BATCH_RANGE,
     choosing_options,
@@ -26,6 +25,7 @@ from gpu_planner.plans.request import (
     window_option,
 )
 from gpu_planner.plans.selection import card_named
+from gpu_planner.plans.shares import share_out
 from gpu_planner.plans.workload import Workload
 
 _DEFAULT_BATCH = 32

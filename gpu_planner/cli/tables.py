@@ -16,7 +16,7 @@ from dnnlib.text import counted, first_few, rough_duration
 from gpu_planner.cards.card import HIDDEN, Card, Inventory, gib
 from gpu_planner.cards.discovery import discover, refresh
 from gpu_planner.claims.claims import with_holders
-from gpu_planner.plans.documents import capability_text, status
+from gpu_planner.plans.json_output import capability_text, status
 from gpu_planner.plans.plan import Estimate, Plan, Rank
 
 _WORDS = {"Card", "UUID", "Status", "Run", "In use", "Predicted memory"}

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from dnnlib.errors import ReportedError
 from gpu_planner.cards.card import Card, in_rank_order
-from gpu_planner.plans.balance import Balancer
-from gpu_planner.plans.passes import timing_of
-from gpu_planner.plans.plan import UNKNOWN_SPEEDS, Estimate, Plan, Price, share_out
+from gpu_planner.plans.plan import Estimate, Plan, Price
 from gpu_planner.plans.request import Request, spell, spell_gpus
 from gpu_planner.plans.selection import Shortlist
+from gpu_planner.plans.shares import UNKNOWN_SPEEDS, Balancer, share_out, timing_of
 from gpu_planner.plans.workload import Workload
 
 _WORTH_NAMING = 1.03

@@ -6,8 +6,9 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpu_planner.plans.shares import Split
-from gpu_planner.plans.timeline import Timeline, fastest_in_proportion, fastest_split
+from gpu_planner.plans.arithmetic import Split
+from gpu_planner.plans.genetic_search import fastest_in_proportion, fastest_split
+from gpu_planner.plans.simulator import Timeline
 
 _GAIN = 1.05  # that other shares must bring in every one of the latest windows
 _WINDOWS = 3

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_planner.cards.card import Card
 from gpu_planner.cards.links import Link, usual_link
-from gpu_planner.plans.shares import Split
+from gpu_planner.plans.arithmetic import Split
 
 if TYPE_CHECKING:  # It needs numpy, which the commands that have no job start faster without.
-    from gpu_planner.plans.timeline import Timeline
+    from gpu_planner.plans.simulator import Timeline
 
 Fakes = Mapping[str, int] | None  # a card's fakes in each pass; with None they are in proportion to its reals
 

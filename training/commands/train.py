@@ -49,7 +49,7 @@ def _train(config: Path | None, **flags: Any) -> int:
 def _carry_out(config: RunConfig) -> int:
     # These bring NumPy with them, which --help does without.
     from gpu_planner.claims.claims import Claim
-    from gpu_planner.plans.documents import plan_json
+    from gpu_planner.plans.json_output import plan_json
     from training.launch.nodes import Nodes, torchrun_setting
     from training.runs.modes import run_benchmark, run_dry, run_training
     from training.runs.reproduce import reproduce

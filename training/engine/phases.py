@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from gpu_planner.plans.shares import Split, in_proportion_to
+from gpu_planner.plans.arithmetic import Split, in_proportion_to
 from training.config.recipe import Recipe
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_planner.plans.shares import Split
+from gpu_planner.plans.arithmetic import Split
 from torch_utils.collectives import ProcessGroup, SideSums
 from torch_utils.graphs import Recorder
 from torch_utils.ops.adam import Average, move_towards

@@ -21,8 +21,8 @@ from gpu_planner.cards.host import read_host
 from gpu_planner.claims.claims import Claim
 from gpu_planner.claims.waiting import book_or_borrow
 from gpu_planner.cli.tables import plan_table
-from gpu_planner.plans.plan import share_out
 from gpu_planner.plans.request import Request
+from gpu_planner.plans.shares import share_out
 from gpu_planner.plans.workload import Fakes, Workload
 from gpu_planner.torch_check import check_torch
 from metrics.catalogue import Metric

@@ -10,7 +10,7 @@ from pathlib import Path
 from dnnlib.files import append, write_text
 from dnnlib.terminal import console_on, showing, terminal_is_subscribed
 from dnnlib.text import duration
-from gpu_planner.plans.documents import plan_json
+from gpu_planner.plans.json_output import plan_json
 from training.events import TRAINING, Event, MetricComputed, ProgressUpdate, Started, Subscriber, Tick
 from training.inputs import Inputs
 from training.launch.task import Attempt, Placement

@@ -13,12 +13,12 @@ from gpu_planner.cards.discovery import discover, refresh
 from gpu_planner.cards.links import Link
 from gpu_planner.claims.claims import Claim
 from gpu_planner.claims.waiting import book
-from gpu_planner.plans.passes import PassBalancer, timing_of
-from gpu_planner.plans.plan import Plan, Rank, plan_for_cpus, share_out
+from gpu_planner.plans.arithmetic import Split
+from gpu_planner.plans.plan import Plan, Rank
 from gpu_planner.plans.request import Request, Span, request_of
 from gpu_planner.plans.selection import Shortlist
-from gpu_planner.plans.shares import Split
-from gpu_planner.plans.timeline import Timeline
+from gpu_planner.plans.shares import PassBalancer, plan_for_cpus, share_out, timing_of
+from gpu_planner.plans.simulator import Timeline
 from gpu_planner.torch_check import check_torch
 from training.inputs import Inputs
 from training.launch.nodes import Nodes, torchrun_setting

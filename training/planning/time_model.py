@@ -14,8 +14,8 @@ import numpy as np
 
 from gpu_planner.cards.catalogue import Rates
 from gpu_planner.cards.links import Link
-from gpu_planner.plans import timeline
-from gpu_planner.plans.timeline import (
+from gpu_planner.plans import simulator
+from gpu_planner.plans.simulator import (
     AllReduce,
     Enter,
     Event,
@@ -227,7 +227,7 @@ class _Builder:
         if moves_p or ends_in_meeting:
             yield Hear()
 
-    def _pass(self, phase: Phase, each: Pass, yet_to_begin: float | timeline.Seconds) -> Iterator[Event]:
+    def _pass(self, phase: Phase, each: Pass, yet_to_begin: float | simulator.Seconds) -> Iterator[Event]:
         place = self._places.index((phase, each))
         if each.d:
             yield Enter()
@@ -240,7 +240,7 @@ class _Builder:
             yield Need(place, "G")
         yield Finish(place)
 
-    def _forward(self, phase: Phase, each: Pass, ranks: float | timeline.Seconds) -> Iterator[Event]:
+    def _forward(self, phase: Phase, each: Pass, ranks: float | simulator.Seconds) -> Iterator[Event]:
         """Yields the first forward pass, up to the discriminator's head. Each network is waited for when it is used."""
         place = self._places.index((phase, each))
         if each.g:
@@ -249,10 +249,10 @@ class _Builder:
         yield Need(place, "D", ranks)
         yield Work(place, ranks * self._d / self._work(each))
 
-    def _work(self, each: Pass) -> timeline.Seconds:
+    def _work(self, each: Pass) -> simulator.Seconds:
         return each.g * self._g + each.d * self._d
 
-    def _priced(self, phase: Phase, each: Pass) -> timeline.Pass:
+    def _priced(self, phase: Phase, each: Pass) -> simulator.Pass:
         """Gives a pass its part of each rank's costs, which are those of a whole mean step."""
         recipe = self._recipe
         ranks = self._ranks
@@ -263,7 +263,7 @@ class _Builder:
         sizes = [rank.sizes.in_phase(phase) for rank in ranks]
         most = np.array(sizes, np.int64)[:, None]
         group = min(recipe.group, recipe.batch) if each.d else 1
-        return timeline.Pass(
+        return simulator.Pass(
             row=1 + list(fake_counts(recipe)).index(phase.name) if each.images == "fakes" else 0,
             per_step=1 / phase.interval,
             sample=of_sample * _column([rank.cost.sample for rank in ranks]),
@@ -275,5 +275,5 @@ class _Builder:
         )
 
 
-def _column(values: Sequence[float]) -> timeline.Seconds:
+def _column(values: Sequence[float]) -> simulator.Seconds:
     return np.array(values, np.float64)[:, None]

@@ -12,7 +12,7 @@ from gpu_planner.cards.card import Card
 from gpu_planner.cards.catalogue import P100_CAPABILITY, P100_HARDWARE, rates_of
 from gpu_planner.cards.links import BETWEEN_PROCESSES, Link, usual_link
 from gpu_planner.plans.plan import Rank
-from gpu_planner.plans.timeline import OVERLAP_LOSS, Timeline
+from gpu_planner.plans.simulator import OVERLAP_LOSS, Timeline
 from gpu_planner.plans.workload import Division, Fakes, Workload, room_mib
 from metrics.catalogue import DEFAULT, METRICS, Metric
 from torch_utils.kernels.limits import MAX_ELEMENTS

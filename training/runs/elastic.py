@@ -13,7 +13,7 @@ from gpu_planner.cards.links import Link
 from gpu_planner.claims.claims import Claim
 from gpu_planner.claims.elastic import FreeCardMonitor, cards_asked_for
 from gpu_planner.cli.tables import times_table
-from gpu_planner.plans.documents import plan_json
+from gpu_planner.plans.json_output import plan_json
 from gpu_planner.plans.plan import Plan
 from gpu_planner.plans.rebalancer import Move, Rebalancer
 from gpu_planner.plans.request import Span

@@ -24,7 +24,7 @@ from dnnlib.text import counted
 from gpu_planner.cards.card import Card
 from gpu_planner.cards.discovery import discover
 from gpu_planner.claims.claims import Claim, with_holders
-from gpu_planner.plans.shares import Split
+from gpu_planner.plans.arithmetic import Split
 from training.config.changes import refuse_changes
 from training.config.recipe import Recipe, whole_images
 from training.config.run_config import RunConfig, given

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dnnlib.errors import ReportedError, first_line, ran_out_of_memory
 from dnnlib.micro_batches import ShrinkingMicroBatches
-from gpu_planner.plans.shares import apportion
+from gpu_planner.plans.arithmetic import apportion
 from metrics.catalogue import MetricCancelled, MetricError
 from torch_utils.collectives import ProcessGroup
 from training.engine.schedule import Samples, consecutive

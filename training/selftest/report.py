@@ -16,7 +16,7 @@ from gpu_planner.cards import nvml
 from gpu_planner.cards.card import Card, gib
 from gpu_planner.cards.host import read_host
 from gpu_planner.cli.tables import plan_table
-from gpu_planner.plans.documents import capability_text
+from gpu_planner.plans.json_output import capability_text
 from training.inputs import Inputs
 from training.launch.task import Placement
 from training.selftest.findings import Check, Finding, Findings, Verdict, unchecked

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from dnnlib.terminal import RUN_LOG
-from gpu_planner.plans.documents import link_document, plan_json
+from gpu_planner.plans.json_output import link_document, plan_json
 from training.data.loader import Loader
 from training.inputs import CYCLE_STEPS, WARM_UP_STEPS, Inputs
 from training.launch.task import RankContext

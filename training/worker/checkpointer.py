@@ -19,7 +19,7 @@ import torch
 from dnnlib.errors import RunError
 from dnnlib.processes import temporary_folder
 from dnnlib.terminal import RUN_LOG
-from gpu_planner.plans.documents import plan_json
+from gpu_planner.plans.json_output import plan_json
 from torch_utils.persistence import write_snapshot
 from training.config.resume_command import resume_command
 from training.data.loader import Loader

@@ -10,7 +10,7 @@ from gpu_planner.cards.card import Card, Inventory
 from gpu_planner.cards.catalogue import Readings, model_typed, models, simulated_uuid, with_hardware
 from gpu_planner.cards.discovery import discover
 from gpu_planner.cards.rigs import read_rig
-from gpu_planner.plans.documents import inventory_json
+from gpu_planner.plans.json_output import inventory_json
 from gpu_planner.plans.request import Request
 from gpu_planner.plans.selection import shortlist
 from gpu_planner.plans.workload import Workload

@@ -12,7 +12,7 @@ from gpu_planner.cards.card import DRAIN_PROBLEM, LOST_PROBLEM, REBOOT_PROBLEM, 
 from gpu_planner.cards.discovery import discover
 from gpu_planner.cards.rigs import cards_from_xml, read_rig
 from gpu_planner.cli.tables import inventory_table
-from gpu_planner.plans.documents import inventory_json
+from gpu_planner.plans.json_output import inventory_json
 from tests.support import public_file
 from tests.support.commands import assert_refused, python
 

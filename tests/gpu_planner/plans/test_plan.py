@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from dnnlib.errors import InputError, NoCardError
 from gpu_planner.cards.catalogue import simulated_uuid
 from gpu_planner.cards.discovery import discover
-from gpu_planner.plans.documents import plan_json
-from gpu_planner.plans.plan import share_out
+from gpu_planner.plans.arithmetic import apportion, apportion_at_least_one
+from gpu_planner.plans.json_output import plan_json
 from gpu_planner.plans.request import take_request
 from gpu_planner.plans.selection import shortlist
-from gpu_planner.plans.shares import apportion, apportion_at_least_one
+from gpu_planner.plans.shares import share_out
 from gpu_planner.plans.workload import Workload
 from tests.support.commands import python
 

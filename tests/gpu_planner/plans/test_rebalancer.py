@@ -6,9 +6,9 @@ import random
 import numpy as np
 import pytest
 
+from gpu_planner.plans.arithmetic import Split
 from gpu_planner.plans.rebalancer import Rebalancer
-from gpu_planner.plans.shares import Split
-from gpu_planner.plans.timeline import AllReduce, Finish, Pass, Stretch, Timeline
+from gpu_planner.plans.simulator import AllReduce, Finish, Pass, Stretch, Timeline
 
 BATCH = 48
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_planner.plans.shares import fastest_shares
+from gpu_planner.plans.arithmetic import fastest_shares
 
 CARDS = st.lists(st.tuples(st.integers(0, 12), st.integers(1, 9), st.integers(1, 6)), min_size=1, max_size=5)
 

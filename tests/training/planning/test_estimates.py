@@ -14,7 +14,7 @@ from benchmarks.estimates import PUBLISHED, estimated, of_counted, of_published
 from gpu_planner.cards.links import Link
 from gpu_planner.cards.rigs import read_rig
 from gpu_planner.cli.tables import plan_table
-from gpu_planner.plans.documents import plan_json
+from gpu_planner.plans.json_output import plan_json
 from tests.support.commands import inputs_for, placement_for, planner_for
 from training.config.run_config import ComputeSettings
 from training.planning.planner import Planner

@@ -13,8 +13,8 @@ from dnnlib.errors import InputError, NoCardError
 from gpu_planner.cards.cuda import CudaView
 from gpu_planner.cards.host import Host
 from gpu_planner.claims.claims import Claim, claims_folder, with_holders
+from gpu_planner.plans.arithmetic import Split
 from gpu_planner.plans.plan import Rank
-from gpu_planner.plans.shares import Split
 from tests.support.commands import TINY, inputs_for, placement_for, planner_for, python, rank_of
 from torch_utils.kernels.calls import KernelError
 from training.config.sizes import ImageShape
