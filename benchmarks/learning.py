@@ -15,8 +15,8 @@ from dnnlib.terminal import text_table
 from dnnlib.version import SOURCE_ROOT
 from metrics.scores import Array, Moments, frechet_distance
 from training.data.dataset import SAMPLE, open_dataset
-from training.inference.network_files import load_file
 from training.networks.numerics import Numerics
+from training.snapshots.reader import load_file
 from training.worker.grids import generate
 
 Curve = dict[int, float]  # the score at each kimg

@@ -13,16 +13,16 @@ from PIL import Image
 
 import legacy
 from tests.support import ROOT
-from torch_utils.persistence import write_snapshot
 from training.commands.train import _train
 from training.config.run_config import config_of
 from training.data.dataset import SAMPLE
-from training.inference.network_files import load_file
 from training.launch.nodes import Nodes
 from training.launch.task import Attempt, RankContext
 from training.planning.planner import Planner
 from training.runs.preparation import find_inputs
 from training.runs.start import find_start
+from training.snapshots.reader import load_file
+from training.snapshots.writer import write_snapshot
 from training.worker.fault_injection import INJECTOR_VARIABLE
 
 # A few seconds of training, with path length and style mixing.

@@ -15,8 +15,8 @@ import legacy
 from tests.support import REFERENCE, ROOT
 from tests.support.backends import relative_error
 from tests.support.commands import python
-from torch_utils.persistence import write_snapshot
 from torch_utils.snapshots import portable_networks
+from training.snapshots.writer import write_snapshot
 
 
 def load(path, **options):

@@ -1,1 +1,1 @@
-"""Reads snapshots, and holds the source that they carry. The writer is `persistence`, a name that files record."""
+"""The source that every snapshot carries. Stored pickles name this path. Readers are in training/snapshots/."""

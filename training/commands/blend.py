@@ -11,7 +11,6 @@ from dnnlib.settings import Real
 from dnnlib.text import printable
 from training.commands.convert import check_is_not_a_source, dest_option, destination
 from training.commands.drawing import snapshot_file
-from training.inference.outputs import writing_in
 
 
 @click.command(cls=Command)
@@ -49,9 +48,9 @@ def _blend(networks: tuple[str, ...], dest: str, resolution: int | None, fade: f
     sources = [snapshot_file("--network", name) for name in networks]
     check_is_not_a_source(path, sources)
 
+    from training.inference.convert import save_as
     from training.inference.edit import blended
-    from training.inference.export import export
-    from training.inference.network_files import generator_of, load_file
+    from training.snapshots.reader import generator_of, load_file
 
     first, second = map(load_file, sources)
     G, other = generator_of(first, sources[0]), generator_of(second, sources[1])
@@ -73,8 +72,7 @@ def _blend(networks: tuple[str, ...], dest: str, resolution: int | None, fade: f
     if share(None) < 0.5:  # The classes are the mapping's.
         contents.pop("labels", None)
         contents |= {key: first[key] for key in ("labels", "training_set_kwargs") if key in first}
-    with writing_in(path.parent):
-        export(path, contents)
+    save_as(path, contents)
     parts = ", ".join(
         f"{name} {share(side):.0%}" for name, side in [("mapping", None), *zip(sides, sides, strict=True)]
     )

@@ -11,7 +11,6 @@ from dnnlib.errors import InputError
 from dnnlib.files import user_path
 from dnnlib.text import printable
 from training.commands.drawing import snapshot_file
-from training.inference.outputs import writing_in
 
 _EXTENSIONS = (".pkl", ".safetensors", ".pt", ".onnx")
 
@@ -39,12 +38,11 @@ def _convert(source: str, dest: str, force_fp16: bool) -> int:
     if force_fp16 and path.suffix.lower() in (".pt", ".onnx"):
         raise InputError(f"--force-fp16 has no effect on a {path.suffix} file, which is in float32. Drop it.")
 
-    from training.inference.export import export
-    from training.inference.network_files import load_file
+    from training.inference.convert import save_as
+    from training.snapshots.reader import load_file
 
     contents = load_file(original, force_fp16)
-    with writing_in(path.parent):
-        export(path, contents)
+    save_as(path, contents)
     click.echo(f"Wrote {printable(str(path))}")
     return 0
 

@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 from dnnlib.errors import InputError
 from dnnlib.text import first_few
-from torch_utils.persistence import own_tensors
-from torch_utils.snapshots.skeletons import holding, skeleton
 from training.networks.generator import Generator
+from training.networks.skeletons import holding, skeleton
+from training.snapshots.writer import own_tensors
 
 
 def blended(first: Generator, second: Generator, share: Callable[[int | None], float]) -> Generator:

@@ -13,7 +13,7 @@ from dnnlib.micro_batches import ShrinkingMicroBatches
 from dnnlib.terminal import tracked
 from training.inference.labels import Labels
 from training.inference.latents import Floats
-from training.inference.network_files import generator_of, load_file
+from training.snapshots.reader import generator_of, load_file
 
 _BATCH_PIXELS = {"cuda": 1 << 23, "cpu": 1 << 16}  # a card needs work enough, and a core needs it in its cache
 _MAX_BATCH = 256

@@ -4,8 +4,6 @@ import functools
 import logging
 import math
 import re
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +12,7 @@ from dnnlib.errors import InputError
 from dnnlib.files import cache_key
 from dnnlib.text import counted, first_few
 from training.inference.latents import Floats
+from training.snapshots.reader import label_facts
 
 _MAX_NAME = 100  # bytes, of the part of a file's name
 
@@ -23,18 +22,6 @@ _log = logging.getLogger(__name__)
 class Label(NamedTuple):
     vector: Floats  # [c_dim]
     suffix: str  # for the names of its images' files
-
-
-def label_facts(c_dim: int, contents: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns what a snapshot says of its labels, or else what the dataset that it names does, if that is at hand."""
-    from training.data.dataset import read_label_table
-
-    path = (contents.get("training_set_kwargs") or {}).get("path")
-    if c_dim and not contents.get("labels") and isinstance(path, str):
-        with suppress(InputError):
-            if (table := read_label_table(Path(path))).width == c_dim:
-                return table.facts
-    return contents.get("labels")
 
 
 class Labels:

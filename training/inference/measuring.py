@@ -29,7 +29,6 @@ from metrics.catalogue import Metric
 from training.config.run_config import ComputeSettings, RunConfig
 from training.data.dataset import Dataset, open_dataset
 from training.events import Event, MetricComputed, ProgressUpdate, Subscriber
-from training.inference.network_files import load_file
 from training.launch.health import Failure
 from training.launch.launcher import Launcher, publishing
 from training.launch.nodes import Nodes
@@ -40,6 +39,7 @@ from training.rundir.logs import best_snapshots, metric_line, record_metric, sco
 from training.rundir.points import snapshots_of
 from training.runs.datasets import trained_on
 from training.scoring.settings import Scoring, prepare_scoring
+from training.snapshots.reader import load_file
 from training.worker.tasks import ScoringTask
 
 _BATCH_FOR_A_CARD = 32

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from torch_utils.snapshots.skeletons import skeleton
+from training.networks.skeletons import skeleton
 
 
 class _EarlierLayer(nn.Module):

@@ -124,7 +124,7 @@ def recorded_split(recipe: Recipe, ranks: list[dict[str, Any]]) -> Split:
 
 
 def _distance(first: Path, second: Path, kimg: float) -> str | None:
-    from torch_utils.snapshots.reader import read_snapshot  # and torch, on the CPU only
+    from training.snapshots.reader import read_snapshot  # and torch, on the CPU only
 
     try:
         with first.open("rb") as one, second.open("rb") as other:

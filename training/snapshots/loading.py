@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from dnnlib.errors import InputError
 from dnnlib.text import first_few, printable
-from torch_utils.snapshots.skeletons import holding, skeleton
 from training.config.sizes import block_sides, block_widths
 from training.networks.discriminator import Discriminator
 from training.networks.generator import Generator
 from training.networks.layers import blur_filter
+from training.networks.skeletons import holding, skeleton
 
 MAX_RESOLUTION = 8192
 MAX_WIDTH = 1 << 20

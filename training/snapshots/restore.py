@@ -10,12 +10,11 @@ import msgspec
 from torch import Tensor, nn
 
 from dnnlib.errors import InputError
-from torch_utils.snapshots.skeletons import holding, skeleton
-from torch_utils.snapshots.stored_module import STYLEGAN3, TENSORFLOW_NETWORK, DamageError, StoredModule, StoredWeights
 from training.augment.pipe import AugmentPipe
 from training.config.transforms import TRANSFORMS
 from training.networks.discriminator import Discriminator
 from training.networks.generator import Generator
+from training.networks.skeletons import holding, skeleton
 from training.snapshots.loading import (
     MAX_RESOLUTION,
     MAX_WIDTH,
@@ -27,6 +26,7 @@ from training.snapshots.loading import (
     with_stated_base,
 )
 from training.snapshots.rosinality import from_rosinality
+from training.snapshots.stored import STYLEGAN3, TENSORFLOW_NETWORK, DamageError, StoredModule, StoredWeights
 from training.snapshots.tensorflow import from_tensorflow
 
 _SETTINGS = ("use_noise", "act_gain", "weight_gain")
@@ -50,6 +50,12 @@ class _ExportedPipe(msgspec.Struct):
     transforms: list[str]
 
 
+def from_record(record: dict[str, Any]) -> nn.Module | StoredModule:
+    """Rebuilds one module for plain `pickle.load`. A mere layer stays as it is stored, until its network is reached."""
+    stored = StoredModule(record["class_name"], record["state"])
+    return _BUILDERS[stored.class_name](stored) if stored.class_name in _BUILDERS else stored
+
+
 def network_of(class_name: str, stored: Any, latent_avg: Any) -> nn.Module | None:
     """Returns the network of that class, whichever program stored it, or None if `stored` is something else."""
     if isinstance(stored, StoredWeights):
@@ -58,7 +64,7 @@ def network_of(class_name: str, stored: Any, latent_avg: Any) -> nn.Module | Non
         except msgspec.DecodeError:
             raise DamageError(f"it is damaged: its {class_name} has impossible options") from None
     if isinstance(stored, StoredModule) and stored.class_name == class_name:
-        return BUILDERS[class_name](stored)
+        return _BUILDERS[class_name](stored)
     if class_name == "AugmentPipe":
         return None
     if isinstance(stored, StoredModule) and stored.class_name == TENSORFLOW_NETWORK:
@@ -94,7 +100,7 @@ def _augment_pipe(stored: StoredModule) -> nn.Module:
     return AugmentPipe([name for name in named if stored[name]], float(stored["p"])).eval()
 
 
-BUILDERS = {"Generator": _generator, "Discriminator": _discriminator, "AugmentPipe": _augment_pipe}
+_BUILDERS = {"Generator": _generator, "Discriminator": _discriminator, "AugmentPipe": _augment_pipe}
 
 
 def _exported(class_name: str, stored: StoredWeights) -> nn.Module:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from dnnlib.errors import InputError
 from dnnlib.text import first_few, printable
-from torch_utils.snapshots.stored_module import TENSORFLOW_NETWORK, StoredModule
 from training.networks.discriminator import Discriminator
 from training.networks.generator import Generator
 from training.snapshots.loading import (
@@ -19,6 +18,7 @@ from training.snapshots.loading import (
     generator_sizes,
     with_stated_base,
 )
+from training.snapshots.stored import TENSORFLOW_NETWORK, StoredModule
 
 _MAX_VARIABLES = 2000
 _KNOWN = re.compile(

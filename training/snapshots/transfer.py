@@ -16,12 +16,12 @@ from torch.nn import functional as F
 from dnnlib.errors import InputError
 from dnnlib.lenient_json import as_dict
 from dnnlib.text import first_few
-from torch_utils.snapshots.reader import read_snapshot
 from training.config.recipe import Recipe
 from training.config.sizes import ImageShape, block_widths
 from training.data.dataset import Dataset
 from training.engine.state import Networks, new_networks
 from training.networks.generator import Generator
+from training.snapshots.reader import read_snapshot
 
 _FIRST_DENSE = "mapping.fc0.weight"
 

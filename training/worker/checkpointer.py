@@ -20,7 +20,6 @@ from dnnlib.errors import RunError
 from dnnlib.processes import temporary_folder
 from dnnlib.terminal import RUN_LOG
 from gpu_planner.plans.json_output import plan_json
-from torch_utils.persistence import write_snapshot
 from training.config.resume_command import resume_command
 from training.data.loader import Loader
 from training.events import CheckpointSaved, SnapshotSaved
@@ -38,6 +37,7 @@ from training.rundir.folder import PARENT_COPY, RESCUED, OpenFolder, writing
 from training.rundir.logs import retire_scores
 from training.rundir.points import move_aside, prune_snapshots, snapshot_name
 from training.rundir.record import data_entry, history, keep_checksums, steps_of_changes, write_manifest
+from training.snapshots.writer import write_snapshot
 from training.worker import device
 from training.worker.grids import Grid
 from training.worker.setup import Worker

@@ -11,13 +11,13 @@ import torch
 from dnnlib.errors import InputError
 from metrics.catalogue import Metric, MetricCancelled, MetricError
 from torch_utils.collectives import ProcessGroup
-from torch_utils.snapshots.reader import read_snapshot
 from training.events import MetricComputed, ProgressUpdate
 from training.launch.task import RankContext
 from training.networks.generator import Generator
 from training.networks.numerics import Numerics, device_numerics
 from training.scoring.evaluation import evaluate
 from training.scoring.settings import Scoring
+from training.snapshots.reader import read_snapshot
 from training.worker.device import choose_kernels, join_process_group, limit_memory, open_device
 
 

@@ -10,15 +10,15 @@ import torch
 
 from tests.support import ROOT
 from tests.support.backends import KERNELS, relative_error, running
-from torch_utils.persistence import write_snapshot
 from training.augment.corruptions import band_taps, filter_bands, filter_bank
 from training.augment.geometry import move, position_matrices, warp_maps, without_still_samples
 from training.augment.parameters import draw_parameters
 from training.augment.pipe import AugmentPipe, augment
 from training.config.transforms import PIPES, TRANSFORMS
 from training.draws import Draws
-from training.inference.network_files import load_file
 from training.rundir.checkpoint import checkpoint_at
+from training.snapshots.reader import load_file
+from training.snapshots.writer import write_snapshot
 
 ONE = ("scale", "aniso", "contrast", "saturation", "imgfilter")  # whose neutral value is 1
 

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.commands import assert_refused
 from tests.support.drawn import CONDITIONAL, generator, levels_apart, seed_ws
-from torch_utils.persistence import write_snapshot
+from training.snapshots.writer import write_snapshot
 
 NAMES = ["cat", "Dog", "t-shirt/top", "a+b", "7"]
 

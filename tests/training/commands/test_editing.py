@@ -10,8 +10,8 @@ from PIL import Image
 from tests.support import REFERENCE
 from tests.support.commands import assert_refused
 from tests.support.drawn import CONDITIONAL, RGB, generator, levels_apart, seed_ws
-from torch_utils.persistence import write_snapshot
-from training.inference.network_files import load_file
+from training.snapshots.reader import load_file
+from training.snapshots.writer import write_snapshot
 
 
 @pytest.fixture

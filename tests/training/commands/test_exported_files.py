@@ -13,11 +13,11 @@ from dnnlib.errors import InputError
 from tests.support import REFERENCE, ROOT
 from tests.support.commands import assert_refused, inputs_for, write_images
 from tests.support.drawn import pixels
-from torch_utils.persistence import write_snapshot
 from training.data.dataset import SAMPLE
-from training.inference.export import export
-from training.inference.network_files import load_file
+from training.inference.convert import save_as
 from training.runs.datasets import trained_on
+from training.snapshots.reader import load_file
+from training.snapshots.writer import write_snapshot
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_an_export_of_an_earlier_release_draws_the_recorded_picture(run, earlier
 )
 def test_safetensors_give_back_all_that_was_exported(earlier, tmp_path, source):
     before = load_file(tmp_path / source)
-    export(tmp_path / "a.safetensors", before)
+    save_as(tmp_path / "a.safetensors", before)
     after = load_file(tmp_path / "a.safetensors")
     assert after.keys() == before.keys() and after.get("labels") == before.get("labels")
     for key, network in before.items():
@@ -75,7 +75,7 @@ def test_an_export_holds_no_path_and_keeps_the_datasets_other_settings(run, earl
 
 
 def test_an_export_still_finds_the_bundled_sample(earlier, tmp_path):
-    export(tmp_path / "a.pkl", load_file(tmp_path / "pets.pkl") | {"training_set_kwargs": {"path": str(SAMPLE)}})
+    save_as(tmp_path / "a.pkl", load_file(tmp_path / "pets.pkl") | {"training_set_kwargs": {"path": str(SAMPLE)}})
     assert bytes(ROOT) not in (tmp_path / "a.pkl").read_bytes()
     assert trained_on(tmp_path / "a.pkl", load_file(tmp_path / "a.pkl")["training_set_kwargs"]) == SAMPLE
 
@@ -84,7 +84,7 @@ def test_an_export_keeps_what_only_the_dataset_knew_of_the_labels(earlier, tmp_p
     data = write_images(tmp_path / "data", range(2))
     (data / "dataset.json").write_text(json.dumps({"labels": [[f"{n:03}.png", [0.5, n, 2]] for n in range(2)]}))
     G = load_file(tmp_path / "pets.pkl")["G_ema"]
-    export(tmp_path / "a.pkl", {"G_ema": G, "training_set_kwargs": {"path": str(data)}})
+    save_as(tmp_path / "a.pkl", {"G_ema": G, "training_set_kwargs": {"path": str(data)}})
     assert load_file(tmp_path / "a.pkl")["labels"]["vectors"]
 
 

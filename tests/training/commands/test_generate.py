@@ -12,7 +12,7 @@ from PIL import Image, ImageSequence
 from tests.support import REFERENCE
 from tests.support.commands import assert_refused, python
 from tests.support.drawn import CONDITIONAL, RGB, generator, levels_apart, mp4_frames, pixels, seed_ws
-from torch_utils.persistence import write_snapshot
+from training.snapshots.writer import write_snapshot
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from PIL import Image
 
 from tests.support.commands import assert_refused
 from tests.support.drawn import CONDITIONAL, RGB, generator, levels_apart, mp4_frames, pixels
-from torch_utils.persistence import write_snapshot
 from training.inference.project import autocorrelation, compared, learning_rate
+from training.snapshots.writer import write_snapshot
 
 
 class MeanSquare(torch.nn.Module):

@@ -11,9 +11,9 @@ import torch
 
 from tests.support import REFERENCE, ROOT
 from tests.support.executing_reader import subclass
-from torch_utils import persistence
-from training.inference.network_files import load_file
 from training.networks.generator import Synthesis
+from training.snapshots import writer
+from training.snapshots.reader import load_file
 
 
 @pytest.fixture(params=["legacy", "pickle"])
@@ -101,8 +101,8 @@ def test_blocks_are_called_alone_and_every_module_is_rebuilt_from_its_arguments(
 
 def test_options_are_changed_as_attributes_here_and_in_a_reader_that_executes_the_source(G):
     """As the legacy.py of NVlabs/stylegan3 does for --force-fp16."""
-    twin = persistence.portable_twin(G)
-    executed = object.__new__(subclass(persistence._PORTABLE_TEXT, "Generator"))
+    twin = writer.portable_twin(G)
+    executed = object.__new__(subclass(writer._PORTABLE_TEXT, "Generator"))
     executed.__setstate__(pickle.loads(pickle.dumps({**vars(twin), "_modules": {}})))
     for network in (G, executed):
         options = network.init_kwargs

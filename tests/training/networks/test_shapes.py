@@ -17,9 +17,9 @@ from tests.support.commands import assert_same_networks, inputs_for, last_snapsh
 from tests.support.drawn import levels_apart, seed_ws
 from tests.support.sprites import sprite_flags
 from tests.support.weights import add_vgg16
-from torch_utils.persistence import write_snapshot
 from training.config.sizes import ImageShape, is_trainable, nearest_trainable
 from training.engine.state import new_networks
+from training.snapshots.writer import write_snapshot
 
 
 def sprite_inputs(folder, flags):

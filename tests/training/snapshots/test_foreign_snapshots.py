@@ -14,14 +14,14 @@ import legacy
 from dnnlib.errors import InputError
 from tests.support import REFERENCE, ROOT
 from tests.support.commands import inputs_for, python, train, write_images
-from torch_utils.persistence import write_snapshot
 from training.data.dataset import SAMPLE
 from training.engine.losses import Reals
 from training.engine.trainer import build_trainer
-from training.inference.export import export
-from training.inference.network_files import load_file
+from training.inference.convert import save_as
 from training.networks.numerics import Numerics
+from training.snapshots.reader import load_file
 from training.snapshots.transfer import starting_networks
+from training.snapshots.writer import write_snapshot
 
 TENSORFLOW = ["config-f", "ada-conditional", "Gorig-Dorig", "Gresnet-Dskip", "wide", "tall"]
 FILES = [*(f"tf-{name}.pkl" for name in TENSORFLOW), "rosinality.pt", "rosinality-old.pt"]
@@ -99,7 +99,7 @@ def test_the_commands_take_a_tensorflow_file(tmp_path):
 
 
 def test_rosinalitys_file_is_written_back_as_it_was(tmp_path):
-    export(tmp_path / "back.pt", load_file(REFERENCE / "rosinality.pt"))
+    save_as(tmp_path / "back.pt", load_file(REFERENCE / "rosinality.pt"))
     with torch.serialization.safe_globals([argparse.Namespace]):
         original, back = (torch.load(path) for path in (REFERENCE / "rosinality.pt", tmp_path / "back.pt"))
     assert back.keys() == {"g", "d", "g_ema", "latent_avg"}
@@ -108,14 +108,14 @@ def test_rosinalitys_file_is_written_back_as_it_was(tmp_path):
 
 
 def test_a_round_trip_through_that_format_keeps_the_images(tmp_path, caplog):
-    export(tmp_path / "g.pt", load_file(REFERENCE / "tf-config-f.pkl"))
+    save_as(tmp_path / "g.pt", load_file(REFERENCE / "tf-config-f.pkl"))
     assert_gives(load_file(tmp_path / "g.pt"), recorded("tf-config-f"))
     assert "other widths" in caplog.text and "no clamp" not in caplog.text
-    export(tmp_path / "g.pt", load_file(REFERENCE / "clamped.pkl"))
+    save_as(tmp_path / "g.pt", load_file(REFERENCE / "clamped.pkl"))
     assert "no clamp" in caplog.text
     for name, cause in [("tf-wide", "squares"), ("tf-ada-conditional", "labels"), ("tf-Gorig-Dorig", "'orig'")]:
         with pytest.raises(InputError, match=f"has no place for .*{cause}"):
-            export(tmp_path / "not.pt", load_file(REFERENCE / f"{name}.pkl"))
+            save_as(tmp_path / "not.pt", load_file(REFERENCE / f"{name}.pkl"))
     assert not (tmp_path / "not.pt").exists()
 
 
@@ -123,7 +123,7 @@ def test_a_round_trip_through_that_format_keeps_the_images(tmp_path, caplog):
 @pytest.mark.parametrize("name", ["tf-ada-conditional.pkl", pytest.param("tf-wide.pkl", marks=pytest.mark.exhaustive)])
 def test_onnx_draws_the_same_at_any_batch(tmp_path, name):
     onnxruntime = pytest.importorskip("onnxruntime")
-    export(tmp_path / "g.onnx", snapshot := load_file(REFERENCE / name))
+    save_as(tmp_path / "g.onnx", snapshot := load_file(REFERENCE / name))
     assert not any(path in (tmp_path / "g.onnx").read_bytes() for path in (b"site-packages", bytes(ROOT)))
     G, session = snapshot["G_ema"], onnxruntime.InferenceSession(tmp_path / "g.onnx")
     for batch, psi in [(1, [1.0]), (5, [0.7]), (3, [0.2, 1, 1.5])]:

@@ -16,11 +16,12 @@ import legacy
 from dnnlib.easydict import EasyDict
 from dnnlib.errors import InputError
 from tests.support.pickles import Call
-from torch_utils.persistence import _reconstruct_persistent_obj, portable_twin
+from torch_utils.persistence import _reconstruct_persistent_obj
 from torch_utils.snapshots import portable_networks
 from training.augment.pipe import AugmentPipe
 from training.networks.discriminator import Discriminator
 from training.networks.generator import Generator
+from training.snapshots.writer import portable_twin
 
 SIZES = {"c_dim": 0, "img_resolution": 8, "img_channels": 3, "channel_base": 16, "channel_max": 4, "mapping_layers": 1}
 SIZES |= {"num_fp16_res": 0, "conv_clamp": 0.5}

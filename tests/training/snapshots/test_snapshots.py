@@ -17,7 +17,8 @@ from tests.support import REFERENCE
 from tests.support.commands import python
 from tests.support.pickles import Call
 from tests.support.ranks import Bench, small_recipe
-from torch_utils.persistence import _reconstruct_persistent_obj, write_snapshot
+from torch_utils.persistence import _reconstruct_persistent_obj
+from training.snapshots.writer import write_snapshot
 
 RGB = (REFERENCE / "rgb.pkl").read_bytes()
 

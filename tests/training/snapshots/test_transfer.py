@@ -11,7 +11,7 @@ from dnnlib.errors import InputError
 from tests.support import REFERENCE
 from tests.support.commands import inputs_for
 from tests.support.drawn import RGB, generator
-from training.inference.export import export
+from training.inference.convert import save_as
 from training.networks.generator import Generator
 from training.snapshots.transfer import starting_networks, stored_augment_p
 
@@ -99,14 +99,14 @@ def narrow_generator(base):
     ("base", "name", "side"), [(256, "a.pkl", 32), (256, "a.pkl", 64), (1024, "a.pkl", 32), (1024, "a.safetensors", 64)]
 )
 def test_the_base_is_the_one_that_the_snapshot_was_trained_with(tmp_path, base, name, side):
-    export(tmp_path / name, {"G_ema": narrow_generator(base)})
+    save_as(tmp_path / name, {"G_ema": narrow_generator(base)})
     inputs = inputs_for(f"--resume {tmp_path / name} --resolution {side} --batch 4 --dry-run")
     assert inputs.recipe.channel_base == base
     assert set(re.findall(r"--cbase \d+ --cmax \d+", "\n".join(inputs.notes))) == {f"--cbase {base} --cmax 8"}
 
 
 def test_a_base_that_leaves_no_channel_at_the_new_size_gives_way_to_the_usual_one(tmp_path):
-    export(tmp_path / "a.pkl", {"G_ema": narrow_generator(256)})
+    save_as(tmp_path / "a.pkl", {"G_ema": narrow_generator(256)})
     inputs = inputs_for(f"--resume {tmp_path / 'a.pkl'} --resolution 512 --batch 4 --dry-run")
     assert set(inputs.recipe.widths_for(inputs.dataset.shape).values()) == {8}
 

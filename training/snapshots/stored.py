@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dnnlib.errors import InputError
 from dnnlib.text import printable
-from torch_utils.snapshots.pickle_machine import Unknown
 
 STYLEGAN3 = "it holds a StyleGAN3 generator, and only StyleGAN2 is supported"
 TENSORFLOW_NETWORK = "TensorFlow network"  # the class name of those
@@ -23,6 +22,13 @@ _MAX_USES = 3  # The three networks may be one.
 
 class DamageError(InputError):
     """A value that no program writes. It refuses the whole file, unlike a network that is merely of another kind."""
+
+
+class Unknown:
+    """Stands for something that has no place in a snapshot. Whatever the pickle then gives it is dropped."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason  # why a network that holds it cannot be read
 
 
 @dataclass(frozen=True)
@@ -142,17 +148,3 @@ class StoredModule:
 
     def _damaged(self, name: str) -> DamageError:
         return DamageError(f"it is damaged: a {self.class_name} has an impossible {name}")
-
-
-def restore(stored: StoredModule) -> nn.Module | StoredModule:
-    """Returns the network that `stored` describes. A mere layer is returned as it is."""
-    from training.snapshots.restore import BUILDERS  # against the layers, and so lazy
-
-    return BUILDERS[stored.class_name](stored) if stored.class_name in BUILDERS else stored
-
-
-def restore_as(class_name: str, stored: Any, latent_avg: Any) -> nn.Module | None:
-    """Returns the network of that class, whichever program stored it, or None if `stored` is something else."""
-    from training.snapshots.restore import network_of
-
-    return network_of(class_name, stored, latent_avg)

@@ -7,8 +7,8 @@ import msgspec
 import safetensors.torch
 
 from dnnlib.errors import InputError
-from torch_utils.snapshots.pickle_machine import Source
-from torch_utils.snapshots.stored_module import StoredWeights
+from training.snapshots.stored import StoredWeights
+from training.snapshots.unpickler import Source
 
 _NETWORKS = ("G", "D", "G_ema", "augment_pipe")
 _MAX_HEADER_BYTES = 1 << 25  # This has room for the names of 100,000 classes.

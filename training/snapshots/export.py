@@ -5,7 +5,7 @@ import json
 import logging
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
@@ -13,12 +13,10 @@ from torch import Tensor, nn
 
 from dnnlib.errors import InputError
 from dnnlib.spelling import pip_install
-from torch_utils.persistence import dump_snapshot, own_tensors, portable_twin
 from training.data.dataset import SAMPLE
-from training.inference.labels import label_facts
-from training.inference.network_files import generator_of
-from training.inference.outputs import output_file
+from training.snapshots.reader import generator_of, label_facts
 from training.snapshots.rosinality import to_rosinality
+from training.snapshots.writer import dump_snapshot, own_tensors, portable_twin
 
 _ONNX_OPSET = 18
 _PUBLIC_TEXTS = ("class_name", "resolution")  # Any other text in `training_set_kwargs` may be a path.
@@ -26,9 +24,10 @@ _PUBLIC_TEXTS = ("class_name", "resolution")  # Any other text in `training_set_
 _log = logging.getLogger(__name__)
 
 
-def export(path: Path, contents: dict[str, Any]) -> None:
+def export(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
+    """Writes to `file`, in the format that the extension of its `path` names."""
     writers = {".pkl": _snapshot, ".safetensors": _safetensors, ".pt": _rosinality, ".onnx": _onnx}
-    writers[path.suffix.lower()](path, _for_sharing(contents))
+    writers[path.suffix.lower()](file, path, _for_sharing(contents))
 
 
 def _for_sharing(contents: dict[str, Any]) -> dict[str, Any]:
@@ -42,33 +41,30 @@ def _for_sharing(contents: dict[str, Any]) -> dict[str, Any]:
     return contents | {"training_set_kwargs": public} | ({"labels": facts} if facts else {})
 
 
-def _snapshot(path: Path, contents: dict[str, Any]) -> None:
+def _snapshot(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
     if contents.get("D") is None:
         _log.warning("there is no discriminator to write, and NVIDIA's own loader expects one.")
-    with output_file(path) as file:
-        dump_snapshot(file, contents | {"G": contents.get("G") or contents.get("G_ema")})
+    dump_snapshot(file, contents | {"G": contents.get("G") or contents.get("G_ema")})
 
 
-def _safetensors(path: Path, contents: dict[str, Any]) -> None:
+def _safetensors(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
     networks = {key: value for key, value in contents.items() if isinstance(value, nn.Module)}
     tensors = {
         f"{key}.{name}": tensor for key, network in networks.items() for name, tensor in own_tensors(network).items()
     }
     options = {key: network.init_kwargs for key, network in networks.items()}
     notes = {key: json.dumps(options.get(key, value)) for key, value in contents.items() if value is not None}
-    with output_file(path) as file:
-        file.write(safetensors.torch.save(tensors, {"format": "pt", **notes}))
+    file.write(safetensors.torch.save(tensors, {"format": "pt", **notes}))
 
 
-def _rosinality(path: Path, contents: dict[str, Any]) -> None:
+def _rosinality(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
     try:
         saved, remarks = to_rosinality(contents)
     except InputError as error:
         raise InputError(f"--dest {path}: {error}. A .pkl or an .onnx can hold this network.") from None
     for remark in remarks:
         _log.warning(remark)
-    with output_file(path) as file:
-        torch.save(saved, file)
+    torch.save(saved, file)
 
 
 class _Drawing(nn.Module):
@@ -81,13 +77,13 @@ class _Drawing(nn.Module):
         return self.G(z, c, each[:, None], noise_mode="const", force_fp32=True)
 
 
-def _onnx(path: Path, contents: dict[str, Any]) -> None:
+def _onnx(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
     if not importlib.util.find_spec("onnxscript"):
         raise InputError(f"--dest {path}: ONNX needs two more packages: {pip_install('onnx', 'onnxscript')}")
     G = generator_of(contents, "The snapshot")
     inputs = {"z": torch.ones(2, G.z_dim), "psi": torch.ones(3)} | ({"c": torch.ones(2, G.c_dim)} if G.c_dim else {})
     batch, psis = torch.export.Dim("batch"), torch.export.Dim("one_or_batch")
-    with warnings.catch_warnings(), output_file(path) as file:
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The exporter's remarks are about torch's own insides.
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         program = torch.onnx.export(

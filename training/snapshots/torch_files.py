@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from dnnlib.errors import InputError
-from torch_utils.snapshots.pickle_machine import Source, Unknown, checked_keys
-from torch_utils.snapshots.snapshot_machine import SnapshotMachine
+from training.snapshots.stored import Unknown
+from training.snapshots.unpickler import SnapshotMachine, Source, checked_keys
 
 _CHUNK = 1 << 24
 # Protocol 0 stores a persistent id as `str` prints it.
