@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import os
@@ -19,8 +20,8 @@ from dnnlib.errors import InputError
 #   remembered  The run keeps its value unless a new one is given.
 #   afresh      The run does not keep it.
 Continuing = Literal["fixed", "retunable", "remembered", "not remembered"]
-# How a flag is typed: --name VALUE, --name A,B, --name, --name [VALUE], or --name and --no-name.
-Form = Literal["value", "list", "switch", "optional value", "on/off"]
+# How a flag is typed: --name VALUE, --name A,B, --name A --name B, --name, --name [VALUE], or --name and --no-name.
+Form = Literal["value", "list", "repeated", "switch", "optional value", "on/off"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,11 @@ class Setting:
     default: Any = None  # applies where the field is None, which means "not given"
     recipe: str | None = None  # the field of a training recipe that it sets
     alias: str | None = None  # another flag for it, such as -n
+    # The flag, where the field cannot be named after it, as with --class.
+    flag: str | None = None
+    required: bool = False
+    # What an "optional value" means when its flag is typed alone.
+    bare_value: str = "true"
 
 
 class Real(click.FloatRange):
@@ -91,8 +97,10 @@ def check_values(instance: Any) -> None:
 def option(owner: type, name: str, **changes: Any) -> Callable[[Any], Any]:
     """Returns click's decorator for one setting. A flag that is not given arrives as None."""
     setting = settings_of(owner)[name]
-    flag = flag_of(name)
-    details: dict[str, Any] = {"help": setting.help, "default": None}
+    flag = setting.flag or flag_of(name)
+    details: dict[str, Any] = {"help": setting.help, "multiple": setting.form == "repeated"}
+    # Newer releases of click count even a default of None as a value, so a required flag must have none.
+    details |= {"required": True} if setting.required else {"default": None}
     if setting.form == "switch":
         details["is_flag"] = True
     elif setting.form == "on/off":
@@ -102,7 +110,7 @@ def option(owner: type, name: str, **changes: Any) -> Callable[[Any], Any]:
         usual = {click.IntRange: "N", Real: "X", type(click.BOOL): "BOOL"}.get(type(setting.kind))
         details["metavar"] = setting.metavar or usual
     if setting.form == "optional value":
-        details |= {"is_flag": False, "flag_value": "true"}
+        details |= {"is_flag": False, "flag_value": setting.bare_value}
     return click.option(*filter(None, [flag, setting.alias]), name, **details | changes)
 
 
@@ -115,8 +123,24 @@ def options(owner: type, *sections: str) -> Callable[[Any], Any]:
     return stacked(*decorators)
 
 
+def pass_settings(*owners: type) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    """Returns a decorator that hands a command one instance of each dataclass, in place of click's loose flags."""
+
+    def decorate(function: Callable[..., int]) -> Callable[..., int]:
+        @functools.wraps(function)
+        def call(**flags: Any) -> int:
+            return function(*(owner(**{name: flags.get(name) for name in settings_of(owner)}) for owner in owners))
+
+        return call
+
+    return decorate
+
+
 def _read(name: str, setting: Setting, value: object) -> Any:
     """Parses `value` as the flag's text, so that 2.5 is refused as a count, where int() would cut it to 2."""
+    flag = setting.flag or flag_of(name)
+    if setting.form == "repeated" and isinstance(value, tuple):
+        return tuple(_read(name, setting, one) for one in value)
     if setting.form == "list" and isinstance(value, list | tuple | range):
         lone_number = len(value) == 1 and str(value[0]).isdecimal()  # "2," is card 2, and "2" two cards
         text = ",".join(map(str, value)) + "," * lone_number or "none"
@@ -125,10 +149,10 @@ def _read(name: str, setting: Setting, value: object) -> Any:
     elif isinstance(value, str | numbers.Real):
         text = str(value)
     else:
-        raise InputError(f"Invalid value for '{flag_of(name)}': it cannot be a {type(value).__name__}.")
+        raise InputError(f"Invalid value for '{flag}': it cannot be a {type(value).__name__}.")
     if "\0" in text:
-        raise InputError(f"Invalid value for '{flag_of(name)}': it holds a null character.")
+        raise InputError(f"Invalid value for '{flag}': it holds a null character.")
     try:
         return setting.kind(text)
     except click.BadParameter as error:
-        raise InputError(f"Invalid value for '{flag_of(name)}': {error.message}") from None
+        raise InputError(f"Invalid value for '{flag}': {error.message}") from None
