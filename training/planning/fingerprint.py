@@ -1,4 +1,4 @@
-"""What has to be the same, for cached figures to hold or for machines to train together."""
+"""Lists the settings that cached memory counts and trials depend on, and those that all machines must share."""
 
 import dataclasses
 from importlib import metadata
@@ -9,6 +9,8 @@ from training.config.recipe import Recipe
 from training.data.dataset import Dataset
 from training.inputs import Inputs
 
+# These fields of the recipe change neither the memory nor the time of a micro-batch. Every other field is part of the
+# cache key, so a new field is safe by default.
 _NO_EFFECT_ON_COST = (
     *("cfg", "batch", "kimg", "seed", "g_lr", "d_lr", "ema_kimg", "ema_ramp"),
     *("augment_p", "ada_target", "ada_kimg", "image_offset"),
@@ -17,10 +19,11 @@ _NO_EFFECT_ON_COST = (
 
 def cost_key(recipe: Recipe, dataset: Dataset) -> tuple[Any, ...]:
     """Returns all that a micro-batch's memory and time depend on, apart from the card and how it computes."""
-    shape = {name: value for name, value in dataclasses.asdict(recipe).items() if name not in _NO_EFFECT_ON_COST}
-    shape["gamma"] = bool(recipe.gamma)  # only whether R1 runs
-    shape["blur_kimg"] = bool(recipe.blur_kimg)
-    return shape, dataset.shape, dataset.labels.width, source_digest(), _torch_version()
+    fields = {name: value for name, value in dataclasses.asdict(recipe).items() if name not in _NO_EFFECT_ON_COST}
+    # For these two settings it only matters whether the work (R1, and the blur) is done at all.
+    fields["gamma"] = bool(recipe.gamma)
+    fields["blur_kimg"] = bool(recipe.blur_kimg)
+    return fields, dataset.shape, dataset.labels.width, source_digest(), _torch_version()
 
 
 def shared_settings(inputs: Inputs) -> dict[str, object]:

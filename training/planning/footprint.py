@@ -1,4 +1,12 @@
-"""What a rank's step would take on a card, counted on meta tensors through the real step."""
+"""Counts the memory of a phase by running the real training step on meta tensors.
+
+Meta tensors have a shape but no data, so a step runs on them in moments and without a card, while a `Counter` records
+the live bytes after every allocation. Because this is the code that trains, the counts cannot drift away from it.
+
+A phase makes the same allocations in the same order whatever its micro-batch size, and the live bytes at each moment
+are linear in that size. Counting at two sizes therefore gives a line for each moment, and the peak at any size is the
+highest of those lines. `MemoryModel` caches the lines and combines them.
+"""
 
 import dataclasses
 import itertools
@@ -29,7 +37,8 @@ from training.engine.trainer import Trainer, build_trainer
 from training.networks.numerics import Numerics, usual_numerics, weight_dtype
 from training.worker.grids import generate
 
-_SIZES = 4, 8
+# Each phase is counted at these two micro-batch sizes.
+_COUNTED_SIZES = 4, 8
 
 
 @contextmanager
@@ -52,42 +61,58 @@ def counted_trainer(
 
 
 def count_lines(
-    name: str, several: bool, recipe: Recipe, dataset: Dataset, compute: ComputeSettings, capability: Capability | None
+    name: str,
+    accumulates: bool,
+    recipe: Recipe,
+    dataset: Dataset,
+    compute: ComputeSettings,
+    capability: Capability | None,
 ) -> list[tuple[float, float]]:
     """Returns pairs of (fixed bytes, bytes a sample). A phase's peak, without the reals, is the largest such sum.
 
-    With `several` the phase accumulates gradients over micro-batches. `name` may also be "joint" (Dmain with shared
-    passes), "grid" (rank 0's sample grid), "head" (the head in R1, by its members), or "G" or "D" (its gradient).
+    With `accumulates` the phase accumulates gradients over several micro-batches. `name` is a phase's name, or one of:
+
+    - "joint": the phase that has both reals and fakes, with the two sharing the discriminator's passes
+    - "grid": generating rank 0's sample grid
+    - "head": the discriminator's head under R1, where the size is the number of samples in its groups
+    - "G" or "D": that network's gradient, which does not depend on the size
     """
     with warnings.catch_warnings():
-        # Autograd asks CUDA how many cards there are, which makes no context. `check_torch` explains a failure.
+        # Autograd asks CUDA for the number of cards, which creates no context but warns if the driver is broken.
+        # `check_torch` reports that problem properly.
         warnings.filterwarnings("ignore", "CUDA initialization")
-        # Any micro-batch size makes the same allocations in the same order, so two sizes give each moment's line.
-        small, large = (_timeline(name, size, several, recipe, dataset, compute, capability) for size in _SIZES)
-    if len(small) != len(large):  # Another torch may run an op differently. The line through the peaks is still close.
+        small, large = (
+            _live_bytes(name, size, accumulates, recipe, dataset, compute, capability) for size in _COUNTED_SIZES
+        )
+    # Another version of torch may choose an algorithm by size, so that the two records do not match up. The line
+    # through the two peaks is still a close estimate.
+    if len(small) != len(large):
         small = [max(small)]
         large = [max(large)]
-    slopes = [(more - less) / (_SIZES[1] - _SIZES[0]) for less, more in zip(small, large, strict=True)]
+    slopes = [(more - less) / (_COUNTED_SIZES[1] - _COUNTED_SIZES[0]) for less, more in zip(small, large, strict=True)]
     lines: list[tuple[float, float]] = []
     for slope, less in sorted(zip(slopes, small, strict=True), reverse=True):
-        fixed = less - slope * _SIZES[0]
-        if not lines or fixed + slope > sum(lines[-1]):  # or else a steeper line is above it from one sample on
+        fixed = less - slope * _COUNTED_SIZES[0]
+        # The lines come steepest first. One that is no higher than the last at a size of 1 never is the peak.
+        if not lines or fixed + slope > sum(lines[-1]):
             lines.append((fixed, slope))
     return lines
 
 
-def _timeline(
+def _live_bytes(
     name: str,
     size: int,
-    several: bool,
+    accumulates: bool,
     recipe: Recipe,
     dataset: Dataset,
     compute: ComputeSettings,
     capability: Capability | None,
 ) -> list[int]:
-    samples = size * (2 if several else 1)
-    of_batch = next((phase.samples for phase in PHASES if phase.name == name), lambda batch: batch)
-    batch = next(batch for batch in itertools.count(samples) if of_batch(batch) >= samples)
+    """Returns the live bytes after each allocation, for one micro-batch size. The real images are not included."""
+    samples = size * (2 if accumulates else 1)
+    # A phase may use only a part of the batch, so find the smallest batch that gives it enough samples.
+    samples_in = next((phase.samples for phase in PHASES if phase.name == name), lambda batch: batch)
+    batch = next(batch for batch in itertools.count(samples) if samples_in(batch) >= samples)
     recipe = dataclasses.replace(recipe, batch=batch, group=batch)
     numerics = usual_numerics(compute, capability)
     sizes = MicroBatchSizes(size, size, joint=name == "joint")
@@ -97,27 +122,35 @@ def _timeline(
     ):
         counter, trainer, reals = counted
         state = trainer.state
-        state.augment_pipe = state.augment_pipe and _FurthestShift(recipe.transforms)
+        state.augment_pipe = state.augment_pipe and _WorstCaseAugment(recipe.transforms)
         if name in state.optimisers:
             return [state.optimisers[name].weights.nbytes]
         if name == "head":
             _differentiate_head_twice(state, size)
         elif name == "grid":
-            _draw(state, size, numerics)
+            _generate_grid(state, size, numerics)
         else:
-            _run_phase(trainer, "Dmain" if name == "joint" else name, reals, several)
+            _run_phase(trainer, _phase_named(trainer, name), reals, accumulates)
         return [live - reals.pixels.nbytes for live in counter.timeline]
 
 
-def _run_phase(trainer: Trainer, name: str, reals: Reals, several: bool) -> None:
-    place = [phase.name for phase in trainer.phases].index(name)
-    phase = trainer.phases[place]
-    # The update of the last phase before it that runs in every step is still pending.
+def _phase_named(trainer: Trainer, name: str) -> Phase:
+    if name == "joint":
+        return next(phase for phase in trainer.phases if len(phase.passes) > 1)
+    return next(phase for phase in trainer.phases if phase.name == name)
+
+
+def _run_phase(trainer: Trainer, phase: Phase, reals: Reals, accumulates: bool) -> None:
+    """Runs one phase with everything in memory that would be there in the middle of training."""
+    place = trainer.phases.index(phase)
+    # The trainer applies an update only during the following phase, so the previous phase's gradient is still in
+    # memory. Running that phase without its loss recreates this.
     before = next(
         other for other in reversed([*trainer.phases[place:], *trainer.phases[:place]]) if other.interval == 1
     )
     trainer.run_phase(_without_work(before), reals)
-    if several:  # earlier groups have left gradients
+    # When a phase accumulates, its earlier micro-batches have already allocated the gradients.
+    if accumulates:
         for parameter in trainer.state.optimisers[phase.network].parameters:
             parameter.grad = torch.empty_like(parameter)
     trainer.run_phase(phase, reals)
@@ -128,13 +161,16 @@ def _without_work(phase: Phase) -> Phase:
     return dataclasses.replace(phase, loss=lambda losses: lambda reals, sums, scale: None, feeds=())
 
 
-def _draw(state: TrainingState, images: int, numerics: Numerics) -> None:
+def _generate_grid(state: TrainingState, images: int, numerics: Numerics) -> None:
     z, labels = (state.pl_mean.new_empty(images, width) for width in (state.G.z_dim, state.G.c_dim))
     generate(state.G_ema, z, labels, numerics)
 
 
-class _FurthestShift(AugmentPipe):
-    """An AugmentPipe that shifts images by a whole side. The plain warp takes more memory the further it reaches."""
+class _WorstCaseAugment(AugmentPipe):
+    """An AugmentPipe that shifts images by their whole width and height.
+
+    Without the kernels, the warp pads an image by as much as the transform moves it. So this is its largest footprint.
+    """
 
     def forward(self, images: Tensor, draws: Draws | None = None) -> Tensor:
         assert draws is not None
@@ -145,6 +181,7 @@ class _FurthestShift(AugmentPipe):
 
 
 def _differentiate_head_twice(state: TrainingState, members: int) -> None:
+    """Runs the discriminator's head as R1 does, on one group with that many members."""
     features = state.pl_mean.new_empty(members, state.D.b4.in_channels, *state.D.init_res).requires_grad_()
     logits = state.D.head(features, state.D.embed(features.new_empty(members, state.D.c_dim)), [members])
     torch.autograd.grad(logits.sum(), features, create_graph=True)[0].square().sum().backward(inputs=[features])

@@ -1,4 +1,16 @@
-"""Tries a micro-batch on a card before training, in a process of its own: does every phase fit, and how long is it?"""
+"""What a trial's process does: it runs real training steps on one card, before the run starts.
+
+The models only estimate, since cuDNN's workspaces and the card's real speed cannot be known in advance. A trial
+settles, in this order:
+
+1. whether the custom kernels work on the card;
+2. whether float32 is faster than 16 bits, on a card without tensor cores;
+3. whether every phase fits at the planned micro-batch;
+4. whether CUDA graphs make the step faster;
+5. how long a sample and a micro-batch take, if the card has to share the batch with others.
+
+The images are random and the weights are thrown away. trials.py starts these processes and caches their results.
+"""
 
 import dataclasses
 import functools
@@ -31,17 +43,22 @@ from training.worker.device import choose_kernels, limit_memory, open_device
 from training.worker.graphs import try_graphs
 from training.worker.workclock import WorkClock
 
-_WORTHWHILE = 1.25  # how much slower 16-bit convolutions must be, to give up their saving of memory
-_FITS = 0.6  # of the budget; the rest is for cuDNN's workspaces and the allocator's gaps
-# The slowest hosts take about half of this to launch a micro-batch's mean step. A card that takes longer sets the pace.
-_HOST_SECONDS = 0.5
-_GRAPHS_WORTHWHILE = 0.97  # of the time without them
-# Timing takes at least this many rounds, and this long.
-_TIMING_ROUNDS = 3
-_TIMING_SECONDS = 2.0
-_OVERHEAD_SHARE = 0.2  # of a lone sample's time, where only that can be timed
+# Float32 takes more memory, so it is chosen only if 16-bit convolutions take this many times as long.
+_MIN_FP32_SPEEDUP = 1.25
+# Float32 is considered only if its tensors leave enough of the budget for cuDNN's workspaces and fragmentation.
+_MAX_FP32_PART_OF_BUDGET = 0.6
+# The slowest hosts launch the kernels of one micro-batch in about half this time. If a micro-batch takes longer, the
+# card is the bottleneck, and CUDA graphs cannot help.
+_GPU_BOUND_SECONDS = 0.5
+# CUDA graphs are used only if they bring a step down to this fraction of its time.
+_MAX_TIME_WITH_GRAPHS = 0.97
+_MIN_TIMING_ROUNDS = 3
+_MIN_TIMING_SECONDS = 2.0
+# If only one sample fits, there is no second size to time, and this fraction of the time is assumed to be overhead.
+_ASSUMED_OVERHEAD = 0.2
 
-_Times = dict[str, float]  # the seconds that each phase adds to the mean step
+# This maps the name of each phase to the seconds that it adds to the mean step.
+_PhaseSeconds = dict[str, float]
 
 
 class _NoGraphs(Exception):
@@ -55,7 +72,8 @@ def try_card(inputs: Inputs, rank: RankContext, earlier: Trial) -> Trial:
     (planned,) = rank.placement.plan.ranks
     alone = has_whole_step(recipe, planned.share, planned.fakes)
     micro_batch = rank.micro_batch
-    # Under the self-test --hang-seconds holds even here. Otherwise a phase may take as long as a run's start.
+    # A trial's phase may compile and tune, so it gets as long as a run's start before it counts as hung. The self-test
+    # applies --hang-seconds even here.
     beat = functools.partial(rank.heartbeat.beat, patient=not inputs.config.self_test)
     beat()
     try:
@@ -64,22 +82,24 @@ def try_card(inputs: Inputs, rank: RankContext, earlier: Trial) -> Trial:
         trial, numerics = _choose_numerics(inputs, rank, device, budget, trial)
         networks = new_networks(recipe, inputs.dataset.shape, inputs.dataset.labels.width)
         state = TrainingState(networks, recipe, device, weight_dtype(rank.compute))
-        stepper = functools.partial(_stepper, inputs, rank, state, numerics, beat, budget, alone)
-        # There are enough micro-batches to accumulate gradients, and to fill a stddev group.
+        make_step = functools.partial(_make_step, inputs, rank, state, numerics, beat, budget, alone)
+        # Two micro-batches and one whole stddev group are enough to reach the peak memory of any larger share.
         samples = min(_covering_batch(planned), max(2 * micro_batch, recipe.group))
-        run = stepper(samples, micro_batch, False)
+        run = make_step(samples, micro_batch, False)
         run()
         if budget and trial.kernels and rank.compute.graphs is None and not rank.compute.deterministic:
-            trial = _with_graphs(trial, samples, micro_batch, run, functools.partial(stepper, samples, micro_batch))
+            trial = _with_graphs(trial, samples, micro_batch, run, functools.partial(make_step, samples, micro_batch))
         graphs = bool(budget and rank.compute.graphs) or micro_batch <= trial.graphs_up_to
         if not (trial.sample_seconds or rank.compute.deterministic) and not alone:
             try:
-                seconds, parts = _time_sizes(micro_batch, lambda size: stepper(size, size, graphs))
-            except _NoGraphs:  # Both sizes must be timed the same way.
-                seconds, parts = _time_sizes(micro_batch, lambda size: stepper(size, size, False))
+                seconds, parts = _time_sizes(micro_batch, lambda size: make_step(size, size, graphs))
+            except _NoGraphs:
+                # The two sizes must be timed in the same way, so start again without graphs.
+                seconds, parts = _time_sizes(micro_batch, lambda size: make_step(size, size, False))
             trial = _with_times(trial, seconds)._replace(phase_parts=parts)
     except RuntimeError as error:
-        if "busy or unavailable" in str(error):  # The card is in an exclusive compute mode, and another process has it.
+        # The card is in an exclusive compute mode and another process has it, so not even one sample can run.
+        if "busy or unavailable" in str(error):
             return trial.after(1, first_line(error))
         if not ran_out_of_memory(error):
             raise
@@ -122,16 +142,19 @@ def prefers_fp32(
         return False
     full = dataclasses.replace(usual, precision="fp32")
     model = MemoryModel(inputs.recipe, inputs.dataset, full, capability)
-    if model.tensor_bytes(rank.share, rank.micro_batch, master=True, fakes=rank.fakes) > _FITS * budget:
+    if (
+        model.tensor_bytes(rank.share, rank.micro_batch, master=True, fakes=rank.fakes)
+        > _MAX_FP32_PART_OF_BUDGET * budget
+    ):
         return False
     half_time, full_time = (
         _time_convolutions(inputs, rank.micro_batch, device, usual_numerics(compute, capability))
         for compute in (usual, full)
     )
-    return half_time > _WORTHWHILE * full_time
+    return half_time > _MIN_FP32_SPEEDUP * full_time
 
 
-def _stepper(
+def _make_step(
     inputs: Inputs,
     rank: RankContext,
     state: TrainingState,
@@ -142,15 +165,15 @@ def _stepper(
     batch: int,
     micro_batch: int,
     graphs: bool,
-) -> Callable[[], _Times]:
-    """Returns a function that runs every phase once, and times it."""
+) -> Callable[[], _PhaseSeconds]:
+    """Builds a trainer for that batch, and returns a function that runs every phase once and times it."""
     dataset = inputs.dataset
     device = state.pl_mean.device
     pace = rank.placement.paces[0]
-    sizes = choose_micro_batch_sizes(
-        inputs.recipe, dataset.shape, micro_batch, rank.has_spare_memory, alone
-    )  # as in the run
-    held = max(rank.placement.shares[0], batch)  # The run holds all of a rank's reals, whatever the micro-batch.
+    # The sizes come from the run's own recipe, not from the smaller batch below, so that they are those of the run.
+    sizes = choose_micro_batch_sizes(inputs.recipe, dataset.shape, micro_batch, rank.has_spare_memory, alone)
+    # The run keeps all of a rank's reals on the card, whatever the micro-batch, so the trial does too.
+    held = max(rank.placement.shares[0], batch)
     recipe = dataclasses.replace(inputs.recipe, batch=batch)
     trainer = build_trainer(
         recipe, dataset.shape, dataset.labels, device=device, numerics=numerics, start=state, micro_batch=sizes
@@ -160,7 +183,7 @@ def _stepper(
         if try_graphs(trainer, held, batch, dataset.shape, budget):
             raise _NoGraphs
 
-    def run() -> _Times:
+    def run() -> _PhaseSeconds:
         pixels = torch.randint(256, (held, *dataset.shape), dtype=torch.uint8).to(device)
         reals = Reals(pixels, np.zeros(batch, np.int64))
         clock = WorkClock(device, pace)
@@ -180,31 +203,34 @@ def _with_graphs(
     trial: Trial,
     samples: int,
     micro_batch: int,
-    launched: Callable[[], _Times],
-    stepper: Callable[[bool], Callable[[], _Times]],
+    eager: Callable[[], _PhaseSeconds],
+    make_step: Callable[[bool], Callable[[], _PhaseSeconds]],
 ) -> Trial:
-    """Times the step as CUDA graphs too, unless it is plain that the card sets the pace. Adds a win to the trial."""
-    if sum(launched().values()) > _HOST_SECONDS * -(-samples // micro_batch):
+    """Times the step with and without CUDA graphs, and records in the trial if graphs are faster."""
+    if sum(eager().values()) > _GPU_BOUND_SECONDS * -(-samples // micro_batch):
         return trial
     try:
-        replayed = stepper(True)
+        replayed = make_step(True)
     except _NoGraphs:
         return trial
-    ratio = statistics.median(sum(replayed().values()) / sum(launched().values()) for _ in range(_TIMING_ROUNDS))
-    return trial._replace(graphs_up_to=max(trial.graphs_up_to, micro_batch)) if ratio < _GRAPHS_WORTHWHILE else trial
+    ratio = statistics.median(sum(replayed().values()) / sum(eager().values()) for _ in range(_MIN_TIMING_ROUNDS))
+    return trial._replace(graphs_up_to=max(trial.graphs_up_to, micro_batch)) if ratio < _MAX_TIME_WITH_GRAPHS else trial
 
 
-def _time_sizes(size: int, stepper: Callable[[int], Callable[[], _Times]]) -> tuple[dict[int, float], dict[str, float]]:
+def _time_sizes(
+    size: int, make_step: Callable[[int], Callable[[], _PhaseSeconds]]
+) -> tuple[dict[int, float], dict[str, float]]:
     """Returns the mean step's seconds at that size and at a quarter of it, and each phase's part of the first.
 
     The sizes alternate, so that a change in the card's clock affects both alike.
     """
-    runs = {samples: stepper(samples) for samples in (size, max(1, size // 4))}
+    runs = {samples: make_step(samples) for samples in (size, max(1, size // 4))}
+    # The first run of each size is not timed, because cuDNN chooses its algorithms in it.
     for run in runs.values():
-        run()  # cuDNN tunes itself
-    by_phase: list[dict[int, _Times]] = []
-    end = time.monotonic() + _TIMING_SECONDS
-    while len(by_phase) < _TIMING_ROUNDS or time.monotonic() < end:
+        run()
+    by_phase: list[dict[int, _PhaseSeconds]] = []
+    end = time.monotonic() + _MIN_TIMING_SECONDS
+    while len(by_phase) < _MIN_TIMING_ROUNDS or time.monotonic() < end:
         by_phase.append({samples: run() for samples, run in runs.items()})
     rounds = [{samples: sum(phases.values()) for samples, phases in times.items()} for times in by_phase]
     whole = statistics.median(times[size] for times in rounds)
@@ -214,11 +240,14 @@ def _time_sizes(size: int, stepper: Callable[[int], Callable[[], _Times]]) -> tu
 
 
 def _with_times(trial: Trial, seconds: dict[int, float]) -> Trial:
-    """Adds the line through two sizes' times to the trial, with an overhead of at least 0 and a positive slope."""
+    """Fits `overhead + size * sample` to the times of two sizes, and adds both terms to the trial.
+
+    Noise could make either term negative, so the overhead is kept at 0 or more, and a sample's time above 0.
+    """
     size = max(seconds)
     fewer = min(seconds)
     whole = seconds[size]
-    sample = (whole - seconds[fewer]) / (size - fewer) if size > fewer else (1 - _OVERHEAD_SHARE) * whole
+    sample = (whole - seconds[fewer]) / (size - fewer) if size > fewer else (1 - _ASSUMED_OVERHEAD) * whole
     sample = min(max(sample, 0.01 * whole / size), whole / size)
     return trial._replace(overhead_seconds=whole - size * sample, sample_seconds=sample)
 

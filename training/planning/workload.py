@@ -296,7 +296,7 @@ class TrainingWorkload(Workload):
         if key not in self._tensor_mib:
             tensors = model.tensor_bytes(share, micro_batch, master, has_spare_memory, fakes) / 2**20
             for metric in self._metrics:  # which can go down to one image at a time
-                tensors = max(tensors, (model.drawing_bytes(1) + metric.card_bytes()) / 2**20)
+                tensors = max(tensors, (model.generating_bytes(1) + metric.card_bytes()) / 2**20)
             self._tensor_mib[key] = tensors
         beside = CONTEXT_MIB + _WORKSPACE_MIB + (0 if has_whole_step(recipe, share, fakes) else NCCL_MIB)
         return round(self._tensor_mib[key] * (1 + gaps)) + beside

@@ -21,25 +21,24 @@ from training.launch.task import Placement
 from training.planning.planner import Planner
 from training.rundir.outdir import check_outdir
 from training.runs.preparation import find_inputs
-from training.selftest.findings import Check, Finding, Findings, Verdict, failed
 from training.selftest.privacy import Scrubber
-from training.selftest.report import has_passed, write_up
+from training.selftest.report import Check, Finding, Findings, Verdict, failed, has_passed, make_report
 from training.selftest.runner import CheckRunner
 
-_REFUSED = (
+_REFUSED_SETTINGS = (
     *("dry_run", "benchmark", "json", "resume", "reproduce", "deterministic", "restarts", "state_minutes"),
     *("kimg", "tick", "snap", "keep", "desc", "metrics", "num_images", "weights", "in_process", "graphs"),
     *("name", "max_time", "branch", "accept_data_change", "keep_checkpoints", "img_snap", "wandb", "resume_kimg"),
 )
-_ON_CARDS: dict[str, Any] = {"resolution": 256, "batch": 32}
-_ON_THE_CPU: dict[str, Any] = {"resolution": 32, "batch": 32, "cbase": 128, "cmax": 8}
+_DEFAULTS_ON_CARDS: dict[str, Any] = {"resolution": 256, "batch": 32}
+_DEFAULTS_ON_CPU: dict[str, Any] = {"resolution": 32, "batch": 32, "cbase": 128, "cmax": 8}
 
 _log = logging.getLogger(__name__)
 
 
 def run_self_test(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
     """Runs the self-test, and returns the exit status. Once cards are found, there is a report however it ends."""
-    if refused := [flag_of(name) for name in _REFUSED if name in given(config)]:
+    if refused := [flag_of(name) for name in _REFUSED_SETTINGS if name in given(config)]:
         raise InputError(f"--self-test has no use for {', '.join(refused)}.")
     if nodes.count > 1:
         raise InputError("--self-test checks one machine. Run it on each, without torchrun.")
@@ -47,7 +46,7 @@ def run_self_test(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
     inputs = find_inputs(_with_defaults(config), nodes)
 
     findings: Findings = {}
-    placement = _placed(Planner(inputs, nodes, claim), findings)
+    placement = _place(Planner(inputs, nodes, claim), findings)
     with private_folder("sg2-self-test-") as stacks:
         runner = CheckRunner(inputs, nodes, findings, stacks)
         try:
@@ -58,7 +57,7 @@ def run_self_test(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
         finally:
             cards = [*placement.cards, *placement.plan.cards, *dict(placement.plan.skipped)] if placement else []
             scrubber = Scrubber.here(config.data, outdir, cards)
-            _publish(write_up(inputs, placement, runner.versions, findings, scrubber), outdir)
+            _publish(make_report(inputs, placement, runner.versions, findings, scrubber), outdir)
     return 0 if has_passed(findings) else 1
 
 
@@ -67,13 +66,13 @@ def _with_defaults(config: RunConfig) -> RunConfig:
         return config
     on_cards = config.rig_device == "cuda" if config.rig is not None else discover(window=0).visible
     on_cards = on_cards and config.gpus != "cpu"
-    return RunConfig(**(_ON_CARDS if on_cards else _ON_THE_CPU) | given(config))
+    return RunConfig(**(_DEFAULTS_ON_CARDS if on_cards else _DEFAULTS_ON_CPU) | given(config))
 
 
-def _placed(planner: Planner, findings: Findings) -> Placement | None:
-    """Returns the placement, made without trials if one crashes, or None if that fails too.
+def _place(planner: Planner, findings: Findings) -> Placement | None:
+    """Plans as training would. If a trial crashes it plans without trials, and if that fails too it returns None.
 
-    A trial is the first code to use the cards. If it crashes, the checks are there to say why.
+    A trial is the first code to use the cards. When it crashes, the checks should still run, since they can say why.
     """
     found = findings[Check.PLANNING] = []
     for subject, place in (("as for training", planner.place), ("without trials", planner.place_without_trials)):

@@ -1,4 +1,4 @@
-"""Takes out of a text whatever would tell who ran the self-test, on which machine, or on which data."""
+"""Removes whatever would identify the user, the machine or the data, so that a self-test's report can be shared."""
 
 import getpass
 import ipaddress
@@ -16,30 +16,54 @@ from dnnlib.text import printable
 from dnnlib.version import SOURCE_ROOT
 from gpu_planner.cards.card import Card
 
-_REST = r"""[^\s"'`<>()\[\],;:]*"""  # of a path
-_PATH = re.compile(rf"""(?<=")/[^"\n]*(?=")|(?<=')/[^'\n]*(?=')|(?<![\w>/])(?:-[IL]|~\w*|\.\.?)?/+[\w.~]{_REST}""")
+_REST_OF_PATH = r"""[^\s"'`<>()\[\],;:]*"""
+_PATH = re.compile(
+    rf"""(?<=")/[^"\n]*(?=")|(?<=')/[^'\n]*(?=')|(?<![\w>/])(?:-[IL]|~\w*|\.\.?)?/+[\w.~]{_REST_OF_PATH}"""
+)
 _CODE_FILE = re.compile(r"[\w.+-]+\.(?:py|cc?|cpp|cuh?|h|hpp|so(?:\.\d+)*)")
 _UUID = re.compile(r"(?i)([0-9a-f]{8})(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _IPV4 = re.compile(r"(?<![\d.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d)")
 _MAYBE_IPV6 = re.compile(r"(?i)(?<!\w)[0-9a-f]*(?::[0-9a-f]*){2,}(?:%\w+)?(?!\w)")
-# Names that are also words of error messages. They say nothing by themselves, and so go only where they are names.
-_WORDS = {"an", "as", "at", "be", "in", "is", "it", "no", "on", "to", "card", "cuda", "gpu", "root", "torch", "user"}
+# A user or a host may be named like a word of an error message. Such a name is removed only where it clearly is one, as
+# in root@host.
+_COMMON_WORDS = {
+    "an",
+    "as",
+    "at",
+    "be",
+    "in",
+    "is",
+    "it",
+    "no",
+    "on",
+    "to",
+    "card",
+    "cuda",
+    "gpu",
+    "root",
+    "torch",
+    "user",
+}
 
 
 @dataclass(frozen=True)
 class Scrubber:
     """Removes the names of users and hosts, addresses and paths from the report's text."""
 
-    names: dict[str, str]  # each name, with its replacement
-    folders: tuple[str, ...]  # Paths under these are removed, even if they hold spaces.
-    data: tuple[str, ...]  # paths of which not even a file's name stays
+    # This maps each name to its replacement.
+    names: dict[str, str]
+    # Paths under these folders are removed, even if they contain spaces.
+    folders: tuple[str, ...]
+    # Under these paths even the names of files are removed.
+    data: tuple[str, ...]
     cards: tuple[Card, ...]
 
     @classmethod
     def here(cls, data: str | None, outdir: Path, cards: Iterable[Card]) -> "Scrubber":
         host = socket.gethostname()
         users = [os.environ.get("SUDO_USER", "")]
-        with suppress(OSError, KeyError):  # a container's user may have no name
+        # In a container, the user may have no name.
+        with suppress(OSError, KeyError):
             users.append(getpass.getuser())
         names = dict.fromkeys(users, "<user>") | dict.fromkeys((host, host.partition(".")[0]), "<host>")
         settings = (os.environ.get(name) for name in ("SG2_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR"))
@@ -65,19 +89,22 @@ class Scrubber:
         for path in sorted({*code, *self.folders, *self.data}, key=len, reverse=True):
             start = rf"(?:-[IL]|(?<![\w/])){re.escape(path)}(?![\w-])"
             if path in self.data:
-                text = re.sub(start + _REST, "<data>", text)
+                text = re.sub(start + _REST_OF_PATH, "<data>", text)
             if path in code:
                 text = re.sub(rf"{start}/(?=(?:\w+/)*{_CODE_FILE.pattern}\b)", "", text)
-            text = re.sub(start, "/folder", text)  # now without spaces, so that it is found like any other path
+            # The placeholder has no spaces, so the general pattern for paths will match it and all that follows.
+            text = re.sub(start, "/folder", text)
         return text
 
     def _without_name(self, text: str, name: str) -> str:
         word = rf"(?<![a-z0-9<]){re.escape(name)}(?![a-z0-9])"
-        if len(name) == 1 or name.lower() in _WORDS:
+        if len(name) == 1 or name.lower() in _COMMON_WORDS:
             word = rf"(?:(?<=[@=])|(?<=user )|(?<=host )){word}|{word}(?=@|:\d\d)"
         elif self.names[name] == "<host>":
-            word += r"(?:\.[a-z0-9-]+)*"  # its domain
-        kept = "|".join(re.escape(card.name) for card in self.cards) or "(?!)"  # a machine may be called p40
+            # This takes in the host's domain too.
+            word += r"(?:\.[a-z0-9-]+)*"
+        # The cards' names are kept, even on a machine that is named after one, such as p40.
+        kept = "|".join(re.escape(card.name) for card in self.cards) or "(?!)"
         return re.sub(rf"(?i)({kept})|{word}", lambda match: match[1] or self.names[name], text)
 
 

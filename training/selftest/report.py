@@ -1,12 +1,14 @@
-"""The self-test's report, in Markdown."""
+"""The self-test's findings, and the Markdown report that is made of them."""
 
 import dataclasses
+import enum
 import os
 import platform
 import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import metadata
 
 from dnnlib.terminal import text_table
@@ -19,9 +21,60 @@ from gpu_planner.cli.tables import plan_table
 from gpu_planner.plans.json_output import capability_text
 from training.inputs import Inputs
 from training.launch.task import Placement
-from training.selftest.findings import Check, Finding, Findings, Verdict, unchecked
 from training.selftest.privacy import Scrubber
 from training.worker import device
+
+
+class Check(enum.Enum):
+    """The checks of the self-test, in the report's order."""
+
+    PLANNING = "Planning"
+    KERNELS = "Kernels"
+    CONTEXTS = "Contexts"
+    COLLECTIVES = "Collectives"
+    GRADIENTS = "Gradients"
+    UPDATES = "Updates"
+    MEMORY = "Memory"
+    DETERMINISM = "Determinism"
+    # This one is listed only if the ranks fail after their last check.
+    ENDING = "Ending"
+
+
+class Verdict(enum.Enum):
+    PASSED = "passed"
+    FAILED = "FAILED"
+    UNCHECKED = "not checked"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One row of the report. Text from outside this package goes only in `error`, which is scrubbed of names."""
+
+    verdict: Verdict
+    subject: str
+    measured: str = ""
+    limit: str = ""
+    error: str = ""
+
+
+Findings = dict[Check, list[Finding]]
+
+
+def verdict_on(passed: bool, subject: str, measured: str, limit: str) -> Finding:
+    return Finding(Verdict.PASSED if passed else Verdict.FAILED, subject, measured, limit)
+
+
+def within(subject: str, difference: float, limit: float) -> Finding:
+    """Returns a finding that passes if the difference is within the limit. NaN fails."""
+    return verdict_on(difference <= limit, subject, f"{difference:.1e}", f"{limit:.1e}")
+
+
+def failed(subject: str, error: str) -> Finding:
+    return Finding(Verdict.FAILED, subject, error=error)
+
+
+def unchecked(why: str) -> Finding:
+    return Finding(Verdict.UNCHECKED, why)
 
 
 def has_passed(findings: Findings) -> bool:
@@ -30,7 +83,7 @@ def has_passed(findings: Findings) -> bool:
     return ended and not _counts(findings)[Verdict.FAILED]
 
 
-def write_up(
+def make_report(
     inputs: Inputs, placement: Placement | None, versions: dict[str, object], findings: Findings, scrubber: Scrubber
 ) -> str:
     """Returns the report. `placement` is None if planning failed, and `versions` is empty if no rank started."""
@@ -45,7 +98,8 @@ def write_up(
         }
         for check, finding in listed
     ]
-    errors: dict[str, list[str]] = {}  # one fault often ends several checks in the same words
+    # One fault often ends several checks with the same error, which is then printed once.
+    errors: dict[str, list[str]] = {}
     for check, finding in listed:
         if finding.error:
             errors.setdefault(scrubber.error_text(finding.error), []).append(f"{check.value} ({finding.subject})")
@@ -93,10 +147,14 @@ def _machine(cards: Sequence[Card], versions: dict[str, object]) -> list[str]:
         known["torch"] = metadata.version("torch")
     known |= {"driver": nvml.driver_version()} | versions
     host = read_host()
-    release = platform.release()  # Its end is free text, so only its first numbers are shown.
-    system = f"{platform.system()} {'.'.join(re.findall(r'[0-9]+', release)[:2])}{' (WSL)' * ('icrosoft' in release)}"
+    # The end of a kernel's release is free text that could identify the machine, so only its first numbers are shown.
+    release = platform.release()
+    system = f"{platform.system()} {'.'.join(re.findall(r'[0-9]+', release)[:2])}"
+    if "icrosoft" in release:
+        system += " (WSL)"
+    # Only small numbers are shown as values, since any other value may name a host or a file.
     settings = [
-        name + (f"={value}" if re.fullmatch(r"[0-9]{1,4}", value) else "")  # other values may name hosts or files
+        name + (f"={value}" if re.fullmatch(r"[0-9]{1,4}", value) else "")
         for name, value in sorted(os.environ.items())
         if name.startswith(("NCCL_", "CUDNN_", "PYTORCH_", "TORCH_"))
     ]

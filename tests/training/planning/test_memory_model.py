@@ -63,7 +63,7 @@ def test_without_kernels_it_allows_for_the_widest_warp_which_few_steps_draw():
 
 def test_sizes_that_allocate_differently_give_the_line_through_their_peaks(monkeypatch):
     timelines = {4: [10, 140, 30], 8: [10, 180, 50, 20]}
-    monkeypatch.setattr(footprint, "_timeline", lambda name, size, *_: timelines[size])
+    monkeypatch.setattr(footprint, "_live_bytes", lambda name, size, *_: timelines[size])
     assert footprint.count_lines("Dreg", False, None, None, None, None) == [(100, 10)]
 
 

@@ -23,13 +23,20 @@ from training.config.sizes import group_sizes
 from training.engine.losses import Losses, Reals
 from training.engine.optimiser import FlatAdam
 from training.engine.state import TrainingState
-from training.selftest.collectives import check_collectives
-from training.selftest.contexts import check_contexts, verdicts_on_contexts
-from training.selftest.findings import Verdict
-from training.selftest.gradients import check_gradients, straddling_shares
-from training.selftest.kernels import check_kernels
-from training.selftest.steps import check_determinism, check_memory, check_updates
-from training.selftest.subject import RankUnderTest, Trained
+from training.selftest.checks import (
+    RankUnderTest,
+    Trained,
+    check_collectives,
+    check_contexts,
+    check_determinism,
+    check_gradients,
+    check_kernels,
+    check_memory,
+    check_updates,
+    straddling_shares,
+    verdicts_on_contexts,
+)
+from training.selftest.report import Verdict
 
 MIB = 2**20
 CARDS = tuple(Card(index, "Tesla P100", fake_uuid(index), 16384, 16000) for index in (2, 0))
@@ -42,7 +49,7 @@ def own_choice_of_kernels_and_blank_images(monkeypatch):
         return SimpleNamespace(take=lambda: Reals(pixels, np.arange(recipe.batch)))
 
     monkeypatch.setattr(dispatch, "_chosen", {})
-    monkeypatch.setattr("training.selftest.subject.Feed", feed)
+    monkeypatch.setattr("training.selftest.checks.Feed", feed)
 
 
 @functools.cache
@@ -79,8 +86,8 @@ def test_a_kernel_that_is_wrong_only_in_a_whole_network_fails_in_its_own_dtype(m
     run = CpuBackend.run
     monkeypatch.setattr(selfcheck, "check_backend", lambda *_: None)
     monkeypatch.setattr(CpuBackend, "run", lambda self, call: call.dtype == torch.float16 or run(self, call))
-    sound, spoilt, _ = check_kernels(subject_for(ProcessGroup(), "--precision fp16"))
-    assert (sound.verdict, spoilt.verdict) == (Verdict.PASSED, Verdict.FAILED) and "float16" in spoilt.subject
+    right, wrong, _ = check_kernels(subject_for(ProcessGroup(), "--precision fp16"))
+    assert (right.verdict, wrong.verdict) == (Verdict.PASSED, Verdict.FAILED) and "float16" in wrong.subject
 
 
 @pytest.mark.parametrize(
@@ -95,7 +102,7 @@ def test_a_kernel_that_is_wrong_only_in_a_whole_network_fails_in_its_own_dtype(m
         ([(2, 50, 900)], ["UNCHECKED"]),
         ([], ["UNCHECKED"]),
     ],
-    ids=["sound", "stray", "swapped", "container", "stray in a container", "a newcomer", "half a list", "WSL"],
+    ids=["correct", "stray", "swapped", "container", "stray in a container", "a newcomer", "half a list", "WSL"],
 )
 def test_contexts_pass_only_where_the_list_shows_it(listed, verdicts):
     assert [finding.verdict.name for finding in verdicts_on_contexts(listed, [50, 51], [2, 0], {7})] == verdicts
@@ -165,9 +172,8 @@ def test_one_bit_of_another_ranks_optimiser_is_found(monkeypatch):
         return checksum(state)
 
     monkeypatch.setattr(TrainingState, "checksum", faulty)
-    monkeypatch.setattr(
-        RankUnderTest, "trained", property(RankUnderTest._train)
-    )  # before Python 3.12 the cache has one lock for all
+    # Before Python 3.12, cached_property has one lock for all instances, on which the two ranks would deadlock.
+    monkeypatch.setattr(RankUnderTest, "trained", property(RankUnderTest._train))
     assert [finding.measured for finding in failures(on_two_ranks(check_updates))] == ["ranks [1] differ"]
 
 

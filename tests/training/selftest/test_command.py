@@ -18,8 +18,8 @@ from training.launch.health import Cause, Failure
 from training.launch.launcher import Launcher
 from training.planning import planner, trials
 from training.planning.workload import TrainingWorkload
-from training.selftest.findings import Check, Finding, Verdict
-from training.selftest.stacks import take_stack
+from training.selftest.report import Check, Finding, Verdict
+from training.selftest.runner import take_stack
 
 CHECKS = ["Kernels", "Contexts", "Collectives", "Gradients", "Updates", "Memory", "Determinism"]
 
@@ -65,7 +65,7 @@ def self_test(tmp_path, monkeypatch):
 
 
 @pytest.mark.thorough
-def test_two_stand_ins_pass_all_that_a_cpu_can_show(tmp_path):
+def test_two_simulated_gpus_pass_all_that_a_cpu_can_show(tmp_path):
     result = python("train.py", "--self-test", "--rig", "p40,p100", "--outdir", tmp_path)
     report = report_in(tmp_path)
     assert result.returncode == 0 and result.stdout == report, result.stdout + result.stderr
@@ -181,7 +181,7 @@ def test_with_no_free_card_it_ends_as_training_does(self_test, tmp_path):
 def test_a_crash_and_a_hang_leave_the_place_where_they_happened(tmp_path, fault, seconds):
     script = f"""
 import os, pathlib, resource, sys, time
-from training.selftest.stacks import recording_stack
+from training.selftest.runner import recording_stack
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 path = pathlib.Path(sys.argv[1])
 def wait_for_the_record():
