@@ -27,7 +27,7 @@ from dnnlib.version import SOURCE_ROOT
 from gpu_planner.cards.discovery import discover
 from gpu_planner.cards.host import read_host
 from training.selftest.privacy import Scrubber
-from training.worker import device
+from training.worker import provenance
 
 _GROUPS = ("tests", "sample", "two-ranks", "bandwidth", "speed")
 _SECONDS_TO_END = 15  # after Ctrl-C, in which pytest writes what it has found
@@ -54,7 +54,7 @@ def _main(out: Path, minutes: float, only: tuple[str, ...]) -> int:
     stages = [stage for stage in _stages() if not only or stage.name.split()[0] in only]
     outcomes: dict[str, dict[str, Any]] = {stage.name: {"status": "not run"} for stage in stages}
     cards = [{"name": c.name, "memory_mib": c.memory_mib, "capability": c.capability} for c in inventory.visible]
-    report = {"cards": cards, "cpu": device.cpu_name(), "source": device.source(), "stages": outcomes}
+    report = {"cards": cards, "cpu": provenance.cpu_name(), "source": provenance.source(), "stages": outcomes}
 
     _save(report, out)
     for stage in stages:

@@ -22,7 +22,7 @@ from gpu_planner.plans.json_output import capability_text
 from training.inputs import Inputs
 from training.launch.task import Placement
 from training.selftest.privacy import Scrubber
-from training.worker import device
+from training.worker import provenance
 
 
 class Check(enum.Enum):
@@ -159,8 +159,8 @@ def _machine(cards: Sequence[Card], versions: dict[str, object]) -> list[str]:
         if name.startswith(("NCCL_", "CUDNN_", "PYTORCH_", "TORCH_"))
     ]
     return [
-        *(", ".join(f"{name} {v}" for name, v in facts.items() if v) for facts in (known, device.source())),
-        f"{system}, {device.cpu_name()}, {counted(host.cpus, 'CPU')}, {gib(host.memory_mib)} GiB available",
+        *(", ".join(f"{name} {v}" for name, v in facts.items() if v) for facts in (known, provenance.source())),
+        f"{system}, {provenance.cpu_name()}, {counted(host.cpus, 'CPU')}, {gib(host.memory_mib)} GiB available",
         *map(_card, cards),
         *([f"Set: {', '.join(settings)}"] if settings else []),
     ]

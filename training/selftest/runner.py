@@ -22,6 +22,7 @@ from training.launch.launcher import Launcher
 from training.launch.nodes import Nodes
 from training.launch.task import Placement, RankContext, Task
 from training.selftest.report import Check, Finding, Findings, Verdict, failed, unchecked
+from training.worker.provenance import versions
 from training.worker.tasks import starting_up
 
 if TYPE_CHECKING:
@@ -65,7 +66,6 @@ class SelfTestTask(Task):
         An error ends the rank, since it may have corrupted the CUDA context, or left the others in a collective.
         """
         from training.selftest.checks import CHECKS
-        from training.worker.device import versions
 
         rank = subject.rank
         stack_seconds = _STACK_BEFORE_TIMEOUT * (self.inputs.config.hang_seconds or HANG_SECONDS)

@@ -17,7 +17,7 @@ from gpu_planner.plans.json_output import link_document, plan_json
 from training.data.loader import Loader
 from training.inputs import CYCLE_STEPS, WARM_UP_STEPS, Inputs
 from training.launch.task import RankContext
-from training.worker import device
+from training.worker import provenance
 from training.worker.device import take_peak_memory
 from training.worker.setup import Worker, set_up_worker
 
@@ -99,9 +99,9 @@ def _document(inputs: Inputs, worker: Worker, ranks: list[dict[str, Any]]) -> di
         },
         "recipe": inputs.recipe.to_document(),
         "computing": placement.compute_document,
-        "versions": device.versions(on_cards=bool(placement.cards)),
+        "versions": provenance.versions(on_cards=bool(placement.cards)),
         "host": {
-            "cpu": device.cpu_name(),
+            "cpu": provenance.cpu_name(),
             "threads_per_rank": torch.get_num_threads(),
             "platform": platform.platform(),
         },

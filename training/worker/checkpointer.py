@@ -38,7 +38,7 @@ from training.rundir.logs import retire_scores
 from training.rundir.points import move_aside, prune_snapshots, snapshot_name
 from training.rundir.record import data_entry, history, keep_checksums, steps_of_changes, write_manifest
 from training.snapshots.writer import write_snapshot
-from training.worker import device
+from training.worker import provenance
 from training.worker.grids import Grid
 from training.worker.setup import Worker
 
@@ -204,10 +204,10 @@ class Checkpointer:
             "numerics": self._worker.all_numerics,
             "kernels": self._worker.has_kernels,
             "threads": torch.get_num_threads(),
-            "cpu": device.cpu_name(),
+            "cpu": provenance.cpu_name(),
             "cpu_instructions": torch.backends.cpu.get_cpu_capability(),  # In a virtual machine the name says little.
-            "versions": device.versions(bool(placement.cards)),
-            "source": device.source(),
+            "versions": provenance.versions(bool(placement.cards)),
+            "source": provenance.source(),
         }
 
     def _free_the_name(self) -> None:

@@ -1,30 +1,22 @@
 """Sets up a rank: its device, its process group, its memory budget and its kernels.
 
 Lets a rank use Winograd's convolutions, where its device may gain by them.
-
-The software and the processor that a rank runs on.
 """
 
 import logging
-import platform
-import subprocess
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import PIL
 import torch
 import torch.distributed
 import torch.utils.deterministic
 
 from dnnlib.errors import KernelFault, ReportedError, first_line, ran_out_of_memory
 from dnnlib.files import Memo
-from dnnlib.version import SOURCE_ROOT, VERSION, source_digest
+from dnnlib.version import source_digest
 from gpu_planner.cards.host import integrated_memory
 from gpu_planner.cards.links import Link
-from gpu_planner.cards.nvml import driver_version
 from torch_utils.collectives import ProcessGroup
 from torch_utils.kernels.calls import KernelError
 from torch_utils.kernels.dispatch import disable_kernels, kernels_for
@@ -202,43 +194,3 @@ def _try_kernels(rank: RankContext, device: torch.device, dtypes: Iterable[torch
             raise
         return f"{rank.placement.name_rank(rank.number)}: {error}"
     return ""
-
-
-def versions(on_cards: bool) -> dict[str, object]:
-    import torch  # only here, so that the launcher can ask for the rest
-
-    found: dict[str, object] = {
-        "stylegan2-hetero": VERSION,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "numpy": np.__version__,
-        "pillow": PIL.__version__,
-    }
-    if on_cards:
-        nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else None
-        found |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), "nccl": nccl}
-        found["driver"] = driver_version()
-    return found
-
-
-def source() -> dict[str, str | None]:
-    """Returns the code's git revision and its digest, which also tells edited and installed copies apart."""
-    return {"revision": _revision() if (SOURCE_ROOT / ".git").exists() else None, "digest": source_digest()}
-
-
-def cpu_name() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
-    except OSError:
-        lines = []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-
-
-def _revision() -> str | None:
-    try:
-        answer = subprocess.run(
-            ["git", "-C", SOURCE_ROOT, "rev-parse", "HEAD"], capture_output=True, text=True, timeout=10
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return None if answer.returncode else answer.stdout.strip()
