@@ -1,4 +1,8 @@
-"""Every random value of a step is a function of seed, step, phase, its name and the sample's place in the batch."""
+"""The random values of training. Each is a function of seed, step, phase, its name and the sample's place in the batch.
+
+There is no generator whose state advances. So a sample gets the same values on whichever rank and in whichever
+micro-batch it lands, a micro-batch can be computed twice, and a checkpoint has no random state to keep.
+"""
 
 import functools
 import math
@@ -33,7 +37,8 @@ class Draws:
     samples: tuple[int, ...]  # their places in the global batch
     device: torch.device
     dtype: torch.dtype
-    table: StepTable | None = None  # is given while CUDA graphs are being made
+    # While CUDA graphs are being captured, values from the host go through this table.
+    table: StepTable | None = None
 
     def upload(self, make: Callable[["Draws"], Arrays]) -> dict[str, Tensor]:
         """Returns, on the device, what `make` computes on the host from these draws.

@@ -1,11 +1,28 @@
-"""Backward passes through the discriminator, cut between its trunk and its head.
+"""Backward passes through the discriminator, cut between its trunk and its head, so that the split cannot matter.
 
-Only the head couples samples, through their stddev group. So each rank runs the trunk on its own samples, takes the
-features of the other members from their ranks, and runs the head on every group that it touches. No collective runs
-inside autograd, and the collectives do not depend on a rank's micro-batches.
+Nearly all of the discriminator treats each sample alone. That part is the trunk. Only the last block, the head, couples
+samples: its minibatch-stddev layer compares the members of a group. Usual data parallelism forms those groups within
+each card's micro-batch, so other shares give other groups, and other gradients. Here the groups are fixed runs of the
+global batch, and one may straddle two ranks:
 
-Every rank joins an exchange of features. But one that shares no group with another rank, perhaps since it has no
-samples in the pass, has nothing to give or to take. It joins as the pass begins, and holds nobody up.
+    samples    0 1 2 3 | 4 5 6 7 | 8 9 10 11      three groups of four
+    ranks      0 0 0 0   0 1 1 1   1 1  1  1      shares of 5 and 7, so the second group straddles
+
+The head's input is only 4x4 pixels, so it is cheap to send, and the head is cheap to run twice. A pass goes:
+
+1. Each rank runs the trunk on its own samples.
+2. The ranks exchange the features of the straddling groups: each fills its rows of a table of zeros, and they sum it.
+3. Each rank runs the head and the loss on every group that it touches, and backpropagates as far as the features. Both
+   ranks above do that for the second group, but only the one with its first sample adds to the head's own gradient.
+4. Each rank sends the gradient of its own samples' features back through its trunk.
+
+No collective runs inside autograd, and the collectives do not depend on a rank's micro-batches. A rank that cannot hold
+a whole group at once computes the features without an autograd graph in step 1, and runs the trunk again in step 4.
+
+An exchange is a collective, so every rank must join it. One that shares no group, perhaps because it has no samples in
+the pass, has nothing to give or to take. It joins as the pass begins and does not wait, so it holds nobody up.
+
+The R1 penalty differentiates a gradient, and so crosses the cut twice: see `_r1`.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +38,7 @@ from training.engine.schedule import Bundle, Samples, Schedule, consecutive
 from training.networks.discriminator import Discriminator
 from training.networks.numerics import Numerics
 
-# Both must give the same values whenever they are asked for the same samples.
+# A micro-batch may be computed twice, so both must give the same values whenever they are asked for the same samples.
 Images = Callable[[Samples], Tensor]
 Labels = Callable[[Samples], Tensor | None]
 
@@ -31,7 +48,7 @@ class Side(NamedTuple):
 
     images: Images
     labels: Labels
-    loss: Callable[[Tensor], Tensor]  # of the logits
+    loss: Callable[[Tensor], Tensor]  # from logits to a loss for each sample
 
 
 class CutDiscriminator:
@@ -57,7 +74,8 @@ class CutDiscriminator:
         self._side_sums = side_sums
         self._recorder = recorder
         self._numerics = numerics
-        self._before_use = before_use  # is called once the images are made, so that making them needs no weights
+        # This makes D's pending update. It is called only once the images are made, which hides D's all-reduce.
+        self._before_use = before_use
         self._begun: _Trunk | None = None
 
     def begin(self, sides: Sequence[Side]) -> None:
@@ -96,7 +114,10 @@ class CutDiscriminator:
         return self._in_order([logits for logits, _ in results]), self._in_order([penalty for _, penalty in results])
 
     def _in_order(self, by_bundle: list[Tensor], *shape: int) -> Tensor:
-        """Joins the bundles' values along their last axis. The first bundle also has the rank's last samples."""
+        """Joins the bundles' values along their last axis, in the order of the batch.
+
+        The first bundle has both straddling groups, and so the rank's last samples as well as its first.
+        """
         if not by_bundle:
             return self._network.b4.out.weight.new_empty(*shape, 0)
         first, *others = by_bundle
@@ -132,7 +153,14 @@ class CutDiscriminator:
     def _r1(
         self, bundle: Bundle, pixels: Images, augment: Callable[[Tensor, Samples], Tensor], labels: Labels, scale: float
     ) -> tuple[Tensor, Tensor]:
-        inputs: list[Tensor] = []  # of the micro-batch that has a graph
+        """Backpropagates R1 for one bundle.
+
+        With features f = trunk(x), the gradient of the summed logits by a sample's pixels x is the trunk's backward
+        pass applied to v, their gradient by f. So the penalty depends on the weights in three ways: through that
+        backward pass, through the head that computes v, and through the features from which the head computes it.
+        """
+        # This holds the pixels of the one micro-batch whose autograd graph is alive.
+        inputs: list[Tensor] = []
 
         def run_trunk(samples: Samples) -> Tensor:
             inputs[:] = [pixels(samples).detach().requires_grad_()]
@@ -145,8 +173,8 @@ class CutDiscriminator:
         with input_gradients_only():
             (v,) = torch.autograd.grad(logits.sum(), features, create_graph=True)
 
-        # Each sample's trunk turns its v into the penalty.
-        # That gives trunk gradients, and u: the gradient with respect to v.
+        # Each sample's trunk turns its v into the penalty. Backpropagating that gives the first part of the trunk's
+        # gradient, and u: the gradient of the penalty with respect to v.
         own_v = v.detach()[bundle.own_rows].requires_grad_()
         penalties = own_v.new_empty(len(own_v))
 
@@ -159,11 +187,14 @@ class CutDiscriminator:
 
         trunk.visit(penalise)
 
-        # The head's second derivative turns u into head gradients and a gradient with respect to the features.
-        # u travels unscaled, since each rank has a scale of its own.
+        # v depends on the whole group, so the ranks exchange u as they did the features. It travels unscaled, since
+        # each rank has a scale of its own. The head's second derivative then turns u into the head's gradient, and
+        # into a gradient with respect to the features.
         v.backward(self._with_other_ranks(bundle, _gradient(own_v) / scale) * scale)
+
+        # That goes back through the trunk, for the rest of the trunk's gradient. The pixels need none.
         weights = [parameter for parameter in self._network.parameters() if parameter.requires_grad]
-        trunk.backward(_gradient(features)[bundle.own_rows], weights)  # and not on to the pixels
+        trunk.backward(_gradient(features)[bundle.own_rows], weights)
         return logits.detach()[bundle.own_rows], penalties
 
     def _trunk(self, images: Tensor) -> Tensor:
@@ -192,7 +223,8 @@ class CutDiscriminator:
         stop = exchange.start + exchange.own_rows
         table = own.new_zeros(exchange.rows, *own.shape[1:])
         table[start:stop] = torch.cat([own[: exchange.leading], own[len(own) - exchange.trailing :]])
-        self._recorder.between(lambda: self._process_group.sum_(table))  # exact, since each row has one writer
+        # The sum rounds nothing, since each row is zero on all ranks but one.
+        self._recorder.between(lambda: self._process_group.sum_(table))
         return torch.cat([table[start - bundle.before : start], own, table[stop : stop + bundle.after]])
 
 
@@ -207,7 +239,8 @@ class _Trunk:
         self._run = run
         with torch.no_grad():
             earlier = [self._run(samples) for _, samples in self._micro_batches[:-1]]
-        self._held = [self._run(self._micro_batches[-1][1])]  # the output of the last of them, with its graph
+        # Only the last micro-batch keeps its autograd graph. A list holds it, so that `visit` can free it.
+        self._held = [self._run(self._micro_batches[-1][1])]
         self.features = torch.cat([*earlier, self._held[0].detach()])
 
     def visit(self, action: Callable[[slice, Tensor], None]) -> None:
@@ -215,12 +248,14 @@ class _Trunk:
         self._micro_batches.reverse()
         for place, (rows, samples) in enumerate(self._micro_batches):
             if place:
-                self._held.clear()  # before the next graph is built
+                # The old graph is freed first, or two would be in memory at once.
+                self._held.clear()
                 self._held.append(self._run(samples))
             action(rows, self._held[0])
 
     def backward(self, gradient: Tensor, leaves: Sequence[Tensor] | None = None) -> None:
-        if self._held[0].requires_grad:  # not so when all of the trunk is frozen
+        # There is nothing to do if --freezed has frozen the whole trunk.
+        if self._held[0].requires_grad:
             self.visit(lambda rows, outputs: outputs.backward(gradient[rows], inputs=leaves))
         self._held.clear()
 

@@ -22,17 +22,19 @@ from training.data.labels import LabelTable
 from training.draws import Array, Draws
 from training.engine.cut import CutDiscriminator, Side
 from training.engine.optimiser import FlatAdam
-from training.engine.phases import Images, Mean, phases_of
+from training.engine.phases import D_MAIN, D_REG, G_MAIN, G_REG, Images, Mean, Phase, phases_of
+from training.engine.running_means import Sums
 from training.engine.schedule import MicroBatchSizes, Samples, Schedule, consecutive, make_schedule
 from training.engine.state import TrainingState
 from training.networks.numerics import Numerics
 
-# The gradients inside the path-length penalty's second pass grow with the square of the length, which falls a long way
-# in a run. For float16 they are scaled as if that square were this. They overflow from about 100 times as much.
-_SQUARED_LENGTH = 64.0
-_BLUR_SIGMA = 10  # pixels, at the start
-_BLUR_REACH = 3 * _BLUR_SIGMA
-_PLACES: dict[Mean, slice | int] = {Mean.W_AVG: slice(-2), Mean.PL_MEAN: -2, Mean.REAL_SIGN: -1}  # within `Sums`
+# The gradients inside the path-length penalty's second pass grow with the square of the path length, which falls a long
+# way during a run. To keep them in float16's range, the loss is scaled as if that square were always this value. They
+# would overflow at about 100 times as much.
+_TARGET_SQUARED_LENGTH = 64.0
+# The blur of --blur-percent starts at this sigma, in pixels, and its filter reaches three times as far.
+_FIRST_BLUR_SIGMA = 10
+_BLUR_REACH = 3 * _FIRST_BLUR_SIGMA
 
 
 @dataclass(frozen=True)
@@ -43,38 +45,16 @@ class Reals:
     indices: Array  # in the dataset, for the whole batch
 
 
-class Sums:
-    """What a phase sums over its samples for the running means, as one vector that travels behind its gradient."""
-
-    def __init__(self, values: Tensor, send_signs: Callable[[Tensor], None] = lambda signs: None) -> None:
-        self.values = values
-        self._send_signs = send_signs
-        self.added_to: set[Mean] = set()
-
-    def __getitem__(self, mean: Mean) -> Tensor:
-        return self.values[_PLACES[mean]]
-
-    def add(self, mean: Mean, total: Tensor) -> None:
-        self[mean].add_(total.detach())
-        self.added_to.add(mean)
-
-    def close_signs(self) -> None:
-        """Says that no more signs will be added, so that ADA's sum can set off. Every rank must call it, or none."""
-        self._send_signs(self[Mean.REAL_SIGN])
-
-    @staticmethod
-    def zeros(state: TrainingState) -> Tensor:
-        return state.pl_mean.new_zeros(state.G.w_dim + 2)
-
-
-Backward = Callable[[Reals, Sums, float], Tensor | None]  # returns a further loss scale, if it has used one
+# A phase's loss takes the reals, the sums and the scale. If it has scaled the loss further, it returns that factor.
+Backward = Callable[[Reals, Sums, float], Tensor | None]
 Begin = Callable[[Reals], None]
 
 
 class Losses:
     """The losses of the phases on one rank.
 
-    `flush` is called with a network's optimiser before that network is used, and as late as can be.
+    A network's last update may still be waiting for its all-reduce. So `flush` is called with the network's optimiser
+    just before the network is used: the later that is, the more of the all-reduce is hidden behind other work.
     """
 
     def __init__(
@@ -98,46 +78,49 @@ class Losses:
         self._is_master = process_group.rank == 0
         self._side_sums = side_sums
         self._own_reals = consecutive(split.reals)[process_group.rank]
-        self._sides_match = split.fakes["Dmain"] == split.reals  # so each rank has the same samples of both
+        # If the shares of Dmain's two passes are equal, each rank has the same places of the batch in both.
+        self._sides_match = split.fakes[D_MAIN.name] == split.reals
         self._joint = micro_batch_sizes.joint and self._sides_match
         self._recorder = recorder
         self._flush = lambda optimiser: recorder.between(lambda: flush(optimiser), once=optimiser)
-        self.table: StepTable | None = None  # is set while CUDA graphs are being made
+        # The trainer sets this while it captures CUDA graphs, which then read the host's values from it.
+        self.table: StepTable | None = None
         self.statistics = statistics
         self._blurs = False
         # Each pass has its own shares, and so its own micro-batches and its own straddling groups.
-        self._schedules: dict[tuple[str, Images], Schedule] = {}
+        self._schedules: dict[tuple[Phase, Images], Schedule] = {}
         for phase in phases_of(recipe):
             size = micro_batch_sizes.in_phase(phase)
             for each in phase.passes:
                 shares = split.fakes[phase.name] if each.images == "fakes" else split.reals
-                self._schedules[phase.name, each.images] = make_schedule(shares, process_group.rank, size, recipe.group)
+                self._schedules[phase, each.images] = make_schedule(shares, process_group.rank, size, recipe.group)
         self._cuts = {
-            name: CutDiscriminator(
+            key: CutDiscriminator(
                 state.D, schedule, process_group, side_sums, recorder, numerics, lambda: self._flush(state.d_optimiser)
             )
-            for name, schedule in self._schedules.items()
+            for key, schedule in self._schedules.items()
         }
 
-    def has_samples(self, phase: str) -> bool:
+    def has_samples(self, phase: Phase) -> bool:
         """Says whether this rank has samples in every pass of the phase."""
-        return all(schedule.own for (name, _), schedule in self._schedules.items() if name == phase)
+        return all(schedule.own for (owner, _), schedule in self._schedules.items() if owner is phase)
 
     def g_main(self, reals: Reals, sums: Sums, scale: float) -> None:
-        side = Side(self._fakes("Gmain", sums), self._fake_labels("Gmain"), _real_loss)
-        (logits,) = self._cuts["Gmain", "fakes"].backward([side], scale)
+        """Backpropagates the generator's loss, through the discriminator and the augmentation."""
+        side = Side(self._fakes(G_MAIN, sums), self._fake_labels(G_MAIN.name), _real_loss)
+        (logits,) = self._cuts[G_MAIN, "fakes"].backward([side], scale)
         self._report_scores("fake", logits)
         self._report("Loss/G/loss", _real_loss(logits))
 
     def g_reg(self, reals: Reals, sums: Sums, scale: float) -> Tensor | None:
         """Backpropagates the path-length penalty. In float16 it returns a further loss scale, found on the card."""
         loss_scale = None
-        for samples in self._schedules["Greg", "fakes"].micro_batches:
-            length = self._path_length(self._draws("Greg", samples), sums)
+        for samples in self._schedules[G_REG, "fakes"].micro_batches:
+            length = self._path_length(self._draws(G_REG.name, samples), sums)
             penalty = (length - self._state.pl_mean).square()
             if loss_scale is None and self._numerics.half == torch.float16:
                 longest = torch.maximum(length.detach().max(), self._state.pl_mean)
-                loss_scale = _SQUARED_LENGTH / (longest.square() + 1e-12)
+                loss_scale = _TARGET_SQUARED_LENGTH / (longest.square() + 1e-12)
             (penalty.sum() * (self._recipe.pl_weight * scale)).backward(loss_scale)
             sums.add(Mean.PL_MEAN, length.detach().sum())
             self._report("Loss/pl_penalty", penalty)
@@ -146,7 +129,7 @@ class Losses:
 
     def begin_d_main(self, reals: Reals) -> None:
         """Runs the first forward pass over the reals, which does not need the generator. `d_main` goes on from it."""
-        self._cuts["Dmain", "reals"].begin([self._real_side(reals)])
+        self._cuts[D_MAIN, "reals"].begin([self._real_side(reals)])
 
     def forget(self) -> None:
         """Drops whatever a pass that failed has left."""
@@ -156,27 +139,30 @@ class Losses:
             network.zero_grad()
 
     def d_main(self, reals: Reals, sums: Sums, scale: float) -> None:
-        # Cached for one bundle, so that running the trunk again does not run the generator again.
-        bundles = self._schedules["Dmain", "fakes"].bundles
+        """Backpropagates the discriminator's loss on the reals, and then on the fakes."""
+        # The cut may run D's trunk over a micro-batch twice. Caching one bundle's fakes spares G the second run.
+        bundles = self._schedules[D_MAIN, "fakes"].bundles
         remember = functools.lru_cache(max((len(bundle.micro_batches) for bundle in bundles), default=0))
-        fakes = remember(torch.no_grad()(self._fakes("Dmain", sums)))
-        real_side, fake_side = self._real_side(reals), Side(fakes, self._fake_labels("Dmain"), F.softplus)
+        fakes = remember(torch.no_grad()(self._fakes(D_MAIN, sums)))
+        real_side, fake_side = self._real_side(reals), Side(fakes, self._fake_labels(D_MAIN.name), F.softplus)
         # The reals come first: they do not need the generator, whose gradient may still be on its way.
         sides = [real_side, fake_side] if self._joint else [real_side]
-        real_logits, *joint = self._cuts["Dmain", "reals"].backward(sides, scale)
+        # A lone rank has no all-reduce to hide, and may put both sides through D at once, which saves launches.
+        real_logits, *joint = self._cuts[D_MAIN, "reals"].backward(sides, scale)
         sums.add(Mean.REAL_SIGN, real_logits.sign().sum())
         sums.close_signs()
-        (fake_logits,) = joint or self._cuts["Dmain", "fakes"].backward([fake_side], scale)
+        (fake_logits,) = joint or self._cuts[D_MAIN, "fakes"].backward([fake_side], scale)
         fakes.cache_clear()
         self._report_scores("fake", fake_logits)
         self._report_scores("real", real_logits)
         self._report_d_loss(_real_loss(real_logits), F.softplus(fake_logits))
 
     def d_reg(self, reals: Reals, sums: Sums, scale: float) -> None:
+        """Backpropagates the R1 penalty. Its gradient is taken by the pixels before they are augmented."""
         weight = self._recipe.gamma / 2
         pixels = functools.partial(self._pixels, reals)
-        augment = functools.partial(self._augment, "Dreg")
-        cut = self._cuts["Dreg", "reals"]
+        augment = functools.partial(self._augment, D_REG.name)
+        cut = self._cuts[D_REG, "reals"]
         logits, penalty = cut.backward_r1(pixels, augment, self._real_labels(reals), weight * scale)
         sums.add(Mean.REAL_SIGN, logits.sign().sum())
         self._report_scores("real", logits)
@@ -184,8 +170,10 @@ class Losses:
         self._report("Loss/D/reg", penalty * weight)
 
     def _path_length(self, draws: Draws, sums: Sums) -> Tensor:
+        """Returns, for each sample, how far its image moves along a random direction as its w changes."""
         ws = self._styles(draws, sums)
-        if not ws.requires_grad:  # The whole mapping is frozen.
+        # If the whole mapping is frozen, nothing has asked for a gradient by ws yet.
+        if not ws.requires_grad:
             ws = ws.detach().requires_grad_()
         images = self._synthesise(ws, draws)
         direction = draws.normal("direction", *images.shape[1:])
@@ -196,18 +184,20 @@ class Losses:
 
     def _real_side(self, reals: Reals) -> Side:
         def images(samples: Samples) -> Tensor:
-            return self._augment("Dmain/real", self._pixels(reals, samples), samples)
+            return self._augment(f"{D_MAIN.name}/real", self._pixels(reals, samples), samples)
 
         return Side(images, self._real_labels(reals), _real_loss)
 
-    def _fakes(self, phase: str, sums: Sums) -> Callable[[Samples], Tensor]:
-        counted: set[Samples] = set()  # already in `sums`; a micro-batch may be computed twice
+    def _fakes(self, phase: Phase, sums: Sums) -> Callable[[Samples], Tensor]:
+        """Returns a function that generates and augments the fakes at some places of the batch."""
+        # The cut may ask for a micro-batch twice, and its w must count towards w_avg only once.
+        counted: set[Samples] = set()
 
         def images(samples: Samples) -> Tensor:
-            draws = self._draws(phase, samples)
+            draws = self._draws(phase.name, samples)
             ws = self._styles(draws, None if samples in counted else sums)
             counted.add(samples)
-            return self._augment(f"{phase}/fake", self._synthesise(ws, draws), samples)
+            return self._augment(f"{phase.name}/fake", self._synthesise(ws, draws), samples)
 
         return images
 
@@ -254,12 +244,15 @@ class Losses:
         return pipe(images, self._draws(phase, samples)) if pipe else images
 
     def begin_step(self) -> None:
-        """Decides once for all of a step's passes, and for any graphs. Those keep a filter that comes to do nothing."""
+        """Decides whether this step blurs, once for all its passes.
+
+        Graphs that were captured with the blur keep it. Once it has faded, their filter is the identity.
+        """
         self._blurs = 3 * self._blur_sigma(self._state.step) >= 1
 
     def _blur_sigma(self, step: int) -> float:
         recipe = self._recipe
-        return _BLUR_SIGMA * max(1 - recipe.kimg_at(step) / recipe.blur_kimg, 0) if recipe.blur_kimg else 0
+        return _FIRST_BLUR_SIGMA * max(1 - recipe.kimg_at(step) / recipe.blur_kimg, 0) if recipe.blur_kimg else 0
 
     def _pixels(self, reals: Reals, samples: Samples) -> Tensor:
         rows = self._draws("", samples).indices(self._own_reals.start)
@@ -285,15 +278,19 @@ class Losses:
         if not len(values):
             return
         values = values.detach()
-        in_a_graph = self._recorder.recording  # whose next replay overwrites the values
+        # A graph's next replay would overwrite the values before the statistics are read, so they are copied.
+        in_a_graph = self._recorder.recording
         self._recorder.afterwards(lambda: self.statistics.add(name, values.clone() if in_a_graph else values))
 
     def _report_d_loss(self, of_reals: Tensor, of_fakes: Tensor) -> None:
-        """Reports each sample's loss: that of its real and of its fake together, which different ranks may have."""
+        """Reports the loss at each place of the batch, which is that of its real plus that of its fake.
+
+        Those two may be on different ranks. The standard deviation must not depend on that, so they are then summed.
+        """
         if self._sides_match:
             self._report("Loss/D/loss", of_fakes + of_reals)
             return
-        own_fakes = self._schedules["Dmain", "fakes"].own
+        own_fakes = self._schedules[D_MAIN, "fakes"].own
         losses = of_reals.new_zeros(self._recipe.batch)
         losses[self._own_reals.start : self._own_reals.stop].add_(of_reals)
         losses[own_fakes.start : own_fakes.stop].add_(of_fakes)

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from torch_utils.ops.adam import Average, adam_update
 
-_BETA2 = 0.99  # beta1 is 0, so there is no first moment
+# StyleGAN2 sets beta1 to 0, so there is no first moment to keep.
+_BETA2 = 0.99
 
 
 def flatten_parameters(parameters: list[nn.Parameter]) -> Tensor:
@@ -25,7 +26,9 @@ class FlatAdam:
         self.weights = flatten_parameters(self.parameters)
         self.second_moment = torch.zeros_like(self.weights)
         self.updates = 0
-        lazy = reg_interval / (reg_interval + 1)  # the regulariser adds one update to every `reg_interval`
+        # A lazy regulariser adds one update to every `reg_interval` main ones. The learning rate and beta2 are
+        # corrected for that, so that they do as much in a step as they would without it.
+        lazy = reg_interval / (reg_interval + 1)
         self._lr = lr * lazy
         self._beta2 = _BETA2**lazy
 

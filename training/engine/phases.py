@@ -1,6 +1,10 @@
-"""The training step, as data. The trainer, the memory model and the planner's timeline all follow this table.
+"""The training step, as a table of phases. The trainer, the memory model and the planner's timeline all follow it.
 
-It needs no torch, since the launcher plans from it.
+A step trains the generator G and then the discriminator D, each with a main loss. Each also has a regulariser, which is
+costly and so runs lazily: only in every 4th or 16th step, with its weight multiplied to match. Every phase computes a
+gradient over the whole batch and makes an update of its own.
+
+This module needs no torch, since the launcher plans from it.
 """
 
 import enum
@@ -14,9 +18,10 @@ from training.config.recipe import Recipe
 if TYPE_CHECKING:
     from training.engine.losses import Backward, Begin, Losses
 
+# The steps from one path-length penalty, one R1 penalty, and one move of ADA's p to the next.
 G_REG_INTERVAL = 4
 D_REG_INTERVAL = 16
-ADA_INTERVAL = 4  # ADA moves p after every so many steps.
+ADA_INTERVAL = 4
 
 Images = Literal["reals", "fakes"]
 
@@ -46,11 +51,16 @@ class Phase:
     interval: int
     passes: tuple[Pass, ...]
     loss: Callable[["Losses"], "Backward"]
-    feeds: tuple[Mean, ...] = ()  # Only these means move after the phase, and its loss must add to each of them.
-    samples: Callable[[int], int] = lambda batch: batch  # of each pass, over all ranks
-    weight: Callable[[Recipe], float] = lambda recipe: 1  # With a weight of 0 the phase is left out.
-    second_derivative: bool = False  # That takes twice the memory, and crosses the discriminator's cut twice.
-    begin: Callable[["Losses"], "Begin"] | None = None  # runs the first forward pass of `loss` ahead of the rest
+    # Only these running means move after the phase, and its loss must add to each of them.
+    feeds: tuple[Mean, ...] = ()
+    # Returns the number of samples in each pass, over all ranks, for a batch size.
+    samples: Callable[[int], int] = lambda batch: batch
+    # A recipe that gives the phase a weight of 0 leaves it out.
+    weight: Callable[[Recipe], float] = lambda recipe: 1
+    # A loss that differentiates a gradient takes about twice the memory, and so gets smaller micro-batches.
+    second_derivative: bool = False
+    # Runs only the first forward pass of `loss`, for an early start. See `early_start`.
+    begin: Callable[["Losses"], "Begin"] | None = None
 
     @property
     def draws_fakes(self) -> bool:
@@ -58,23 +68,27 @@ class Phase:
 
 
 # fmt: off
-PHASES = (
-    Phase("Gmain", "G", interval=1, passes=(Pass("fakes", g=3, d=2),),
-          loss=lambda losses: losses.g_main, feeds=(Mean.W_AVG,)),
+# G learns to make D take its fakes for real.
+G_MAIN = Phase("Gmain", "G", interval=1, passes=(Pass("fakes", g=3, d=2),),
+               loss=lambda losses: losses.g_main, feeds=(Mean.W_AVG,))
 
-    Phase("Greg", "G", interval=G_REG_INTERVAL, passes=(Pass("fakes", g=6),),
-          loss=lambda losses: losses.g_reg, feeds=(Mean.W_AVG, Mean.PL_MEAN),
-          samples=lambda batch: max(1, batch // 2), weight=lambda recipe: recipe.pl_weight, second_derivative=True),
+# The path-length penalty, on half a batch: a step in w should change the image by as much in every direction.
+G_REG = Phase("Greg", "G", interval=G_REG_INTERVAL, passes=(Pass("fakes", g=6),),
+              loss=lambda losses: losses.g_reg, feeds=(Mean.W_AVG, Mean.PL_MEAN),
+              samples=lambda batch: max(1, batch // 2), weight=lambda recipe: recipe.pl_weight, second_derivative=True)
 
-    Phase("Dmain", "D", interval=1, passes=(Pass("reals", d=3), Pass("fakes", g=1, d=3)),
-          loss=lambda losses: losses.d_main, feeds=(Mean.W_AVG, Mean.REAL_SIGN),
-          begin=lambda losses: losses.begin_d_main),
+# D learns to tell the reals from fresh fakes.
+D_MAIN = Phase("Dmain", "D", interval=1, passes=(Pass("reals", d=3), Pass("fakes", g=1, d=3)),
+               loss=lambda losses: losses.d_main, feeds=(Mean.W_AVG, Mean.REAL_SIGN),
+               begin=lambda losses: losses.begin_d_main)
 
-    Phase("Dreg", "D", interval=D_REG_INTERVAL, passes=(Pass("reals", d=6),),
-          loss=lambda losses: losses.d_reg, feeds=(Mean.REAL_SIGN,),
-          weight=lambda recipe: recipe.gamma, second_derivative=True),
-)
+# The R1 penalty: D's logit should change little with the pixels of a real image.
+D_REG = Phase("Dreg", "D", interval=D_REG_INTERVAL, passes=(Pass("reals", d=6),),
+              loss=lambda losses: losses.d_reg, feeds=(Mean.REAL_SIGN,),
+              weight=lambda recipe: recipe.gamma, second_derivative=True)
 # fmt: on
+
+PHASES = (G_MAIN, G_REG, D_MAIN, D_REG)
 
 
 class EarlyStart(NamedTuple):
@@ -105,8 +119,9 @@ def fake_counts(recipe: Recipe) -> dict[str, int]:
 
 def split_of(recipe: Recipe, reals: Sequence[int], fakes: Mapping[str, Sequence[int]] | None = None) -> Split:
     """Returns the shares of every pass. Those that `fakes` does not give are in proportion to the reals."""
-    following = in_proportion_to(reals, fake_counts(recipe))
-    return following._replace(fakes={**following.fakes, **{name: tuple(row) for name, row in (fakes or {}).items()}})
+    proportional = in_proportion_to(reals, fake_counts(recipe))
+    given = {name: tuple(row) for name, row in (fakes or {}).items()}
+    return proportional._replace(fakes={**proportional.fakes, **given})
 
 
 def has_whole_step(recipe: Recipe, reals: int, fakes: Mapping[str, int] | None) -> bool:

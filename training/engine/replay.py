@@ -1,4 +1,9 @@
-"""Replays the parts of a rank's step as CUDA graphs. The collectives and the updates stay outside them, at the cuts."""
+"""Replays the parts of a rank's step as CUDA graphs, which saves the host from launching each kernel.
+
+A graph repeats the same launches on the same addresses. So all that changes between steps is read from memory: the
+reals are copied to a fixed tensor, and whatever the host computes goes into one `StepTable`. Collectives and updates
+cannot be in a graph. The `Recorder` ends a graph at each of them, and makes the call between two replays.
+"""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,10 +17,13 @@ from torch_utils.upload import StepTable
 from training.engine.losses import Reals
 from training.engine.state import TrainingState
 
-Part = Callable[[Reals], Tensor | None]  # returns its gradient, if it makes one
+# A part returns its gradient, or None if it is only the early start of a phase.
+Part = Callable[[Reals], Tensor | None]
 
-_COMPARED_VALUES = 1 << 20  # of each gradient
-# cuDNN may add in any order, and 16 bits then round differently. A value captured by mistake is off by about 1.
+# Each graph's gradient is compared with that of the launches, on at most this many values.
+_MAX_COMPARED_VALUES = 1 << 20
+# The two may differ by this much of their norm, since cuDNN may add in any order, and 16 bits then round differently.
+# A value that was frozen into the graph by mistake gives a difference of about 1.
 _TOLERANCE = 0.05
 
 
@@ -38,7 +46,7 @@ class Replay:
         self._recordings: dict[str, Recording] = {}
         self._gradients: dict[str, Tensor | None] = {}
 
-        # The check is made for another step than the capture, so that a step number within a graph shows.
+        # The graphs are captured at this step and checked at the next, which exposes anything frozen into them.
         with _on_a_stream_of_its_own():
             with recorder.muted(), _one_step_later(state):
                 expected = {name: _sample(run(self._reals)) for name, run in parts.items()}
@@ -71,7 +79,7 @@ def _sample(gradient: Tensor | None) -> Tensor:
     """Returns evenly spread values of a gradient on the host, with 0 for any that is not finite."""
     if gradient is None:
         return torch.zeros(1)
-    return gradient[:: 1 + len(gradient) // _COMPARED_VALUES].cpu().double().nan_to_num(0, 0, 0)
+    return gradient[:: 1 + len(gradient) // _MAX_COMPARED_VALUES].cpu().double().nan_to_num(0, 0, 0)
 
 
 @contextmanager

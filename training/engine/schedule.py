@@ -1,4 +1,8 @@
-"""How one rank works through its range of a pass. Pure arithmetic, the same in every step."""
+"""How one rank works through its range of a pass. This is pure arithmetic, and the same in every step.
+
+The range is divided into bundles of stddev groups, which go through the discriminator's head together (see `cut.py`).
+A bundle is one micro-batch where its groups fit, and is divided into several where they do not.
+"""
 
 import itertools
 import math
@@ -11,8 +15,9 @@ from training.engine.phases import Phase
 
 Samples = tuple[int, ...]  # places in the global batch
 
-# Up to this many activations in a micro-batch, counting one layer of each block, doubling a pass costs 0.5 GiB at most.
-_SMALL = 1 << 26
+# A micro-batch with no more activations than this, counting one layer of each block, is small: doubling a pass over it
+# costs 0.5 GiB at most, so it is not worth any time to save memory on it.
+_MAX_SMALL_ACTIVATIONS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,11 @@ class Schedule:
     """One rank's samples in a pass, divided into bundles and micro-batches. It may have none."""
 
     own: range
-    bundles: tuple[Bundle, ...]  # the first has the straddling groups, so ranks meet at the start of a pass
+    # The first bundle has the straddling groups, so that the ranks meet at the start of a pass and not at its end.
+    bundles: tuple[Bundle, ...]
     exchange: Exchange
-    micro_batches: tuple[Samples, ...]  # for a pass without the discriminator, and so without groups
+    # A pass that does not use the discriminator has no groups, and is simply divided into these.
+    micro_batches: tuple[Samples, ...]
 
 
 def make_schedule(shares: Sequence[int], rank: int, micro_batch: int, group: int) -> Schedule:
@@ -128,8 +135,10 @@ class MicroBatchSizes:
 
     micro_batch: int
     regulariser_micro_batch: int
-    joint: bool = False  # reals and fakes share the discriminator's passes, which only a lone rank does
-    early_reals: bool = False  # The reals' forward pass comes before Greg, and is held in memory through it.
+    # Reals and fakes go through the discriminator together, in one pass of twice the size. Only a lone rank does this.
+    joint: bool = False
+    # Dmain makes an early start (see `trainer.py`), so the reals' activations stay in memory while Greg runs.
+    early_reals: bool = False
 
     def in_phase(self, phase: Phase) -> int:
         return self.regulariser_micro_batch if phase.second_derivative else self.micro_batch
@@ -138,15 +147,15 @@ class MicroBatchSizes:
 def choose_micro_batch_sizes(
     recipe: Recipe, shape: ImageShape, micro_batch: int, has_spare_memory: bool = False, alone: bool = True
 ) -> MicroBatchSizes:
-    """Returns the sizes that need the least memory, or for a `has_spare_memory` card those that take the least time."""
+    """Returns the sizes that need the least memory, or with memory to spare those that take the least time."""
     early_reals = has_spare_memory and not alone
-    if micro_batch * sum(map(math.prod, recipe.activations_for(shape).values())) > _SMALL:
+    if micro_batch * sum(map(math.prod, recipe.activations_for(shape).values())) > _MAX_SMALL_ACTIVATIONS:
         # A second derivative takes about twice the memory.
         return MicroBatchSizes(
             micro_batch, micro_batch if has_spare_memory else max(1, micro_batch // 2), early_reals=early_reals
         )
-    # Among several ranks the reals go first, while the generator's gradient is on its way. And a rank that accumulates
-    # gradients has been asked to spare memory.
+    # Small passes are joined, with two exceptions. Among several ranks the reals go first by themselves, to hide the
+    # generator's all-reduce. And a rank that accumulates gradients is short of memory already.
     return MicroBatchSizes(micro_batch, micro_batch, alone and micro_batch == recipe.batch, early_reals)
 
 

@@ -76,12 +76,16 @@ class TrainingState:
         self.g_optimiser = FlatAdam(self.G, recipe.g_lr, G_REG_INTERVAL)
         self.d_optimiser = FlatAdam(self.D, recipe.d_lr, D_REG_INTERVAL)
         self.optimisers = {"G": self.g_optimiser, "D": self.d_optimiser}
-        # These stay in the optimiser, whose weights the EMA follows as one vector. With no gradient they do not move.
-        frozen = [f"fc{layer}." for layer in range(recipe.frozen_mapping)] + ["embed."] * recipe.frozen_embedding
+        # G's frozen parameters stay in its optimiser, because G_ema follows that optimiser's weights as one vector.
+        # They get no gradient, and so they do not move.
+        frozen = [f"fc{layer}." for layer in range(recipe.frozen_mapping)]
+        if recipe.frozen_embedding:
+            frozen.append("embed.")
         self.frozen = {value for name, value in self.G.mapping.named_parameters() if name.startswith(tuple(frozen))}
         self.ema_weights = flatten_parameters(list(self.G_ema.parameters()))
         self.pl_mean = self.ema_weights.new_zeros(())
-        self.sign_sum = self.ema_weights.new_zeros(())  # of the real logits since ADA last moved p
+        # The sum and the count of the real logits' signs, since ADA last moved p.
+        self.sign_sum = self.ema_weights.new_zeros(())
         self.sign_count = 0
         self.step = 0
 
@@ -97,8 +101,8 @@ class TrainingState:
     def load(self, arrays: Mapping[str, NDArray[Any]], counters: dict[str, int]) -> None:
         """Restores what `tensors` and `counters` gave for a checkpoint.
 
-        If layers have been thawed since, D's optimiser starts afresh. Without Adam's correction for a young second
-        moment, their first steps would be ten times too long.
+        If layers have been thawed since, D's whole optimiser is reset. Those layers have no second moment yet, and
+        without Adam's bias correction, which follows the count of updates, their first steps would be far too long.
         """
         tensors = self.tensors()
         if any(name.startswith("adam.D.") for name in tensors.keys() - arrays.keys()):

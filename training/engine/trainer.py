@@ -1,4 +1,26 @@
-"""Runs the phases of `phases.py` on one rank, so that the all-reduces overlap with work, and as CUDA graphs."""
+"""Runs the phases of `phases.py` on one rank, so that each gradient's all-reduce overlaps with other work.
+
+The plain way to run a phase is to compute its gradient, all-reduce it, and update the weights. The card would then be
+idle for the whole all-reduce: at 1024 px that is over 100 MB, twice in a step, and often over PCIe.
+
+But a GAN has two networks, and each phase begins with work that needs only the one that was not just trained. So a
+phase only starts its all-reduce, and leaves its update pending. The losses call `flush` just before they use a network,
+which waits for that network's gradient and makes the update. An ordinary step on one rank goes like this:
+
+    phase   |           Gmain           |                   Dmain                   |   the next Gmain
+    card    | G draws | D, and backward | D on the reals | G draws | D on the fakes | G draws | D, and ...
+    link    |<- D's ->|                 |<---- G's ----->|                          |<- D's ->|
+    update            D                                  G                                    D
+
+Every network is updated before it is next used, so the result is exactly that of the plain way. At most one update is
+pending at a time.
+
+Every fourth step has Greg, which trains G right after Gmain has, so nothing would hide Gmain's all-reduce. A rank with
+memory to spare then makes an early start: it runs Dmain's forward pass over the reals before Greg, and keeps the
+activations until Dmain's turn comes. The backward pass over those reals then hides Greg's all-reduce.
+
+The work between two collectives needs no other rank, so it can be captured as a CUDA graph: see `replay.py`.
+"""
 
 import functools
 import math
@@ -6,30 +28,27 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpu_planner.plans.arithmetic import Split
 from torch_utils.collectives import ProcessGroup, SideSums
 from torch_utils.graphs import Recorder
-from torch_utils.ops.adam import Average, move_towards
+from torch_utils.ops.adam import Average
 from torch_utils.statistics import Statistics
 from torch_utils.timing import Stopwatch
 from torch_utils.upload import StepTable
 from training.config.recipe import Recipe
 from training.config.sizes import ImageShape
 from training.data.labels import LabelTable
-from training.engine.losses import Losses, Reals, Sums
+from training.engine.losses import Losses, Reals
 from training.engine.optimiser import FlatAdam
-from training.engine.phases import ADA_INTERVAL, Mean, Phase, early_start, phases_of, split_of, step_at
+from training.engine.phases import Mean, Phase, early_start, phases_of, split_of, step_at
 from training.engine.replay import Part, Replay
+from training.engine.running_means import AdaController, Sums, ema_move, move_means
 from training.engine.schedule import MicroBatchSizes, choose_micro_batch_sizes
 from training.engine.state import Networks, TrainingState, new_networks
 from training.networks.numerics import Numerics
-
-_W_AVG_KEEP = 0.995
-_PL_MEAN_KEEP = 0.99
 
 
 class Gradient(NamedTuple):
@@ -40,22 +59,16 @@ class Gradient(NamedTuple):
     wait: Callable[[], None]
 
 
-class _Signs(NamedTuple):
-    """A phase's sum of the real logits' signs, which travels ahead of its gradient. It is complete after `wait`."""
-
+class _PendingUpdate(NamedTuple):
     phase: Phase
-    total: Tensor
-    wait: Callable[[], None]
+    gradient: Gradient
+    ema: Average | None  # G_ema moves once in a step, with G's last update.
 
 
 class Trainer:
     """Runs the training steps of one rank.
 
-    A phase's update waits until its network is next needed, so that work on the other one hides the all-reduce.
-    ADA's move likewise waits for the next step. Call `flush` before reading the training state.
-
-    The host needs ADA's p before it can launch a step, and so the last step's signs from all ranks. They are summed by
-    themselves as soon as the reals have been judged, so that no rank waits for another's fakes.
+    After a step, its last update and any move of ADA's p are still pending. Call `flush` before reading the state.
     """
 
     def __init__(
@@ -73,17 +86,16 @@ class Trainer:
         self._recipe = recipe
         self._process_group = process_group
         self._side_sums = SideSums(process_group)
-        self._pending: tuple[Phase, Gradient, Average | None] | None = None  # the update that has yet to be made
-        # Each gradient's phase and largest magnitude, which unlike a sum is the same on any card.
+        self._ada = AdaController(state, recipe, process_group)
+        self._pending: _PendingUpdate | None = None
+        # For each update, its phase and its gradient's largest magnitude. That shows whether the gradient was finite,
+        # and unlike a sum it is the same on every card, so all ranks come to the same verdict.
         self._largest: list[tuple[str, Tensor]] = []
-        self._wants_signs = False  # ADA will need the signs of the phase that is running before its update is made.
-        self._signs: _Signs | None = None  # Those signs are on their way.
-        self._p_is_due = False  # A step has ended after which ADA has yet to move p.
-        self._counted: Phase | None = None  # ADA has used this phase's signs, and its update is still pending.
         self._labels = labels
         self._numerics = numerics
         self._replay: Replay | None = None
-        self._buffers: dict[FlatAdam, Tensor] = {}  # where graphs leave the gradients
+        # A graph always writes to the same addresses, so with graphs each network has one buffer for its gradients.
+        self._graph_buffers: dict[FlatAdam, Tensor] = {}
         self.statistics = Statistics()
         self.stopwatch = Stopwatch(state.pl_mean.device)
         self._divide(split, micro_batch_sizes)
@@ -110,19 +122,21 @@ class Trainer:
             self.flush,
             self.statistics,
         )
-        # Backward passes start near 1 / micro-batch, so that 16-bit gradients neither vanish nor overflow.
-        # A power of two changes no bits otherwise.
+        # A loss is summed over its samples. Scaling it by about 1 / micro-batch keeps 16-bit gradients from vanishing
+        # or overflowing. The scale differs between ranks, so it is a power of two, which can be undone exactly.
         self._scale = 2.0 ** -round(math.log2(micro_batch_sizes.micro_batch))
         starts_early = micro_batch_sizes.early_reals and self._process_group.size > 1
         self._early_start = early_start(self.phases) if starts_early else None
-        self._begun: Phase | None = None  # Its first forward pass has been run.
+        # The phase that has made its early start, and has yet to be finished.
+        self._begun: Phase | None = None
 
     @property
     def replays(self) -> bool:
         return self._replay is not None
 
     def step(self, reals: Reals) -> None:
-        self._adjust_augmentation()
+        """Runs the phases that are due in this step."""
+        self._ada.move_p_if_due()
         due, early, moves_p = step_at(self.state.step, self.phases, self._early_start)
         last_of_g = [phase for phase in due if phase.network == "G"][-1]
         self.begin_step(reals, due, early.phase if early else None)
@@ -131,14 +145,14 @@ class Trainer:
                 with self.stopwatch.timing(early.phase.name):
                     self._run(_start_of(early.phase), reals)
                 self._begun = early.phase
-            # The last phase's update is still pending when ADA needs its signs. Those of earlier phases have arrived.
-            for_ada = moves_p and phase is due[-1] and Mean.REAL_SIGN in phase.feeds
-            self.run_phase(phase, reals, self._ema() if phase is last_of_g else None, for_ada)
+            # When ADA needs the signs, those of the earlier phases will have arrived with their gradients.
+            self._ada.wants_signs_early = moves_p and phase is due[-1] and Mean.REAL_SIGN in phase.feeds
+            self.run_phase(phase, reals, ema_move(self.state, self._recipe) if phase is last_of_g else None)
         self.state.step += 1
-        self._p_is_due = moves_p
+        self._ada.interval_has_ended = moves_p
 
     def begin_step(self, reals: Reals, phases: Sequence[Phase], early: Phase | None = None) -> None:
-        """Uploads what those phases' graphs read, if there are graphs."""
+        """Prepares the losses for the present step. With graphs, it uploads all that those phases read."""
         self._losses.begin_step()
         if self._replay:
             names = [phase.name for phase in phases if phase is not early]
@@ -146,14 +160,16 @@ class Trainer:
                 self.state.step, reals, [*names, _start_of(early), _rest_of(early)] if early else names
             )
 
-    def run_phase(self, phase: Phase, reals: Reals, average: Average | None = None, for_ada: bool = False) -> None:
+    def run_phase(self, phase: Phase, reals: Reals, ema: Average | None = None) -> None:
+        """Computes a phase's gradient, starts its all-reduce, and leaves its update pending."""
         with self.stopwatch.timing(phase.name, continuing=phase is self._begun):
-            self._wants_signs = for_ada
             buffer = self._own_gradient(phase, reals)
-            self._send_signs(phase, Sums(buffer)[Mean.REAL_SIGN])  # unless the loss has sent them
+            # This does nothing if the loss has already sent the signs.
+            self._ada.send_signs(phase, Sums(buffer)[Mean.REAL_SIGN])
             gradient = self._start_sum(phase, buffer)
+            # The previous update is still pending if this phase had no use for that network.
             self.flush()
-            self._pending = phase, gradient, average
+            self._pending = _PendingUpdate(phase, gradient, ema)
 
     def find_gradient(self, phase: Phase, reals: Reals) -> Gradient:
         """Runs a phase's backward passes, and starts summing the gradient over the ranks."""
@@ -167,7 +183,9 @@ class Trainer:
         self.flush()
         state = self.state
         for optimiser in state.optimisers.values():
-            self._buffers[optimiser] = optimiser.weights.new_empty(len(optimiser.weights) + len(Sums.zeros(state)))
+            self._graph_buffers[optimiser] = optimiser.weights.new_empty(
+                len(optimiser.weights) + len(Sums.zeros(state))
+            )
         self._losses.begin_step()
         self._losses.table = table = StepTable(state.pl_mean.device)
         try:
@@ -180,22 +198,23 @@ class Trainer:
 
     def drop_graphs(self) -> None:
         self._replay = None
-        self._buffers.clear()
+        self._graph_buffers.clear()
         self._losses.forget()
 
     def flush(self, only: FlatAdam | None = None) -> None:
-        """Applies the pending update, if there is one. With `only`, it must be for that optimiser."""
-        self._adjust_augmentation()
+        """Waits for the pending gradient, and makes its update. With `only`, it must be that optimiser's."""
+        self._ada.move_p_if_due()
         if self._pending is None:
             return
-        phase, gradient, average = self._pending
+        phase, gradient, ema = self._pending
         optimiser = self.state.optimisers[phase.network]
         if only in (None, optimiser):
             self._pending = None
             gradient.wait()
             self._largest.append((phase.name, torch.linalg.vector_norm(gradient.values, math.inf)))
-            optimiser.update(gradient.values, average)
-            self._follow(phase, gradient.sums)
+            optimiser.update(gradient.values, ema)
+            move_means(self.state, phase, self.phases, gradient.sums, self._samples(phase))
+            self._ada.count_signs(phase, gradient.sums)
 
     def take_finiteness(self) -> list[tuple[str, bool]]:
         """Returns each update's phase since the last call, and whether its gradient was finite. Waits for the card."""
@@ -205,7 +224,10 @@ class Trainer:
 
     @functools.cached_property
     def _parts(self) -> dict[str, Part]:
-        """All of a step's work that needs no other rank, in parts, and in an order in which they can run."""
+        """The parts of a step that become graphs, in an order in which they can run.
+
+        Each phase is one part. A phase that can start early is also there in two halves, for the steps where it does.
+        """
         parts: dict[str, Part] = {}
         for phase in self.phases:
             if self._early_start and phase is self._early_start.ahead_of:
@@ -241,21 +263,25 @@ class Trainer:
         phase.begin(self._losses)(reals)
 
     def _backward(self, phase: Phase, reals: Reals) -> Tensor:
+        """Runs the phase's loss, and gathers the gradient and the sums into one vector."""
         self._train_only(phase)
         optimiser = self.state.optimisers[phase.network]
 
         def send_signs(signs: Tensor) -> None:
-            if self._process_group.size > 1 and self._adapts:  # Otherwise there is no reason to cut a graph here.
-                self._recorder.between(lambda: self._send_signs(phase, signs))
+            # A collective splits a graph in two, which is only worth it if there is an all-reduce to start.
+            if self._process_group.size > 1 and self._ada.adapts:
+                self._recorder.between(lambda: self._ada.send_signs(phase, signs))
 
         sums = Sums(Sums.zeros(self.state), send_signs)
         loss_scale = phase.loss(self._losses)(reals, sums, self._scale * phase.interval)
         # A mean that was given nothing would be pulled towards 0, and nobody would notice.
-        if (starved := set(phase.feeds) - sums.added_to) and self._losses.has_samples(phase.name):
-            raise ValueError(f"{phase.name} is to feed {starved.pop().value}, but its loss adds nothing to that.")
-        if self._buffers:  # The pending update may still need the buffer, if this rank had no samples in the phase.
+        if (unfed := set(phase.feeds) - sums.added_to) and self._losses.has_samples(phase):
+            raise ValueError(f"{phase.name} is to feed {unfed.pop().value}, but its loss adds nothing to that.")
+        if self._graph_buffers:
+            # A rank without samples has not used the network, so the buffer may still hold its pending gradient.
             self._recorder.between(lambda: self.flush(optimiser), once=optimiser)
-        buffer = optimiser.take_gradient(sums.values, self._buffers.get(optimiser))
+        buffer = optimiser.take_gradient(sums.values, self._graph_buffers.get(optimiser))
+        # Dividing by the count over all ranks makes the all-reduce's sum the mean, whatever the shares are.
         factor = 1 / (self._scale * self._samples(phase))
         buffer[: -len(sums.values)].mul_(factor if loss_scale is None else factor / loss_scale)
         return buffer
@@ -267,62 +293,6 @@ class Trainer:
         size = len(self.state.optimisers[phase.network].weights)
         wait = self._side_sums.before(self._process_group.start_sum(buffer))
         return Gradient(buffer[:size], Sums(buffer[size:]), wait)
-
-    def _send_signs(self, phase: Phase, signs: Tensor) -> None:
-        if self._wants_signs:
-            self._wants_signs = False
-            total = signs.reshape(1).clone()
-            self._signs = _Signs(phase, total, self._process_group.start_sum(total) if self._adapts else lambda: None)
-
-    @property
-    def _adapts(self) -> bool:
-        return bool(self.state.augment_pipe) and self._recipe.ada_target is not None
-
-    def _follow(self, phase: Phase, sums: Sums) -> None:
-        """Moves the running means that the phase feeds, using sums over the global batch."""
-        state = self.state
-        samples = self._samples(phase)
-        if Mean.W_AVG in phase.feeds:
-            _move_if_finite(state.G.mapping.w_avg, sums[Mean.W_AVG] * (1 / samples), _W_AVG_KEEP)
-            # This is the only buffer of G_ema that changes. One copy a step will do, after the last move.
-            later = self.phases[self.phases.index(phase) + 1 :]
-            if not any(Mean.W_AVG in other.feeds and other.interval == 1 for other in later):
-                state.G_ema.mapping.w_avg.copy_(state.G.mapping.w_avg)
-        if Mean.PL_MEAN in phase.feeds:
-            _move_if_finite(state.pl_mean, sums[Mean.PL_MEAN] * (1 / samples), _PL_MEAN_KEEP)
-        if self._counted is phase:  # Its signs were summed early and ADA has used them, so they must not count again.
-            self._counted = None
-        elif Mean.REAL_SIGN in phase.feeds:
-            state.sign_sum += sums[Mean.REAL_SIGN]
-            state.sign_count += samples
-
-    def _ema(self) -> Average:
-        recipe = self._recipe
-        half_life = recipe.ema_kimg * 1000
-        if (
-            ramp := recipe.ema_ramp
-        ) is not None:  # `ramp * images_at(step)` would round otherwise than stored runs did.
-            half_life = min(half_life, ramp * self.state.step * recipe.batch + ramp * recipe.image_offset)
-        return Average(self.state.ema_weights, 0.5 ** (recipe.batch / max(half_life, 1e-8)))
-
-    def _adjust_augmentation(self) -> None:
-        """Moves ADA's p, if that is due. This reads from the card, since the host draws the augmentations."""
-        if not self._p_is_due:
-            return
-        self._p_is_due = False
-        state = self.state
-        recipe = self._recipe
-        signs, self._signs = self._signs, None
-        self._counted = signs and signs.phase
-        if state.augment_pipe and recipe.ada_target is not None:
-            total, count = state.sign_sum, state.sign_count
-            if signs:
-                signs.wait()
-                total, count = total + signs.total, count + self._samples(signs.phase)
-            direction = np.sign(float(total) / count - recipe.ada_target)
-            state.augment_pipe.p.add_(direction * ADA_INTERVAL * recipe.batch / (recipe.ada_kimg * 1000)).clamp_(0, 1)
-        state.sign_sum.zero_()
-        state.sign_count = 0
 
 
 def build_trainer(
@@ -362,8 +332,3 @@ def _start_of(phase: Phase) -> str:
 
 def _rest_of(phase: Phase) -> str:
     return f"{phase.name}'s rest"
-
-
-def _move_if_finite(average: Tensor, target: Tensor, keep: float) -> None:
-    """Moves a running mean only where the target is finite, so that one 16-bit overflow cannot spoil it for good."""
-    move_towards(average, torch.where(target.isfinite(), target, average), keep)
