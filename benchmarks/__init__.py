@@ -1,1 +1,1 @@
-"""The developers' benchmarks, behind the figures in docs/performance.md: `python -m benchmarks --help`."""
+"""The developers' benchmarks, behind the figures in docs/internals/performance.md: `python -m benchmarks --help`."""

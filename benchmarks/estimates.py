@@ -12,7 +12,7 @@ from training.config.sizes import ImageShape
 from training.planning.time_model import card_cost
 
 SAMPLES = {128: 32, 256: 16, 512: 8, 1024: 4}  # the batch of --cfg auto on one card
-# s/kimg on one card. The V100's are from the README of NVlabs/stylegan2-ada-pytorch, the A100's from docs/configs.md of
+# s/kimg on one card. The V100's are from the README of NVlabs/stylegan2-ada-pytorch, the A100's from configs.md in
 # NVlabs/stylegan3, and the P100's is one user's report.
 PUBLISHED: dict[str, dict[int, float]] = {
     "v100-sxm": {128: 13, 256: 22, 512: 73, 1024: 155},

@@ -1,4 +1,4 @@
-"""The planner's Python interface, for any program. See docs/shared-machines.md."""
+"""The planner's Python interface, for any program. See docs/reference/shared-machines.md."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -101,5 +101,5 @@ def _imported(package: str, name: str) -> Any:
     except Exception as error:
         raise InputError(
             f"{package} cannot be imported ({first_line(error.__cause__ or error)}). The usual cause is a "
-            "torchvision that does not match torch; see docs/metrics.md."
+            "torchvision that does not match torch; see docs/reference/metrics.md."
         ) from None

@@ -1,14 +1,16 @@
 import socket
+import subprocess
 
 import pytest
 from click.testing import CliRunner
 
-from tools import check_docs
+from tools import check_docs, flag_tables
+from tools.manual.pages import dangling_references
 
 
-def check(folder, text, name="page.md"):
+def check(folder, text, *flags, name="page.md"):
     (folder / name).write_text(text)
-    result = CliRunner().invoke(check_docs.main, [str(folder / name)], catch_exceptions=False)
+    result = CliRunner().invoke(check_docs.main, [*flags, str(folder / name)], catch_exceptions=False)
     return result.exit_code, result.output
 
 
@@ -60,3 +62,46 @@ def test_a_download_reaches_no_server(tmp_path):
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+def test_no_commands_runs_none_and_still_checks_the_links(tmp_path):
+    status, output = check(tmp_path, "[a](gone.md)\n```sh\ncd nowhere\n```\n", "--no-commands")
+    assert (status, output.splitlines()[-1]) == (1, "1 FAILED")
+    assert "gone.md" in output
+
+
+def test_a_source_file_that_names_a_missing_page_or_heading_is_reported(tmp_path):
+    # The folder's name is kept apart, or the real check would take these for references to the real manual.
+    docs = "docs"
+    (tmp_path / docs / "guides").mkdir(parents=True)
+    (tmp_path / docs / "guides/a.md").write_text("# First steps\n")
+    (tmp_path / "right.py").write_text(f"# See {docs}/guides/a.md#first-steps, and NVlabs/stylegan3/{docs}/configs.md.")
+    (tmp_path / "wrong.toml").write_text(f"# See {docs}/a.md and {docs}/guides/a.md#last-steps.")
+    subprocess.run("git init -q && git add .", shell=True, cwd=tmp_path, check=True)
+    assert list(dangling_references(tmp_path)) == [
+        f"wrong.toml names {docs}/a.md, which does not exist",
+        f"wrong.toml names {docs}/guides/a.md#last-steps, which does not exist",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("usage", "rule"),
+    [
+        ("`--seed N`", "Fixed"),
+        ("`--freezed N`, `--freezeD`", "May change"),
+        (r"`--kernels auto\|on\|off`", "Remembered"),
+        ("`--deterministic`, `--no-deterministic`", "Remembered"),
+        ("`--wait [SECONDS]`", "Not remembered"),
+    ],
+)
+def test_the_page_of_flags_gives_each_flags_usage_and_rule(usage, rule):
+    [row] = [line for line in flag_tables.page().splitlines() if line.startswith(f"| {usage} |")]
+    assert row.endswith(f"| {rule} |")
+
+
+def test_a_page_of_flags_that_lacks_one_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(flag_tables, "PAGE", tmp_path / "flags.md")
+    whole = flag_tables.page()
+    without_seed = "".join(line for line in whole.splitlines(keepends=True) if not line.startswith("| `--seed "))
+    assert "tools.flag_tables" not in check(tmp_path, whole, "--no-commands", name="flags.md")[1]
+    assert "tools.flag_tables" in check(tmp_path, without_seed, "--no-commands", name="flags.md")[1]

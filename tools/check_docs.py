@@ -1,8 +1,11 @@
-"""Runs the commands that the manual shows, and checks its links, flags, quoted messages and picture of a plan.
+"""Checks the manual against the code, and runs the commands that it shows.
+
+The checks cover links, flags, quoted messages, the generated page of flags and the picture of a plan. Without PAGE they
+cover every page, and also the references to pages in the source.
 
 Each page's sh and python blocks run in order, in a scratch folder with tiny versions of the files that they name. The
-metrics' weights are random. Training runs on the CPU; if it chooses cards, it is only planned, on a fake driver with
-seven P100s and a P40. Each command is listed with what was added to it, or with why it was only parsed or not run.
+metrics' weights are random. Training runs on the CPU. A command that chooses cards is only planned, on a fake driver
+with seven P100s and a P40. The output lists each command with the flags that were added, or with why it did not run.
 """
 
 import json
@@ -14,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,16 +25,18 @@ from pathlib import Path
 import click
 
 from dnnlib.version import SOURCE_ROOT
-from tools import plan_picture
+from tools import flag_tables, plan_picture
 from tools.manual.commands import SCRIPTS, SETTINGS, flags_of
-from tools.manual.pages import FLAG, Page
+from tools.manual.pages import FLAG, Page, dangling_references
 from tools.manual.scratch import Scratch, machines
 
-_Line = Sequence[str]  # the command, its outcome, and a note
+# A line of the output holds a command, its outcome and a note.
+_Line = Sequence[str]
 
-_DEVELOPERS_TOOLS = ("benchmarks", "tools.soak", "tools.first_card", "tests.support.fake_cuda")
+_DEVELOPERS_TOOLS = ("benchmarks", "tools.check_docs", "tools.soak", "tools.first_card", "tests.support.fake_cuda")
 _WORKERS = 2
-_BLOCK_SECONDS = 2400  # In CI this gets only the time that the tests leave.
+# The limit is generous because CI runs this tool at low priority, beside the tests.
+_BLOCK_TIMEOUT_SECONDS = 2400
 # Bash does the quoting, variables and jobs. With an empty PATH it finds no program, and hands each command over
 # to tools.manual.commands.
 _HAND_OVER = f"""set -e
@@ -44,21 +49,38 @@ PATH=/dev/null
 
 @click.command(help=__doc__)
 @click.argument("paths", metavar="[PAGE]...", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-def main(paths: Sequence[Path]) -> None:
-    manual = [Page(path) for path in (*sorted(SOURCE_ROOT.glob("*.md")), *sorted(SOURCE_ROOT.glob("docs/*.md")))]
+@click.option("--no-commands", is_flag=True, help="Run none of the commands. The other checks take seconds.")
+def main(paths: Sequence[Path], no_commands: bool) -> None:
+    manual = [Page(path) for path in (*sorted(SOURCE_ROOT.glob("*.md")), *sorted(SOURCE_ROOT.glob("docs/**/*.md")))]
     pages = [Page(path.resolve()) for path in paths] or manual
     flags = _known_flags([*manual, *pages])
     counts = Counter[str]()
-    with tempfile.TemporaryDirectory() as folder, _offline() as proxies, ThreadPoolExecutor(_WORKERS) as pool:
-        runner = _Runner(Path(folder), proxies)
-        for page, lines in zip(pages, pool.map(runner.run, pages), strict=True):
-            lines += [(fault, "FAILED", "") for fault in page.faults(flags)]
-            click.echo(os.path.relpath(page.path))
-            for command, outcome, note in lines:
-                click.echo(f"  {outcome:8}{command}{f'  [{note}]' if note else ''}")
-                counts[outcome] += 1
-    click.echo(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+
+    def report(title: str, lines: Sequence[_Line], faults: Iterable[str]) -> None:
+        click.echo(title)
+        for command, outcome, note in (*lines, *((fault, "FAILED", "") for fault in faults)):
+            click.echo(f"  {outcome:8}{command}{f'  [{note}]' if note else ''}")
+            counts[outcome] += 1
+
+    results = [[] for _ in pages] if no_commands else _run_commands(pages)
+    for page, lines in zip(pages, results, strict=True):
+        report(os.path.relpath(page.path), lines, _faults(page, flags))
+    if not paths:
+        report("references in the source", [], dangling_references(SOURCE_ROOT))
+    click.echo(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "no faults")
     sys.exit(bool(counts["FAILED"]))
+
+
+def _faults(page: Page, flags: set[str]) -> Iterator[str]:
+    yield from page.faults(flags)
+    if page.path == flag_tables.PAGE and not flag_tables.is_current():
+        yield "the page differs from the fields of RunConfig; python -m tools.flag_tables rewrites it"
+
+
+def _run_commands(pages: Sequence[Page]) -> Iterator[list[_Line]]:
+    """Yields the outcomes of each page's commands, in the order of the pages."""
+    with tempfile.TemporaryDirectory() as folder, _offline() as proxies, ThreadPoolExecutor(_WORKERS) as pool:
+        yield from pool.map(_Runner(Path(folder), proxies).run, pages)
 
 
 class _Runner:
@@ -90,7 +112,7 @@ class _Runner:
         ledger.write_text("")
         settings = json.dumps({"ledger": str(ledger), "path": path, "rig": self._machines["rig"]})
         script = code if language == "sh" else f"python -c {shlex.quote(code)}"
-        # A program that is named by its path needs no PATH, so it is caught by name.
+        # Bash would find a program that is named by its path even without PATH, so a function of that name hides it.
         named = re.findall(r"(?m)^\s*([\w.-]*/[\w./-]+)", code if language == "sh" else "")
         catches = "".join(f'{name}() {{ command_not_found_handle {name} "$@"; }}\n' for name in named)
         result = subprocess.run(
@@ -100,7 +122,7 @@ class _Runner:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=_BLOCK_SECONDS,
+            timeout=_BLOCK_TIMEOUT_SECONDS,
         )
         lines = [json.loads(line) for line in ledger.read_text().splitlines()]
         if result.returncode and all(outcome != "FAILED" for _, outcome, _ in lines):

@@ -1,4 +1,4 @@
-"""StyleGAN2-ADA training. Its interface is the commands and the names below, which docs/python.md describes."""
+"""StyleGAN2-ADA training. Its interface is the commands and the names below: see docs/reference/python.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

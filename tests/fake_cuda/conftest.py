@@ -1,4 +1,4 @@
-"""These tests start the project's commands under a CUDA build of torch, on fake cards. See docs/fake-cuda.md."""
+"""These tests run the commands under a CUDA build of torch, on fake cards. See docs/internals/testing.md."""
 
 import pytest
 import torch

@@ -21,7 +21,8 @@ from dnnlib.spelling import INSTALLED_NAMES
 from dnnlib.version import SOURCE_ROOT
 from metrics.catalogue import parse_metrics
 
-SETTINGS = "CHECK_DOCS"  # the variable: JSON with the `ledger`, the real `path` and the fake driver's `rig`
+# This environment variable holds JSON: the `ledger` file, the real `path`, and the variables of the fake `rig`.
+SETTINGS = "CHECK_DOCS"
 SCRIPTS = {name: script.removeprefix("-m ") for script, name in INSTALLED_NAMES.items()}
 TINY_RUN = ("--cbase=128", "--cmax=8", "--workers=1", "--resolution=32", "--kimg=0.064")
 
@@ -32,8 +33,10 @@ _OTHERS_TOOLS = ("git", "nvidia-smi", "source", "sudo")
 
 
 class Entry(NamedTuple):
-    outcome: str  # ran, planned, parsed, not run or FAILED
-    note: str = "as written"  # what was changed, or why it did not run
+    """What became of a command: ran, planned, parsed, not run or FAILED. The note says what was changed, or why."""
+
+    outcome: str
+    note: str = "as written"
 
 
 def flags_of(target: str) -> Iterator[str]:
@@ -112,10 +115,12 @@ def _train(flags: list[str], given: dict[str, Any]) -> Entry:
     added = [flag for flag in TINY_RUN if given["data"] or given["resolution"] or "resolution" not in flag]
     if resume := given["resume"]:
         if Path(resume).is_file():
-            added.append(f"--resume=./{resume}")  # the scratch folder's, even if it has the name of one of NVIDIA's
+            # The ./ picks the scratch folder's file, even if it has the name of one of NVIDIA's networks.
+            added.append(f"--resume=./{resume}")
         else:
             steps = [int(path.stem.rpartition("-")[2]) for path in Path().glob("*/*/training-state-*.safetensors")]
-            added[-1] = f"--kimg={(max(steps, default=0) + 1) * 0.064:g}"  # past where any run has come
+            # A continued run must have steps left, so its end is set beyond the progress of every run here.
+            added[-1] = f"--kimg={(max(steps, default=0) + 1) * 0.064:g}"
     return _run("train.py", flags, added + _quick_metrics(given))
 
 
@@ -133,7 +138,8 @@ def _quick_metrics(given: dict[str, Any]) -> list[str]:
 def _developers_tool(target: str, flags: list[str]) -> Entry:
     path = SOURCE_ROOT / target.removesuffix(".py").replace(".", "/")
     source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
-    if "import click" in source:  # any other would start its work
+    # Only a click command can be stopped after parsing. Any other tool would start its work.
+    if "import click" in source:
         _parse(target, flags)
     elif flags:
         raise ValueError(f"{target} takes no flags")
@@ -161,8 +167,9 @@ def _run(target: str, flags: list[str], added: list[str], on_rig: bool = False) 
     try:
         _python(*program, *flags, *added, on_rig=on_rig)
     except subprocess.CalledProcessError as error:
+        # The doctor is right to report a problem here, since this build of torch has no CUDA.
         if flags != ["doctor"] or "Traceback" in error.stdout or "PROBLEM" not in error.stdout:
-            raise  # the doctor rightly objects to a torch without CUDA
+            raise
     return Entry("ran", f"with {' '.join(added)}") if added else Entry("ran")
 
 
@@ -185,7 +192,8 @@ def _click_command(target: str) -> click.Command:
         mock.patch.object(click.Command, "main", autospec=True, side_effect=SystemExit) as main,
         warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("ignore", ".* found in sys.modules", RuntimeWarning)  # the tests have imported it
+        # runpy warns if the module has been imported already, as it has under pytest.
+        warnings.filterwarnings("ignore", ".* found in sys.modules", RuntimeWarning)
         try:
             runpy.run_module(target.removesuffix(".py").replace("/", "."), run_name="__main__")
         except SystemExit:

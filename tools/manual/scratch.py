@@ -48,7 +48,8 @@ class Scratch:
     def furnish(self, folder: Path, commands: str) -> None:
         """Copies into `folder` the files that `commands` name."""
         if re.search("--metrics|--target", commands):
-            self._made("weights")  # where SG2_WEIGHTS_DIR points
+            # SG2_WEIGHTS_DIR points at this folder, so it needs no copy.
+            self._made("weights")
         for name in self._makers:
             if re.search(rf"(?<![\w-]){re.escape(name)}(?![\w.])", commands):
                 made = self._made(name)
@@ -86,7 +87,8 @@ def machines() -> dict[str, dict[str, str]]:
 
 
 def _support(name: str) -> Any:
-    return importlib.import_module(f"tests.support.{name}")  # untyped, so kept from mypy
+    """Imports a helper of the tests by name, so that mypy does not follow it into untyped code."""
+    return importlib.import_module(f"tests.support.{name}")
 
 
 def _noise(width: int, height: int) -> Image.Image:

@@ -1,6 +1,6 @@
 """Checkpoints, from which a run continues: safetensors, with a JSON document and a checksum in its metadata.
 
-docs/formats.md describes the format. Nothing here needs torch.
+docs/reference/formats.md describes the format. Nothing here needs torch.
 """
 
 import copy

@@ -1,1 +1,1 @@
-"""A fake CUDA, on which the project's GPU code runs without a card. docs/fake-cuda.md describes it."""
+"""A fake CUDA, on which the project's GPU code runs without a card. docs/internals/testing.md describes it."""

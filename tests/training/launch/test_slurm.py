@@ -67,7 +67,7 @@ def slurm(tmp_path):
 
 
 def test_the_manual_shows_the_script():
-    assert SCRIPT.read_text() in (ROOT / "docs" / "schedulers.md").read_text()
+    assert SCRIPT.read_text() in (ROOT / "docs/guides/cluster.md").read_text()
 
 
 @pytest.mark.thorough

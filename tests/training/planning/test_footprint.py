@@ -1,4 +1,4 @@
-"""Guards the counted figures of docs/performance.md. Meta tensors also refuse a stray CPU tensor, and any read."""
+"""Guards the counts in docs/internals/performance.md. Meta tensors also refuse a stray CPU tensor or any read."""
 
 import dataclasses
 
