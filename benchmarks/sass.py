@@ -15,8 +15,8 @@ from torch_utils.kernels.calls import THREADS, Defines
 from torch_utils.kernels.cuda import compile_cubin, cuda_source, torchs_nvrtc
 from torch_utils.ops.upfirdn2d import GEOMETRIES, UpFirDnCall
 from training.augment.geometry import position_matrices
-from training.augment.parameters import draw_parameters
-from training.config.transforms import PIPES
+from training.augment.transforms import draw_parameters
+from training.config.augpipe import PIPES
 from training.draws import Draws
 
 # The entry, and the factors up and down with the number of taps.

@@ -6,15 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from training.augment.parameters import Parameters
+from torch_utils.upload import Arrays
 from training.draws import Array
 
 _IDENTITY = np.eye(3)
-_LUMA = np.full((3, 3), 1 / 3)  # projects on the grey axis
-_CROSS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)  # the cross product with that axis
+# The projection of a colour on the grey axis, and its cross product with that axis. A change of hue turns about it.
+_LUMA = np.full((3, 3), 1 / 3)
+_CROSS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
 
 
-def colour_maps(parameters: Parameters, count: int, channels: int) -> Array:
+def colour_maps(parameters: Arrays, count: int, channels: int) -> Array:
     """Returns each sample's map, as [count, channels, channels + 1]."""
 
     def value(name: str, neutral: float) -> Array:
@@ -28,7 +29,7 @@ def colour_maps(parameters: Parameters, count: int, channels: int) -> Array:
         * value("contrast", 1)
     )
     on_grey = linear.sum(2, keepdims=True)
-    if channels == 1:  # hue and saturation leave grey as it is
+    if channels == 1:  # Hue and saturation leave grey as it is.
         linear = on_grey = on_grey.mean(1, keepdims=True)
     if channels == 4:  # Alpha stays as it is.
         linear = np.pad(linear, ((0, 0), (0, 1), (0, 1))) + np.diag([0, 0, 0, 1])
@@ -37,6 +38,7 @@ def colour_maps(parameters: Parameters, count: int, channels: int) -> Array:
 
 
 def recolour(images: Tensor, affine: Tensor) -> Tensor:
-    if images.shape[1] == 1:  # newer torch hands a product of width 1 to Triton, which Pascal cannot run
+    # Newer versions of torch hand a matrix product of width 1 to Triton, which Pascal cannot run.
+    if images.shape[1] == 1:
         return torch.addcmul(affine[:, :, 1:, None], affine[:, :, :1, None], images)
     return torch.baddbmm(affine[:, :, -1:], affine[:, :, :-1], images.flatten(2)).view(images.shape)

@@ -12,7 +12,8 @@ from torch.nn.grad import conv2d_input
 from torch_utils.ops.reflect import reflect
 from training.draws import Array
 
-_BAND_POWER = np.array([10, 1, 1, 1]) / 13  # of natural images, roughly
+# Roughly how the power of a natural image is divided among the four bands.
+_BAND_POWER = np.array([10, 1, 1, 1]) / 13
 
 
 @functools.cache
@@ -38,7 +39,9 @@ def band_taps(gains: Array, channels: int) -> Array:
 def filter_bands(images: Tensor, taps: Tensor) -> Tensor:
     x = images.flatten(0, 1)[None]
     missing = [taps.shape[1] // 2] * 2
-    while any(missing):  # small images take several reflections; whole ones first, so that each mirrors at a true edge
+    # An image that is smaller than the filter takes several reflections. The whole ones come first, so that each
+    # mirrors at a true edge.
+    while any(missing):
         rows, columns = (min(more, side - 1) for more, side in zip(missing, images.shape[2:], strict=True))
         x = reflect(x, columns, rows)
         missing = [missing[0] - rows, missing[1] - columns]

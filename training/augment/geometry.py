@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_utils.ops.upfirdn2d import upfirdn2d
 from torch_utils.ops.warp import warp
-from training.augment.parameters import Parameters
+from torch_utils.upload import Arrays
 from training.draws import Array
 
 # The low-pass filter of Daubechies' least asymmetric wavelet with six vanishing moments (sym6), scaled to sum 1.
@@ -20,7 +20,7 @@ LOWPASS = (
 _UPSAMPLING = tuple(2 * tap for tap in reversed(LOWPASS))
 
 
-def position_matrices(parameters: Parameters, count: int) -> Array:
+def position_matrices(parameters: Arrays, count: int) -> Array:
     """Returns matrices [count, 3, 3] from an output position to an input position, both in pixels from the centre."""
 
     def values(name: str, width: int = 1, neutral: float = 0) -> Array:

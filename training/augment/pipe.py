@@ -1,7 +1,8 @@
-"""The augmentation pipeline."""
+"""The augmentation pipeline, which draws and applies the transforms of `transforms.py`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +10,8 @@ from torch import Tensor, nn
 
 from torch_utils.ops.warp import has_kernels
 from torch_utils.upload import Arrays
-from training.augment.colour import colour_maps, recolour
-from training.augment.corruptions import band_taps, cut_out, cutout_lines, filter_bands
-from training.augment.geometry import move, position_matrices, warp_maps, without_still_samples
-from training.augment.parameters import Parameters, draw_parameters
-from training.config.transforms import BLIT, COLOUR, GEOMETRY, TRANSFORMS
+from training.augment.transforms import Batch, Parameters, draw_parameters, stages_of
+from training.config.augpipe import TRANSFORMS
 from training.draws import Draws
 
 
@@ -26,7 +24,8 @@ class AugmentPipe(nn.Module):
         super().__init__()
         self.transforms = list(transforms)
         self.init_kwargs = {"transforms": self.transforms}
-        vars(self).update(self.portable_kwargs)  # as snapshots record them
+        # Snapshots record each transform as an attribute that is 1 or 0, as NVIDIA's do.
+        vars(self).update(self.portable_kwargs)
         self.register_buffer("p", torch.tensor(p, dtype=torch.float64))
 
     @property
@@ -43,40 +42,22 @@ class AugmentPipe(nn.Module):
 
 
 def augment(images: Tensor, parameters_of: Callable[[Draws], Parameters], draws: Draws) -> Tensor:
-    """Applies the parameters that `parameters_of` gives for the draws."""
-    count, channels, height, width = images.shape
+    """Applies the parameters that `parameters_of` gives for the draws. A CUDA graph calls it again for every step."""
     kernels = has_kernels(images)
-    skipping = kernels and images.dtype != torch.float64  # which would show the low-pass's eighth digit
+    samples, channels, height, width = images.shape
+    # Skipping a sample that does not move changes its eighth digit, which would show in float64.
+    batch = Batch(samples, channels, height, width, skips_still_samples=kernels and images.dtype != torch.float64)
 
-    def host_values(drawn: Draws) -> Arrays:
-        parameters = parameters_of(drawn)
-        values = {}
-        if parameters.keys() & {*BLIT, *GEOMETRY}:
-            values["maps"] = warp_maps(position_matrices(parameters, count))
-            if skipping:
-                values["maps"], values["still"] = without_still_samples(values["maps"], max(height, width))
-        if parameters.keys() & set(COLOUR):
-            values["colour"] = colour_maps(parameters, count, channels)
-        if "imgfilter" in parameters:
-            values["taps"] = band_taps(parameters["imgfilter"], channels)
-        if "noise" in parameters:
-            values["noise"] = parameters["noise"]
-        if "cutout" in parameters:
-            values["cutout"] = cutout_lines(parameters["cutout"], width, height)
-        return values
+    def prepare(parameters: Parameters) -> Arrays:
+        return {name: a for stage in stages_of(parameters) for name, a in stage.prepare(parameters, batch).items()}
 
-    # The plain warp sizes its tensors by the maps, and so needs them on the host. It is never part of a graph.
-    on_host = None if kernels else host_values(draws)
-    values = replace(draws, dtype=images.dtype).upload(lambda drawn: on_host or host_values(drawn))
-    if "maps" in values:
-        images = move(images, (on_host or values)["maps"], values.get("still"))
-    if "colour" in values:
-        images = recolour(images, values["colour"])
-    if "taps" in values:
-        images = filter_bands(images, values["taps"])
-    if "noise" in values:
-        noise = draws.normal("augment/noise", *images.shape[1:])
-        images = torch.addcmul(images, noise, values["noise"][:, :, None, None])
-    if "cutout" in values:
-        images = cut_out(images, values["cutout"])
+    parameters = parameters_of(draws)
+    on_host = prepare(parameters)
+    uploading = replace(draws, dtype=images.dtype)
+    values: dict[str, Any] = uploading.upload(lambda drawn: prepare(parameters_of(drawn)) if draws.table else on_host)
+    if not kernels and "maps" in on_host:
+        # The plain warp sizes its tensors by the maps, and so needs them on the host. It is never part of a graph.
+        values["maps"] = on_host["maps"]
+    for stage in stages_of(parameters):
+        images = stage.apply(images, values, draws)
     return images

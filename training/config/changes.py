@@ -6,10 +6,10 @@ from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.settings import flag_of
+from training.config.augpipe import PIPES
 from training.config.derivation import RECIPE_FIELDS, WITHOUT_16_BITS, settings_for
 from training.config.recipe import Recipe
 from training.config.run_config import RunConfig, check_augmentation, given, names_that_are
-from training.config.transforms import PIPES
 
 
 def retuned(recipe: Recipe, config: RunConfig, step: int, present_p: float) -> Recipe:

@@ -7,10 +7,10 @@ from typing import Any
 from dnnlib.errors import InputError
 from dnnlib.settings import settings_of
 from dnnlib.text import counted
+from training.config.augpipe import PIPES
 from training.config.recipe import FORKS_PRESETS, PRESETS, Recipe, whole_images
 from training.config.run_config import RunConfig, check_augmentation, given
 from training.config.sizes import ImageShape
-from training.config.transforms import PIPES
 
 # The settings that simply set a field of the recipe, with that field.
 RECIPE_FIELDS = {name: setting.recipe for name, setting in settings_of(RunConfig).items() if setting.recipe}

@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Meta
 
 from dnnlib.errors import InputError
+from training.config.augpipe import PIPES, TRANSFORMS
 from training.config.sizes import ImageShape, block_widths
-from training.config.transforms import PIPES, TRANSFORMS
 
 _Count = Annotated[int, Meta(ge=1)]
 _Whole = Annotated[int, Meta(ge=0)]

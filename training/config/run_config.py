@@ -14,9 +14,9 @@ from click import INT, Choice, IntRange
 from dnnlib.errors import InputError
 from dnnlib.settings import Continuing, Real, check_names, flag_of, section, settings_of
 from gpu_planner.plans.request import BATCH_RANGE, CHOOSING, SHARING, CardSettings, request_of
+from training.config.augpipe import PIPES
 from training.config.recipe import FORKS_PRESETS, PRESETS
 from training.config.sizes import is_trainable, parse_size, spell_size, why_untrainable
-from training.config.transforms import PIPES
 
 _NUMBER = r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)"
 _WITH_UNITS = re.compile("".join(rf"(?:{_NUMBER}\s*{unit}\s*)?" for unit in ("d", "h", "m(?:in)?", "s")))

@@ -21,8 +21,8 @@ from torch import Tensor
 from gpu_planner.cards.card import Capability
 from torch_utils.counting import META, Counter
 from torch_utils.kernels.dispatch import using
-from training.augment.parameters import draw_parameters
 from training.augment.pipe import AugmentPipe, augment
+from training.augment.transforms import draw_parameters
 from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings
 from training.config.sizes import ImageShape

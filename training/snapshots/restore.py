@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dnnlib.errors import InputError
 from training.augment.pipe import AugmentPipe
-from training.config.transforms import TRANSFORMS
+from training.config.augpipe import TRANSFORMS
 from training.networks.discriminator import Discriminator
 from training.networks.generator import Generator
 from training.networks.skeletons import holding, skeleton

@@ -12,9 +12,9 @@ from tests.support import ROOT
 from tests.support.backends import KERNELS, relative_error, running
 from training.augment.corruptions import band_taps, filter_bands, filter_bank
 from training.augment.geometry import move, position_matrices, warp_maps, without_still_samples
-from training.augment.parameters import draw_parameters
 from training.augment.pipe import AugmentPipe, augment
-from training.config.transforms import PIPES, TRANSFORMS
+from training.augment.transforms import draw_parameters
+from training.config.augpipe import PIPES, TRANSFORMS
 from training.draws import Draws
 from training.rundir.checkpoint import checkpoint_at
 from training.snapshots.reader import load_file

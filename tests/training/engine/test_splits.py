@@ -11,8 +11,8 @@ from tests.support.backends import relative_error
 from tests.support.commands import TINY, last_snapshot, train
 from tests.support.ranks import Bench, on_ranks, small_recipe
 from torch_utils.statistics import combine
+from training.config.augpipe import PIPES
 from training.config.sizes import group_sizes
-from training.config.transforms import PIPES
 from training.engine.phases import fake_counts
 from training.engine.schedule import MicroBatchSizes, make_schedule
 
