@@ -1,7 +1,7 @@
 """Runs the project from a fresh clone, in an environment of its own with a torch build that suits the cards.
 
     python3 run.py train [FLAGS]     train.py
-    python3 run.py test [ARGUMENTS]  the tests; with -m fake_cuda, those on fake cards, under two CUDA builds of torch
+    python3 run.py test [ARGUMENTS]  the tests; -m fake_cuda and -m crosscheck install CUDA builds of torch for theirs
     python3 run.py lint              ruff, mypy and the import rules
     python3 run.py python [...]      the environment's Python, as in: python3 run.py python -m gpu_planner list
 
@@ -46,8 +46,7 @@ def _main(arguments: "list[str]") -> int:
     extra, (*earlier, last) = _VERBS[arguments[0]]
     try:
         _check_platform()
-        builds = _builds_for_fake_cuda() if _selects_fake_cuda(arguments) else [_choose_build()]
-        *others, python = (str(_environment(build, extra)) for build in builds)
+        *others, python = map(str, _pythons(arguments, extra))
     except ValueError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
@@ -77,15 +76,21 @@ def _check_platform() -> None:
         )
 
 
-def _selects_fake_cuda(arguments: "list[str]") -> bool:
-    return arguments[0] == "test" and "-mfake_cuda" in "".join(arguments)
-
-
-def _builds_for_fake_cuda() -> "list[Build]":
-    """Returns two builds of torch: the newest that serves Pascal, and the newest of all."""
+def _pythons(arguments: "list[str]", extra: str) -> "list[Path]":
+    """Returns the Python of each environment in which the command is to run, and sets those up."""
     from gpu_planner.torch_builds import suitable_build
 
-    return [suitable_build([capability], None) for capability in ((6, 0), (12, 0))]
+    def selects(marker: str) -> bool:
+        return arguments[0] == "test" and f"-m{marker}" in "".join(arguments)
+
+    for_pascal, newest = (suitable_build([capability], None) for capability in ((6, 0), (12, 0)))
+    if selects("fake_cuda"):
+        return [_environment(build, extra) for build in (for_pascal, newest)]
+    if selects("crosscheck"):
+        # torch-fidelity and lpips bring PyPI's torchvision, which loads only beside PyPI's own build of torch.
+        # That is the newest CUDA build. It is pinned, or pip would replace it to suit a newer torchvision.
+        return [_environment(newest, "[test,metrics]", *newest.sources[-1])]
+    return [_environment(_choose_build(), extra)]
 
 
 def _choose_build() -> "Build":
@@ -107,7 +112,7 @@ def _choose_build() -> "Build":
         return build_for(os.environ["CUDA_VISIBLE_DEVICES"])
 
 
-def _environment(build: "Build", extra: str) -> Path:
+def _environment(build: "Build", extra: str, *pins: str) -> Path:
     """Returns the Python of the build's environment, after any set-up steps that have not yet run to their end."""
     import fcntl
 
@@ -145,7 +150,7 @@ def _environment(build: "Build", extra: str) -> Path:
             torch_done.touch()
         if not project_done.exists():
             print(f"Installing the libraries of stylegan2-hetero{extra}", file=sys.stderr)
-            if not pip("--editable", f"{_ROOT}{extra}"):
+            if not pip("--editable", f"{_ROOT}{extra}", *pins):
                 raise ValueError("The project's libraries could not be installed; pip's reasons are above.")
             project_done.touch()
     return python

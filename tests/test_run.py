@@ -58,6 +58,11 @@ def test_the_tests_on_fake_cards_run_under_two_builds_and_fail_if_either_does(mo
     assert bool(run._main(["test", "-m", "fake_cuda"])) == any(statuses) and not outcomes
 
 
+def test_the_crosschecks_get_the_metrics_extra_and_keep_the_torch_that_pypis_torchvision_suits(monkeypatch):
+    monkeypatch.setattr(run, "_environment", lambda build, *requirements: (build.name, *requirements))
+    assert run._pythons(["test", "-m", "crosscheck"], "[test]") == [("cu130", "[test,metrics]", "torch==2.14.1")]
+
+
 def test_ubuntu_18_04_is_pointed_to_docker_and_not_to_a_newer_python(monkeypatch, capsys):
     monkeypatch.setattr(run.platform, "libc_ver", lambda: ("glibc", "2.27"))
     monkeypatch.setattr(run, "sys", SimpleNamespace(version_info=(3, 6, 9), stderr=sys.stderr))

@@ -1,4 +1,4 @@
-"""The comparisons with lpips and torch-fidelity need the `metrics` extra, and are skipped without it."""
+"""The extractors, with random weights. Nothing is downloaded, not even for the comparisons with other libraries."""
 
 import sys
 from types import SimpleNamespace
@@ -79,7 +79,9 @@ def test_lpips_of_opposite_single_channels_is_the_sum_of_their_linear_weights(fo
 @pytest.fixture(scope="module")
 def torchvision_vgg16(tmp_path_factory):
     """A random one, in a file of its own and in a folder of weights."""
-    models, folder = pytest.importorskip("torchvision.models"), tmp_path_factory.mktemp("vgg")
+    from torchvision import models
+
+    folder = tmp_path_factory.mktemp("vgg")
     torch.manual_seed(0)
     tensors = models.vgg16().state_dict()
     torch.save(tensors, folder / "torchvision.pth")
@@ -88,8 +90,12 @@ def torchvision_vgg16(tmp_path_factory):
     return folder
 
 
+@pytest.mark.crosscheck
+@pytest.mark.filterwarnings("ignore::UserWarning:torchvision")  # lpips calls it with a deprecated argument.
 def test_lpips_agrees_with_its_package(torchvision_vgg16):
-    theirs = pytest.importorskip("lpips").LPIPS(net="vgg", pnet_rand=True, verbose=False)
+    from lpips import LPIPS
+
+    theirs = LPIPS(net="vgg", pnet_rand=True, verbose=False)
     tensors = torch.load(torchvision_vgg16 / "torchvision.pth")
     theirs.net.load_state_dict(
         {name: tensors[f"features.{name.partition('.')[2]}"] for name in theirs.net.state_dict()}
@@ -99,9 +105,12 @@ def test_lpips_agrees_with_its_package(torchvision_vgg16):
     torch.testing.assert_close(found, theirs(first, second).flatten(), rtol=1e-5, atol=0)
 
 
+@pytest.mark.crosscheck
 @pytest.mark.parametrize("side", [32, 512])
 def test_vgg16_agrees_with_torch_fidelity(torchvision_vgg16, side):
-    theirs = pytest.importorskip("torch_fidelity.feature_extractor_vgg16").FeatureExtractorVGG16(
+    from torch_fidelity.feature_extractor_vgg16 import FeatureExtractorVGG16
+
+    theirs = FeatureExtractorVGG16(
         "vgg16", ["fc2_relu"], feature_extractor_weights_path=str(torchvision_vgg16 / "torchvision.pth")
     )
     pixels = random_pixels(1, 3, side, side)
@@ -109,12 +118,14 @@ def test_vgg16_agrees_with_torch_fidelity(torchvision_vgg16, side):
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
+@pytest.mark.crosscheck
 def test_inception_gives_torch_fidelitys_features_and_logits_without_bias(tmp_path, monkeypatch):
-    network = pytest.importorskip("torch_fidelity").FeatureExtractorInceptionV3
+    from torch_fidelity import FeatureExtractorInceptionV3
+
     with monkeypatch.context() as patch:
         patch.setattr(torch, "load", lambda *_, **__: {})
-        patch.setattr(network, "load_state_dict", lambda *_: None)
-        theirs = network("random", ["2048"], feature_extractor_weights_path="nowhere")
+        patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        theirs = FeatureExtractorInceptionV3("random", ["2048"], feature_extractor_weights_path="nowhere")
     for parameter in theirs.parameters():
         if parameter.ndim == 4:
             torch.nn.init.kaiming_normal_(parameter)

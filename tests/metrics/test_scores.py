@@ -110,11 +110,8 @@ def test_any_damage_to_cached_statistics_is_a_miss(tmp_path, monkeypatch):
     assert len(whole) / 2 < misses < len(whole)
 
 
+@pytest.mark.crosscheck
 class TestAgainstTorchFidelity:
-    @pytest.fixture(autouse=True)
-    def _installed(self):
-        pytest.importorskip("torch_fidelity")
-
     def test_frechet_distance(self):
         from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
 
