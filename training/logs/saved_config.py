@@ -12,7 +12,7 @@ from training.config.config_file import read_settings, settings_text
 from training.config.derivation import base_recipe, settings_for
 from training.config.run_config import RunConfig, given, names_that_are
 from training.inputs import Inputs
-from training.snapshots.pretrained import PRETRAINED
+from training.snapshots.sources import PRETRAINED
 
 _NAME = "config.toml"
 _OF_ONE_COMMAND = ("resume", "reproduce", "in_process", "name", "max_time", "branch", "accept_data_change")

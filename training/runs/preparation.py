@@ -27,7 +27,7 @@ from training.runs.continuation import changes_from, check_place, check_steps_re
 from training.runs.datasets import open_data, with_dataset_of
 from training.runs.start import Point, Start, has_description
 from training.scoring.settings import Scoring, prepare_scoring
-from training.snapshots.pretrained import find_snapshot
+from training.snapshots.sources import find_snapshot
 
 _BENCHMARK_CYCLES = 3
 _AFRESH = Start()

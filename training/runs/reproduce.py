@@ -44,7 +44,7 @@ from training.runs.datasets import open_data, picked_by_checksum
 from training.runs.start import REPRODUCTION
 from training.runs.supervisor import Supervisor
 from training.scoring.settings import Scoring
-from training.snapshots.pretrained import find_snapshot
+from training.snapshots.sources import find_snapshot
 
 
 def compare_runs(original: Path, again: Path) -> tuple[bool, str]:
