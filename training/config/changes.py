@@ -6,7 +6,7 @@ from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.settings import flag_of
-from training.config.augpipe import PIPES
+from training.config.augpipe import parse_augpipe
 from training.config.derivation import RECIPE_FIELDS, WITHOUT_16_BITS, settings_for
 from training.config.recipe import Recipe
 from training.config.run_config import RunConfig, check_augmentation, given, names_that_are
@@ -21,7 +21,8 @@ def retuned(recipe: Recipe, config: RunConfig, step: int, present_p: float) -> R
 
     simple = set(names_that_are("retunable")) & RECIPE_FIELDS.keys() - {"batch"}
     changes: dict[str, Any] = {RECIPE_FIELDS[name]: value for name, value in given(config).items() if name in simple}
-    changes["transforms"] = PIPES[config.augpipe] if config.augpipe else recipe.transforms or Recipe.transforms
+    transforms = parse_augpipe(config.augpipe) if config.augpipe else recipe.transforms
+    changes["transforms"] = transforms or Recipe.transforms
     if mode == "noaug":
         changes |= {"transforms": (), "ada_target": None, "augment_p": 0}
     elif mode == "fixed":

@@ -7,14 +7,15 @@ from typing import Any
 from dnnlib.errors import InputError
 from dnnlib.settings import settings_of
 from dnnlib.text import counted
-from training.config.augpipe import PIPES
+from training.config.augpipe import parse_augpipe, spell_augpipe
 from training.config.recipe import FORKS_PRESETS, PRESETS, Recipe, whole_images
 from training.config.run_config import RunConfig, check_augmentation, given
 from training.config.sizes import ImageShape
 
 # The settings that simply set a field of the recipe, with that field.
 RECIPE_FIELDS = {name: setting.recipe for name, setting in settings_of(RunConfig).items() if setting.recipe}
-WITHOUT_16_BITS = {"conv_clamp": None, "num_fp16_res": 0}  # what --fp32 does to a recipe
+# What --fp32 does to a recipe.
+WITHOUT_16_BITS = {"conv_clamp": None, "num_fp16_res": 0}
 
 # `auto` assumes this many cards unless --gpus states a number: which cards happen to be free must not matter.
 _RECIPE_CARDS = 8
@@ -38,13 +39,14 @@ def make_recipe(
         {**architecture(recipe.channel_base), "ada_kimg": 100, "ema_ramp": None} if architecture else {}
     )
     changes |= {RECIPE_FIELDS[name]: value for name, value in given(config).items() if name in RECIPE_FIELDS}
-    changes["transforms"] = () if config.aug == "noaug" else PIPES[config.augpipe or "bgc"]
+    changes["transforms"] = () if config.aug == "noaug" else parse_augpipe(config.augpipe or "bgc")
     changes["image_offset"] = whole_images(config.resume_kimg or 0)
     if config.aug in ("noaug", "fixed"):
         changes["ada_target"] = None
     if config.aug == "fixed":
         changes.setdefault("augment_p", _FIXED_P)
-    if config.z_dim:  # w keeps its size.
+    # By default w is as wide as z, but --z-dim alone must not change it.
+    if config.z_dim:
         changes.setdefault("w_dim", recipe.latent_dim)
     if config.blur_percent and not architecture:
         changes["blur_kimg"] = changes.get("kimg", recipe.kimg) * config.blur_percent / 100
@@ -81,7 +83,9 @@ def settings_for(recipe: Recipe) -> dict[str, Any]:
         "aug": mode,
         "p": recipe.augment_p if mode == "fixed" else None,
         "initstrength": recipe.augment_p if mode == "ada" else None,
-        "augpipe": next((name for name, transforms in PIPES.items() if transforms == recipe.transforms), None),
+        "augpipe": spell_augpipe(recipe.transforms) or None,
+        "ada_kimg": recipe.ada_kimg if mode == "ada" else None,
+        "max_p": recipe.max_p if mode == "ada" else None,
         "fp32": not recipe.num_fp16_res,
     }
 
@@ -94,8 +98,9 @@ def upstream_difference(recipe: Recipe, config: RunConfig, shape: ImageShape, st
     """
     if recipe.cfg == "stylegan2" and config.ema_kimg is None and given(config).keys() & set(_ONLY_IN_STYLEGAN3):
         ema = recipe.batch * 10 / 32
-        flags = [f"--ema-kimg {ema:g}"] * (ema != recipe.ema_kimg)
-        flags += ["--ema-ramp 0.05"] * (config.ema_ramp is None and config.resume is None)
+        flags = [] if ema == recipe.ema_kimg else [f"--ema-kimg {ema:g}"]
+        if config.ema_ramp is None and config.resume is None:
+            flags.append("--ema-ramp 0.05")
         return (
             f"In NVlabs/stylegan3, --cfg stylegan2 has another EMA. For that, add: {' '.join(flags)}" if flags else None
         )

@@ -19,7 +19,8 @@ _Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 _NotNegative = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _Probability = Annotated[float, Meta(ge=0, le=1)]
 
-_STORED_NAMES = {"g_lr": "g_rate", "d_lr": "d_rate"}  # in checkpoints and manifests
+# Checkpoints and manifests have these fields under other names.
+_STORED_NAMES = {"g_lr": "g_rate", "d_lr": "d_rate"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Recipe:
     frozen_mapping: _Whole = 0  # the generator's first mapping layers that are not trained
     frozen_embedding: bool = False  # likewise its labels' embedding
     blur_kimg: _NotNegative = 0  # The blur of the discriminator's input fades until then.
+    max_p: _Probability = 1  # ADA moves p no higher.
     # The rest differ from their defaults only after a transfer from an unusual snapshot.
     g_architecture: Literal["skip", "orig", "resnet"] = "skip"
     init_res: tuple[_Count, _Count] | None = None  # the first block's height and width, where the usual would not do
@@ -105,10 +107,12 @@ class Recipe:
 
     def p_after(self, earlier: "Recipe", present_p: float) -> float:
         """Returns p for going on from an earlier recipe. ADA keeps the present one, unless it is to start elsewhere."""
-        return present_p if self.ada_target is not None and self.augment_p == earlier.augment_p else self.augment_p
+        if self.ada_target is None:
+            return self.augment_p
+        return min(present_p if self.augment_p == earlier.augment_p else self.augment_p, self.max_p)
 
     def to_document(self) -> dict[str, Any]:
-        fields = {name: value for name, value in dataclasses.asdict(self).items() if not _is_unsaid(name, value)}
+        fields = dataclasses.asdict(self)
         return {_STORED_NAMES.get(name, name): value for name, value in fields.items()}
 
     @classmethod
@@ -119,20 +123,15 @@ class Recipe:
         return cls(**fields)
 
 
-def _is_unsaid(name: str, value: object) -> bool:
-    """Says whether a document leaves a field out. So an ordinary run's recipe reads as it always has."""
-    names = [field.name for field in dataclasses.fields(Recipe)]
-    return names.index(name) > names.index("image_offset") and value == getattr(Recipe, name)
-
-
 def whole_images(kimg: float) -> int:
     """Converts kimg to a number of images, rounding up."""
     return math.ceil(round(kimg * 1000, 6))  # 1.001 * 1000 is not quite 1001.
 
 
-# For minutes on a CPU: wide where the images are small, with a mapping that learns ten times as fast as usual.
-_QUICK: dict[str, Any] = {"channel_max": 64, "latent_dim": 64, "mapping_rate": 0.1}
-_UNSTYLED: dict[str, Any] = {"pl_weight": 0, "mixing": 0}
+_CIFAR: dict[str, Any] = {"d_architecture": "orig", "pl_weight": 0, "mixing": 0}
+# The demo must learn within minutes on a CPU. So it is wide only where the images are small, and its mapping learns ten
+# times as fast as usual.
+_DEMO: dict[str, Any] = {"channel_max": 64, "latent_dim": 64, "mapping_rate": 0.1, "pl_weight": 0, "mixing": 0}
 PRESETS = {
     recipe.cfg: recipe
     for recipe in (
@@ -141,8 +140,8 @@ PRESETS = {
         Recipe("paper256", 64, 8, 16384, 8, 0.0025, 0.0025, 1, 20),
         Recipe("paper512", 64, 8, 32768, 8, 0.0025, 0.0025, 0.5, 20),
         Recipe("paper1024", 32, 4, 32768, 8, 0.002, 0.002, 2, 10),
-        Recipe("cifar", 64, 32, 32768, 2, 0.0025, 0.0025, 0.01, 500, 0.05, 100000, d_architecture="orig", **_UNSTYLED),
-        Recipe("demo", 32, 4, 256, 2, 0.008, 0.008, 0.5, 5, 0.05, 200, **_QUICK, **_UNSTYLED),
+        Recipe("cifar", 64, 32, 32768, 2, 0.0025, 0.0025, 0.01, 500, 0.05, 100000, **_CIFAR),
+        Recipe("demo", 32, 4, 256, 2, 0.008, 0.008, 0.5, 5, 0.05, 200, **_DEMO),
     )
 }
 # The recipes of dvschultz/stylegan2-ada-pytorch. Most are `stylegan2` with another batch and group.

@@ -1,7 +1,4 @@
-"""Every setting of a run. A field here is at once a flag of train.py, a key of --config and a keyword of `train`.
-
-Reads --max-time.
-"""
+"""Every setting of a run. A field here is at once a flag of train.py, a key of --config and a keyword of `train`."""
 
 import dataclasses
 import functools
@@ -14,14 +11,15 @@ from click import INT, Choice, IntRange
 from dnnlib.errors import InputError
 from dnnlib.settings import Continuing, Real, check_names, flag_of, section, settings_of
 from gpu_planner.plans.request import BATCH_RANGE, CHOOSING, SHARING, CardSettings, request_of
-from training.config.augpipe import PIPES
+from training.config.augpipe import parse_augpipe, spell_augpipe
 from training.config.recipe import FORKS_PRESETS, PRESETS
 from training.config.sizes import is_trainable, parse_size, spell_size, why_untrainable
 
+# --max-time is typed with units, as in 1h30m, or as Slurm has it: [DAYS-]HOURS:MINUTES:SECONDS.
 _NUMBER = r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)"
 _WITH_UNITS = re.compile("".join(rf"(?:{_NUMBER}\s*{unit}\s*)?" for unit in ("d", "h", "m(?:in)?", "s")))
 _AS_IN_SLURM = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,6}):([0-5]?[0-9]):([0-5]?[0-9])")
-_SECONDS = (86400, 3600, 60, 1)
+_UNIT_SECONDS = (86400, 3600, 60, 1)
 
 
 def limit_seconds(text: str) -> float:
@@ -31,7 +29,8 @@ def limit_seconds(text: str) -> float:
     """
     words = text.strip().lower()
     found = _WITH_UNITS.fullmatch(words) or _AS_IN_SLURM.fullmatch(words)
-    seconds = sum(float(part or 0) * unit for part, unit in zip(found.groups(), _SECONDS, strict=True)) if found else 0
+    parts = zip(found.groups(), _UNIT_SECONDS, strict=True) if found else ()
+    seconds = sum(float(part or 0) * unit for part, unit in parts)
     if not seconds:
         raise InputError(f"--max-time {text}: expected a time with its unit, such as 90m or 2d, or as in 11:50:00.")
     return seconds
@@ -48,7 +47,8 @@ _WHOLE = IntRange(0)
 _POSITIVE = Real(0, min_open=True)
 _NOT_NEGATIVE = Real(0)
 _PROBABILITY = Real(0, 1)
-_MAX_KIMG = 4_000_000  # Steps are counted in 32 bits.
+# Steps are counted in 32 bits, and a step may be a single image.
+_MAX_KIMG = 4_000_000
 _KIMG = Real(0, _MAX_KIMG, min_open=True)
 _MAX_WORD_BYTES = 100
 _ONLY_IN_A_RUN = ("name", "max_time", "branch", "accept_data_change", "wandb")
@@ -153,6 +153,15 @@ class RunConfig(CardSettings):
     )
     kimg: float | None = _recipe(_KIMG, "Train on this many thousand images.", "retunable", recipe="kimg")
     gamma: float | None = _recipe(_NOT_NEGATIVE, "The weight of R1.", "retunable", recipe="gamma")
+    pl_weight: float | None = _recipe(
+        _NOT_NEGATIVE,
+        "The weight of the path-length penalty; 2 in most recipes. 0 turns it off.",
+        "retunable",
+        recipe="pl_weight",
+    )
+    style_mixing: float | None = _recipe(
+        _PROBABILITY, "The probability of style mixing; 0.9 in most recipes.", "retunable", recipe="mixing"
+    )
     seed: int | None = _recipe(
         IntRange(0, 2**32 - 1), "The seed of every random value; 0 by default.", "fixed", recipe="seed"
     )
@@ -169,9 +178,24 @@ class RunConfig(CardSettings):
     initstrength: float | None = _augment(
         _PROBABILITY, "The probability that ADA starts from; 0 by default.", "retunable", recipe="augment_p"
     )
-    augpipe: str | None = _augment(tuple(PIPES), "The set of augmentations; bgc by default.", "retunable")
+    ada_kimg: float | None = _augment(
+        _POSITIVE,
+        "The kimg in which ADA can move p from 0 to 1; 500 by default, and 100 for transfer learning.",
+        "retunable",
+        recipe="ada_kimg",
+    )
+    max_p: float | None = _augment(
+        _PROBABILITY, "The highest probability that ADA may reach; 1 by default.", "retunable", recipe="max_p"
+    )
+    augpipe: str | None = _augment(
+        lambda text: spell_augpipe(parse_augpipe(text)),
+        "Sets of augmentations, single transforms, or both, as in blit,brightness; bgc by default.",
+        "retunable",
+        metavar="LIST",
+        form="list",
+    )
     blur_percent: float | None = _augment(
-        Real(0, 100), "Blur what the discriminator sees, less and less, for this part of the run.", "fixed"
+        Real(0, 100), "Blur what the discriminator sees, fading out over this percentage of the run.", "fixed"
     )
 
     freezed: int | None = _nets(
@@ -196,7 +220,7 @@ class RunConfig(CardSettings):
     mbstd_group: int | None = _nets(_COUNT, "The largest minibatch-stddev group.", "fixed", recipe="group")
     ema_kimg: float | None = _nets(_NOT_NEGATIVE, "The half-life of G_ema.", "retunable", recipe="ema_kimg")
     ema_ramp: float | None = _nets(
-        _POSITIVE, "Keep that within this part of the images seen so far.", "retunable", recipe="ema_ramp"
+        _POSITIVE, "Limit that half-life to this fraction of the images seen so far.", "retunable", recipe="ema_ramp"
     )
     fp32: bool | None = _nets(bool, "Train without mixed precision and its clamps.", "retunable")
 
@@ -221,7 +245,7 @@ class RunConfig(CardSettings):
     )
     keep_checkpoints: int | None = _resume(
         IntRange(2, 10_000),
-        "The last two are kept, and older ones thin out; 8 in all by default.",
+        "How many checkpoints to keep: the last two, and older ones at growing gaps; 8 by default.",
         "remembered",
         default=8,
     )
@@ -232,7 +256,7 @@ class RunConfig(CardSettings):
         _WHOLE, "How often in a day failed ranks are started again; 10 by default.", "not remembered", value=10
     )
     hang_seconds: float | None = _resume(
-        _POSITIVE, "So long without progress is a hang. By default 300, or more on a slow rig.", "not remembered"
+        _POSITIVE, "Restart after this long without progress. By default 300, or more on a slow rig.", "not remembered"
     )
     deterministic: bool | None = _resume(
         bool, "Be bit-exact on the same hardware, software and plan.", "remembered", form="on/off", default=False
@@ -251,7 +275,10 @@ class RunConfig(CardSettings):
         default="auto",
     )
     kernels: str | None = _compute(
-        ("auto", "on", "off"), "auto falls back to plain PyTorch where on would fail.", "remembered", default="auto"
+        ("auto", "on", "off"),
+        "If the custom kernels fail, auto falls back to plain PyTorch, and on stops.",
+        "remembered",
+        default="auto",
     )
     nhwc: bool | None = _compute(bool, "Keep activations channels-last. By default, as suits the card.", "remembered")
     nobench: bool | None = _compute(
@@ -383,7 +410,10 @@ class ComputeSettings:
 
 
 def config_of(settings: dict[str, Any]) -> RunConfig:
-    """Returns the RunConfig of settings that a user has typed, in which the usual outdir too counts as given."""
+    """Returns the RunConfig of settings that a user has typed.
+
+    A setting counts as given only if it differs from its default. So a typed default outdir gets a leading "./".
+    """
     typed_outdir: dict[str, Any] = (
         {"outdir": f"./{RunConfig.outdir}"} if settings.get("outdir") == RunConfig.outdir else {}
     )
@@ -409,16 +439,21 @@ def trains(config: RunConfig) -> bool:
 def check_augmentation(config: RunConfig) -> None:
     if config.augpipe and config.aug == "noaug":
         raise InputError("--augpipe has no effect with --aug noaug. Drop one of them.")
+    is_ada = config.aug in (None, "ada")
+    if is_ada and config.max_p is not None and (config.initstrength or 0) > config.max_p:
+        raise InputError(f"--initstrength {config.initstrength:g} is above --max-p {config.max_p:g}.")
 
 
 def for_augmentation(config: RunConfig, mode: str) -> tuple[RunConfig, list[str]]:
     """Drops the settings that do not apply under that --aug, as the forks do. Returns a warning for each."""
-    needs = {"p": ["fixed"], "target": ["ada"], "initstrength": ["ada", "fixed"]}
-    idle: dict[str, Any] = {
-        n: None for n, modes in needs.items() if mode not in modes and getattr(config, n) is not None
-    }
-    warnings = [f"Warning: --{name} has no effect with --aug {mode}. It needs --aug {needs[name][0]}." for name in idle]
+    modes = {"p": ["fixed"], "target": ["ada"], "ada_kimg": ["ada"], "max_p": ["ada"], "initstrength": ["ada", "fixed"]}
+    unused = [name for name in modes if mode not in modes[name] and getattr(config, name) is not None]
+    warnings = [
+        f"Warning: {flag_of(name)} has no effect with --aug {mode}. It needs --aug {modes[name][0]}." for name in unused
+    ]
+    changes: dict[str, Any] = dict.fromkeys(unused)
     if mode == "fixed" and config.initstrength is not None:
-        warnings += ["Warning: --initstrength overrides --p."] * (config.p not in (None, config.initstrength))
-        idle |= {"p": config.initstrength, "initstrength": None}
-    return dataclasses.replace(config, **idle), warnings
+        if config.p not in (None, config.initstrength):
+            warnings.append("Warning: --initstrength overrides --p.")
+        changes |= {"p": config.initstrength, "initstrength": None}
+    return dataclasses.replace(config, **changes), warnings

@@ -31,10 +31,6 @@ class ImageShape(NamedTuple):
         return nominal_side(self.width, self.height)
 
     @property
-    def is_usual(self) -> bool:
-        return self.height == self.width == self.resolution
-
-    @property
     def size(self) -> int | str:
         """The size as `--resolution` takes it."""
         return spell_size(self.width, self.height)

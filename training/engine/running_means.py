@@ -133,7 +133,8 @@ class AdaController:
                 early.wait()
                 total, count = total + early.total, count + early.phase.samples(recipe.batch)
             direction = np.sign(float(total) / count - recipe.ada_target)
-            state.augment_pipe.p.add_(direction * ADA_INTERVAL * recipe.batch / (recipe.ada_kimg * 1000)).clamp_(0, 1)
+            move = direction * ADA_INTERVAL * recipe.batch / (recipe.ada_kimg * 1000)
+            state.augment_pipe.p.add_(move).clamp_(0, recipe.max_p)
         state.sign_sum.zero_()
         state.sign_count = 0
 

@@ -13,7 +13,7 @@ from training.inputs import Inputs
 # cache key, so a new field is safe by default.
 _NO_EFFECT_ON_COST = (
     *("cfg", "batch", "kimg", "seed", "g_lr", "d_lr", "ema_kimg", "ema_ramp"),
-    *("augment_p", "ada_target", "ada_kimg", "image_offset"),
+    *("augment_p", "ada_target", "ada_kimg", "max_p", "image_offset"),
 )
 
 
