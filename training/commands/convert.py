@@ -1,30 +1,36 @@
-"""legacy.py as a command."""
+"""The command that converts a snapshot to another format. It is typed as legacy.py."""
 
-import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 import click
 
-from dnnlib.commands import Command, heading, run_command
+from dnnlib.commands import Command, run_command
 from dnnlib.errors import InputError
-from dnnlib.files import user_path
-from dnnlib.text import printable
-from training.commands.drawing import snapshot_file
+from dnnlib.settings import options, pass_settings
+from training.commands import flags
 
-_EXTENSIONS = (".pkl", ".safetensors", ".pt", ".onnx")
+_SNAPSHOT = "The snapshot"
+_snapshot = flags.section(_SNAPSHOT)
 
-dest_option = click.option(
-    "--dest", required=True, metavar="FILE", help="A .pkl, a .safetensors, rosinality's .pt, or an .onnx of G_ema."
-)
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertSettings(flags.Settings):
+    source: str = _snapshot(str, "A snapshot, a run, RUN@best or RUN@KIMG.", metavar="PATH|URL", required=True)
+    dest: Path = flags.dest_flag(_snapshot)  # noqa: RUF009
+    force_fp16: bool = _snapshot(bool, "Run the 4 largest blocks in 16 bits.", value=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.force_fp16 and self.dest.suffix.lower() in (".pt", ".onnx"):
+            raise InputError(f"--force-fp16 has no effect on a {self.dest.suffix} file, which is in float32. Drop it.")
 
 
 @click.command(cls=Command, once=["--source"])
-@heading("The snapshot")
-@click.option("--source", required=True, metavar="PATH|URL", help="A snapshot, a run, RUN@best or RUN@KIMG.")
-@dest_option
-@click.option("--force-fp16", type=bool, default=False, metavar="BOOL", help="Run the 4 largest blocks in 16 bits.")
-def _convert(source: str, dest: str, force_fp16: bool) -> int:
+@options(ConvertSettings, _SNAPSHOT)
+@pass_settings(ConvertSettings)
+def _convert(settings: ConvertSettings) -> int:
     """Convert a snapshot of ours, of NVIDIA's PyTorch or TensorFlow releases, or of rosinality's. None is executed.
 
     \b
@@ -32,33 +38,15 @@ def _convert(source: str, dest: str, force_fp16: bool) -> int:
       python legacy.py --source network-snapshot-000200.pkl --dest weights.safetensors
       python legacy.py --source network-snapshot-000200.pkl --dest generator.onnx
     """
-    path = destination(dest)
-    original = snapshot_file("--source", source)
-    check_is_not_a_source(path, [original])
-    if force_fp16 and path.suffix.lower() in (".pt", ".onnx"):
-        raise InputError(f"--force-fp16 has no effect on a {path.suffix} file, which is in float32. Drop it.")
+    from training.snapshots.sources import snapshot_file
 
-    from training.inference.convert import save_as
-    from training.snapshots.reader import load_file
+    source = snapshot_file("--source", settings.source)
+    flags.check_is_not_a_source(settings.dest, [source])
 
-    contents = load_file(original, force_fp16)
-    save_as(path, contents)
-    click.echo(f"Wrote {printable(str(path))}")
+    from training.inference.convert import convert
+
+    convert(source, settings.dest, settings.force_fp16)
     return 0
-
-
-def destination(dest: str) -> Path:
-    path = user_path(dest)
-    if os.path.isdir(path) or dest.endswith("/"):
-        raise InputError(f"--dest {dest}: expected the name of a file, not of a folder.")
-    if path.suffix.lower() not in _EXTENSIONS:
-        raise InputError(f"--dest {dest}: the name must end in one of {', '.join(_EXTENSIONS)}, to say what to write.")
-    return path
-
-
-def check_is_not_a_source(dest: Path, sources: list[Path]) -> None:
-    if os.path.exists(dest) and any(map(dest.samefile, sources)):
-        raise InputError(f"--dest {dest} is the source itself. Choose another name.")
 
 
 def main() -> NoReturn:

@@ -1,18 +1,24 @@
 """generate.py under the name, and with the further flags, that NVlabs/stylegan3 gives it."""
 
 import logging
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import NoReturn
 
 import click
 
-from dnnlib.commands import Command, heading, run_command
-from training.commands import drawing
-from training.commands.generate import generate, generate_options
+from dnnlib.commands import Command, run_command
+from dnnlib.settings import options, pass_settings
+from gpu_planner.plans.request import CardSettings
+from training.commands import flags
+from training.commands.generate import SECTIONS, GenerateSettings, generate
+
+_STYLEGAN3 = "For StyleGAN3"
+_stylegan3 = flags.section(_STYLEGAN3)
 
 _log = logging.getLogger(__name__)
 
 
-def _shift(text: str) -> tuple[float, float]:
+def _translation(text: str) -> tuple[float, float]:
     try:
         x, y = map(float, text.split(","))
     except ValueError:
@@ -20,21 +26,27 @@ def _shift(text: str) -> tuple[float, float]:
     return x, y
 
 
-@click.command(cls=Command, once=["--class", "--label"])
-@generate_options
-@heading("For StyleGAN3")
-@click.option("--translate", type=_shift, default="0,0", metavar="X,Y", help="Has no effect on StyleGAN2.")
-@click.option("--rotate", type=float, default=0, metavar="DEGREES", help="Has no effect on StyleGAN2.")
-@drawing.card_options
-def _gen_images(translate: tuple[float, float], rotate: float, **flags: Any) -> int:
+@dataclass(frozen=True, kw_only=True)
+class GenImagesSettings(GenerateSettings):
+    translate: tuple[float, float] = _stylegan3(
+        _translation, "Has no effect on StyleGAN2.", metavar="X,Y", value=(0, 0)
+    )
+    rotate: float = _stylegan3(click.FLOAT, "Has no effect on StyleGAN2.", metavar="DEGREES", value=0)
+
+
+@click.command(cls=Command, once=flags.LABEL_FLAGS)
+@options(GenImagesSettings, *SECTIONS, _STYLEGAN3)
+@flags.one_card_options
+@pass_settings(GenImagesSettings, CardSettings)
+def _gen_images(settings: GenImagesSettings, cards: CardSettings) -> int:
     """Draw images from a snapshot. This is generate.py, for the command lines of NVlabs/stylegan3.
 
     \b
       python gen_images.py --outdir=out --trunc=1 --seeds=2 --network=ffhq.pkl
     """
-    if any(translate) or rotate:
+    if any(settings.translate) or settings.rotate:
         _log.warning("--translate and --rotate have no effect on a StyleGAN2 network.")
-    return generate(flags)
+    return generate(settings, cards)
 
 
 def main() -> NoReturn:

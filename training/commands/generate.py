@@ -1,98 +1,131 @@
 """The command that draws images and videos, from seeds or from projected latents."""
 
 import logging
-import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from dnnlib.commands import Command, heading, run_command, stacked
+from dnnlib.commands import Command, run_command
 from dnnlib.errors import InputError
 from dnnlib.files import user_path
-from dnnlib.settings import Real, flag_of
-from dnnlib.text import counted, printable
-from training.commands import drawing
-from training.inference.latents import MAX_IMAGES
-from training.inference.media import FPS, ImageGrid, save_png, saving
-from training.inference.outputs import writing_in
+from dnnlib.settings import Real, flag_of, options, pass_settings
+from gpu_planner.plans.request import CardSettings
+from training.commands import flags
 
 if TYPE_CHECKING:
-    from training.inference.film import Scene
-    from training.inference.generator import ImageGenerator
-    from training.inference.latents import Floats
+    from training.inference.film import Film
 
-_AROUND = ("circular", "noise")
-_OF_A_VIDEO = ("fps", "frames", "loop", "space", "radius", "video_grid")
-_FRAMES = 50
-_FRAMES_OF_A_TURN = 200  # where a cell has only one image, and so a whole loop to make
-_DVSCHULTZS = {"curve": "linear", "space": "z", "frames": 240, "fps": 24, "closed": False}
+_IMAGES = "The images"
+_VIDEO = "A video"
+SECTIONS = (flags.FILES, _IMAGES, _VIDEO)
+_images = flags.section(_IMAGES)
+_video = flags.section(_VIDEO)
+
+_LOOPS_AROUND_ONE_IMAGE = ("circular", "noise")
 
 _log = logging.getLogger(__name__)
 
-generate_options = stacked(
-    drawing.file_options,
-    heading("The images"),
-    click.option(
-        "--seeds", type=drawing.number_list, metavar="LIST", help="An image for each, such as 1,2,3 or 600-605."
-    ),
-    click.option(
-        "--projected-w", multiple=True, metavar="FILE", help="Draw the w of an .npz or .npy instead. May be repeated."
-    ),
-    click.option(
-        "--trunc",
-        type=drawing.number_pair,
-        default="1",
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(flags.Settings):
+    network: str = flags.network_flag(flags.files)
+    outdir: Path = flags.outdir_flag(flags.files)  # noqa: RUF009
+
+    seeds: Sequence[int] = _images(
+        flags.number_list, "An image for each, such as 1,2,3 or 600-605.", metavar="LIST", value=()
+    )
+    projected_w: Sequence[str] = _images(
+        str, "Draw the w of an .npz or .npy instead. May be repeated.", metavar="FILE", form="repeated", value=()
+    )
+    trunc: tuple[float, float] = _images(
+        flags.number_pair,
+        "0 gives the mean image; 1 by default. X:Y is a video that sweeps between them.",
         metavar="X|X:Y",
-        help="0 gives the mean image; 1 by default. X:Y is a video that sweeps between them.",
-    ),
-    drawing.label_options,
-    click.option("--direction", metavar="FILE:N", help="Move each image along a direction from directions.py."),
-    click.option(
-        "--amount",
-        type=drawing.number_pair,
+        value=(1, 1),
+    )
+    classes: str | None = flags.class_flag(_images)
+    label: str | None = flags.label_flag(_images)
+    direction: str | None = _images(str, "Move each image along a direction from directions.py.", metavar="FILE:N")
+    amount: tuple[float, float] | None = _images(
+        flags.number_pair,
+        "How far, in standard deviations; 2 by default. X:Y is a video that sweeps between them.",
         metavar="X|X:Y",
-        help="How far, in standard deviations; 2 by default. X:Y is a video that sweeps between them.",
-    ),
-    drawing.noise_option,
-    click.option("--grid", type=bool, is_flag=False, flag_value=True, metavar="[BOOL]", help="Also write grid.png."),
-    click.option("--no-images", is_flag=True, help="Write only the grid or the video, and no PNG of each image."),
-    heading("A video"),
-    click.option(
-        "--video",
-        is_flag=False,
-        flag_value="auto",
+    )
+    noise_mode: str = flags.noise_flag(_images)
+    grid: bool = _images(bool, "Also write grid.png.", metavar="[BOOL]", form="optional value", value=False)
+    no_images: bool = _images(
+        bool, "Write only the grid or the video, and no PNG of each image.", form="switch", value=False
+    )
+
+    video: str | None = _video(
+        str,
+        "Also write a loop through the images. By default video.mp4.",
         metavar="[mp4|gif|FILE]",
-        help="Also write a loop through the images. By default video.mp4.",
-    ),
-    click.option(
-        "--loop",
-        type=click.Choice(["spline", "linear", "spherical", *_AROUND]),
-        help="The way from image to image; spline by default. circular and noise go around a single one.",
-    ),
-    click.option(
-        "--space", type=click.Choice(["w", "z"]), help="Where that way lies; w by default, and z for spherical."
-    ),
-    click.option(
-        "--radius", type=Real(0, 100, min_open=True), metavar="X", help="Of circular and noise; 0.5 by default."
-    ),
-    click.option(
-        "--frames", type=click.IntRange(1, 10_000), metavar="N", help="From image to image; 50, or 200 around one."
-    ),
-    click.option("--fps", type=Real(0.1, 240), metavar="X", help="Frames a second; 25 by default."),
-    click.option("--video-grid", type=drawing.grid_size, metavar="WxH", help="Deal the images out to so many cells."),
-    click.option(
-        "--process",
-        type=click.Choice(["image", "interpolation"]),
-        help="interpolation is dvschultz's: only a video, straight from seed to seed, that does not loop.",
-    ),
-)
+        form="optional value",
+        bare_value="auto",
+    )
+    loop: str | None = _video(
+        ("spline", "linear", "spherical", *_LOOPS_AROUND_ONE_IMAGE),
+        "The way from image to image; spline by default. circular and noise go around a single one.",
+    )
+    space: str | None = _video(("w", "z"), "Where that way lies; w by default, and z for spherical.")
+    radius: float | None = _video(Real(0, 100, min_open=True), "Of circular and noise; 0.5 by default.")
+    frames: int | None = _video(flags.FRAMES_RANGE, "From image to image; 50, or 200 around one.")
+    fps: float | None = _video(flags.FPS_RANGE, "Frames a second; 25 by default.")
+    video_grid: tuple[int, int] | None = _video(flags.grid_size, "Deal the images out to so many cells.", metavar="WxH")
+    process: str | None = _video(
+        ("image", "interpolation"),
+        "interpolation is dvschultz's: only a video, straight from seed to seed, that does not loop.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.seeds and not self.projected_w:
+            raise InputError("Give --seeds, such as --seeds 1,2,3, or --projected-w.")
+        if self.amount and self.direction is None:
+            raise InputError("--amount needs --direction.")
+        if self.wants_video:
+            self._check_loop()
+        elif self.no_images and not self.grid:
+            raise InputError("--no-images leaves nothing to write. Add --grid or --video.")
+
+    @property
+    def is_interpolation(self) -> bool:
+        return self.process == "interpolation"
+
+    @property
+    def sweeps_truncation(self) -> bool:
+        return self.trunc[0] != self.trunc[1]
+
+    @property
+    def wants_each_image(self) -> bool:
+        return not self.no_images and not self.is_interpolation
+
+    @property
+    def wants_video(self) -> bool:
+        """Whether --video is given, or another flag that can only mean a video."""
+        sweeps = self.sweeps_truncation or (self.amount is not None and self.amount[0] != self.amount[1])
+        return self.video is not None or self.is_interpolation or sweeps or bool(self.loop or self.video_grid)
+
+    def _check_loop(self) -> None:
+        goes_around = self.loop in _LOOPS_AROUND_ONE_IMAGE
+        if goes_around and (self.space == "w" or self.is_interpolation):
+            misfit = "--process" if self.is_interpolation else "--space"
+            raise InputError(f"--loop {self.loop} is a loop in z. Drop {misfit}.")
+        if self.radius and not goes_around:
+            raise InputError("--radius needs --loop circular or noise.")
+        if self.projected_w and (goes_around or self.space == "z"):
+            raise InputError("--projected-w has no z, so it takes neither --space z nor --loop circular or noise.")
 
 
-@click.command(cls=Command, once=["--class", "--label"])
-@generate_options
-@drawing.card_options
-def _generate(**flags: Any) -> int:
+@click.command(cls=Command, once=flags.LABEL_FLAGS)
+@options(GenerateSettings, *SECTIONS)
+@flags.one_card_options
+@pass_settings(GenerateSettings, CardSettings)
+def _generate(settings: GenerateSettings, cards: CardSettings) -> int:
     """Draw images from a snapshot, on the best free card. A seed gives the picture that it gives in NVIDIA's tools.
 
     --class also takes a list or a range, such as cat,dog or 0-9 or all, and then draws each seed in each class.
@@ -104,119 +137,67 @@ def _generate(**flags: Any) -> int:
       python generate.py --network ffhq.pkl --seeds 7 --trunc 0:1.5 --outdir out
       python generate.py --network ffhq.pkl --projected-w out/projected_w.npz --outdir out
     """
-    return generate(flags)
+    return generate(settings, cards)
 
 
-def generate(flags: dict[str, Any]) -> int:
-    from training.inference.latents import read_ws
+def generate(settings: GenerateSettings, cards: CardSettings) -> int:
+    from training.inference.device import open_generator
+    from training.inference.latents import read_direction, read_latents
+    from training.inference.stills import Scene, write_stills
 
-    stored = [read_ws(name) for name in flags["projected_w"]]
-    if not stored and not flags["seeds"]:
-        raise InputError("Give --seeds, such as --seeds 1,2,3, or --projected-w.")
-    direction = _read_direction(flags)
-    film_settings = _film_settings(flags)
-    singly = not flags["no_images"] and flags["process"] != "interpolation"
-    if not (singly or flags["grid"] or film_settings):
-        raise InputError("--no-images leaves nothing to write. Add --grid or --video.")
+    # The files are read first, so that a mistake in one is reported before any wait for a card.
+    projected = [read_latents(name) for name in settings.projected_w]
+    direction = None if settings.direction is None else read_direction(settings.direction)
+    film = _film(settings) if settings.wants_video else None
 
-    with drawing.open_generator(flags["network"], flags) as generator:
-        from training.inference.film import Film
-
-        scene = _scene(generator, flags, stored, direction)
-        film = None
-        if film_settings:
-            lone = len(scene) == math.prod(film_settings.get("grid", (1,)))
-            film_settings.setdefault("frames", _FRAMES_OF_A_TURN if lone else _FRAMES)
-            film = Film(**film_settings)
-            film.check(scene)
-        if singly or flags["grid"]:
-            _write_stills(scene, flags["outdir"], flags["noise_mode"], singly, bool(flags["grid"]))
+    with open_generator(settings.network, cards) as generator:
+        if projected:
+            scene = Scene.of_latents(generator, projected, settings.trunc if settings.sweeps_truncation else (1, 1))
+        else:
+            labels = generator.labels.chosen(settings.classes, settings.label)
+            scene = Scene.of_seeds(generator, settings.seeds, labels, settings.trunc)
+        if direction:
+            scene = scene.moved_along(direction, settings.amount or (2, 2))
+        _warn_of_unused_flags(settings)
         if film:
-            film.write(scene, flags["noise_mode"])
+            film.check(scene)
+        if settings.wants_each_image or settings.grid:
+            write_stills(scene, settings.outdir, settings.noise_mode, settings.wants_each_image, settings.grid)
+        if film:
+            film.write(scene, settings.noise_mode)
     return 0
 
 
-def _scene(generator: "ImageGenerator", flags: dict[str, Any], stored: list["Floats"], direction: Any) -> "Scene":
-    import numpy as np
-
-    from training.inference.film import Scene
-    from training.inference.latents import for_network
-
-    wanted = generator.G.num_ws, generator.G.w_dim
-    files = zip(flags["projected_w"], stored, strict=True)
-    stored = [for_network(ws, *wanted, f"--projected-w {name}") for name, ws in files]
-    if direction is not None:
-        direction = for_network(direction, *wanted, f"--direction {flags['direction']}")
-    shift = {"direction": direction[0], "amount": flags["amount"] or (2, 2)} if direction is not None else {}
-    psi = flags["trunc"]
-    if not stored:
-        labels = generator.labels.chosen(flags["classes"], flags["label"])
-        if len(flags["seeds"]) * len(labels) > MAX_IMAGES:
-            raise InputError(f"--seeds and --class make more than {MAX_IMAGES:,} images.")
-        return Scene(generator, flags["seeds"], labels, psi=psi, **shift)
-    is_sweep = psi[0] != psi[1]
-    if flags["seeds"] or (psi[0] != 1 and not is_sweep) or flags["classes"] is not None or flags["label"] is not None:
+def _warn_of_unused_flags(settings: GenerateSettings) -> None:
+    given = [name for name in ("fps", "frames", "space", "radius") if getattr(settings, name) is not None]
+    if given and not settings.wants_video:
+        _log.warning(f"{flag_of(given[0])} has no effect without --video.")
+    truncates = settings.trunc[0] != 1 and not settings.sweeps_truncation
+    has_label = settings.classes is not None or settings.label is not None
+    if settings.projected_w and (settings.seeds or truncates or has_label):
         _log.warning("--seeds, --trunc and --class are ignored with --projected-w.")
-    return Scene(generator, (), (), np.concatenate(stored), psi if is_sweep else (1, 1), **shift)
 
 
-def _write_stills(scene: "Scene", outdir: Path, noise_mode: str, singly: bool, as_grid: bool) -> None:
-    generator = scene.generator
-    count = len(scene)
-    columns = len(scene.labels) if len(scene.labels) > 1 else math.ceil(math.sqrt(count))  # a class to a column
-    grid = ImageGrid(math.ceil(count / columns), columns, generator.size, generator.mode) if as_grid else None
-    with writing_in(outdir), saving() as save:
-        for place, picture in enumerate(generator.generate_images(count, scene.stills, noise_mode)):
-            if singly:
-                save(picture, outdir / scene.name(place))
-            if grid:
-                grid.put(picture, *divmod(place, columns))
-        if grid:
-            save_png(grid.image, outdir / "grid.png")
-    written = [counted(count, "image")] * singly + ["grid.png"] * as_grid
-    click.echo(f"Wrote {' and '.join(written)} in {printable(str(outdir))}")
+def _film(settings: GenerateSettings) -> "Film":
+    from training.inference.film import Film
 
-
-def _read_direction(flags: dict[str, Any]) -> "Floats | None":
-    """Returns the direction of the flags, as [1, num_ws, w_dim]."""
-    from training.inference.latents import read_ws
-
-    if flags["direction"] is None:
-        if flags["amount"]:
-            raise InputError("--amount needs --direction.")
-        return None
-    name, _, number = flags["direction"].rpartition(":")
-    if not (name and number.isdecimal()):
-        raise InputError(f"--direction {flags['direction']}: expected a file and a row, such as directions.npz:0.")
-    directions = read_ws(name, "--direction", "directions")
-    if int(number[:9]) >= len(directions):
-        raise InputError(f"--direction {flags['direction']}: that file has 0 to {len(directions) - 1}.")
-    return directions[int(number)][None]
-
-
-def _film_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """Returns the fields of a Film that the flags decide, or {} if they ask for no video."""
-    joins = flags["process"] == "interpolation"
-    sweeps = any(ends and ends[0] != ends[1] for ends in (flags["trunc"], flags["amount"]))
-    given = [name for name in _OF_A_VIDEO if flags[name] is not None]
-    if flags["video"] is None and not (joins or sweeps or flags["loop"] or flags["video_grid"]):
-        if given:
-            _log.warning(f"{flag_of(given[0])} has no effect without --video.")
-        return {}
-    curve = flags["loop"]
-    if curve in _AROUND and (flags["space"] == "w" or joins):
-        raise InputError(f"--loop {curve} is a loop in z. Drop --{'process' if joins else 'space'}.")
-    if curve not in _AROUND and flags["radius"]:
-        raise InputError("--radius needs --loop circular or noise.")
-    if flags["projected_w"] and (curve in _AROUND or flags["space"] == "z"):
-        raise InputError("--projected-w has no z, so it takes neither --space z nor --loop circular or noise.")
-    settings = {"path": _video_path(flags["video"] or "auto", flags["outdir"]), "fps": FPS} | (
-        _DVSCHULTZS if joins else {}
+    default = Film(_video_path(settings.video or "auto", settings.outdir))
+    if settings.is_interpolation:
+        # These are the defaults of dvschultz's fork, whose command lines have this flag.
+        default = replace(default, fps=24, frames=240, curve="linear", space="z", closed=False)
+    if settings.projected_w:
+        default = replace(default, space="w")
+    elif settings.loop == "spherical":
+        default = replace(default, space="z")
+    return replace(
+        default,
+        fps=settings.fps or default.fps,
+        frames=settings.frames or default.frames,
+        grid=settings.video_grid or default.grid,
+        curve=settings.loop or default.curve,
+        space=settings.space or default.space,
+        radius=settings.radius or default.radius,
     )
-    if curve == "spherical" or flags["projected_w"]:
-        settings["space"] = "w" if flags["projected_w"] else "z"
-    fields = {"loop": "curve", "video_grid": "grid"}
-    return settings | {fields.get(name, name): flags[name] for name in given}
 
 
 def _video_path(video: str, outdir: Path) -> Path:

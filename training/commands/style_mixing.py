@@ -1,92 +1,67 @@
 """The command that mixes styles: each row's image takes some styles from each column's."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
-from dnnlib.commands import Command, heading, run_command
+from dnnlib.commands import Command, run_command
 from dnnlib.errors import InputError
-from dnnlib.text import counted, printable
-from training.commands import drawing
-from training.inference.latents import MAX_IMAGES
-from training.inference.media import ImageGrid, save_png, saving
-from training.inference.outputs import writing_in
+from dnnlib.settings import options, pass_settings
+from gpu_planner.plans.request import CardSettings
+from training.commands import flags
+from training.inference.outputs import MAX_IMAGES
 
-_DEFAULT_STYLES = 7
+_IMAGES = "The images"
+_images = flags.section(_IMAGES)
 
 
-@click.command(cls=Command, once=["--class", "--label"])
-@drawing.file_options
-@heading("The images")
-@click.option(
-    "--rows", type=drawing.number_list, metavar="LIST", required=True, help="The seeds that keep their other styles."
-)
-@click.option("--cols", type=drawing.number_list, metavar="LIST", required=True, help="The seeds that give --styles.")
-@click.option(
-    "--styles",
-    type=drawing.number_list,
-    metavar="LIST",
-    help="The layers that follow the column; 0-6 by default, and the coarser half at 16 px or less.",
-)
-@drawing.truncation_option
-@drawing.label_options
-@drawing.noise_option
-@drawing.card_options
-def _mix(
-    network: str,
-    outdir: Path,
-    rows: list[int],
-    cols: list[int],
-    styles: list[int] | None,
-    trunc: float,
-    classes: str | None,
-    label: str | None,
-    noise_mode: str,
-    **card_flags: Any,
-) -> int:
+@dataclass(frozen=True, kw_only=True)
+class MixSettings(flags.Settings):
+    network: str = flags.network_flag(flags.files)
+    outdir: Path = flags.outdir_flag(flags.files)  # noqa: RUF009
+
+    rows: Sequence[int] = _images(
+        flags.number_list, "The seeds that keep their other styles.", metavar="LIST", required=True
+    )
+    cols: Sequence[int] = _images(flags.number_list, "The seeds that give --styles.", metavar="LIST", required=True)
+    styles: Sequence[int] = _images(
+        flags.number_list,
+        "The layers that follow the column; 0-6 by default, and the coarser half at 16 px or less.",
+        metavar="LIST",
+        value=(),
+    )
+    trunc: float = flags.truncation_flag(_images)
+    classes: str | None = flags.class_flag(_images)
+    label: str | None = flags.label_flag(_images)
+    noise_mode: str = flags.noise_flag(_images)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.rows) * len(self.cols) > MAX_IMAGES:
+            raise InputError(f"--rows and --cols make more than {MAX_IMAGES:,} images.")
+
+
+@click.command(cls=Command, once=flags.LABEL_FLAGS)
+@options(MixSettings, flags.FILES, _IMAGES)
+@flags.one_card_options
+@pass_settings(MixSettings, CardSettings)
+def _mix(settings: MixSettings, cards: CardSettings) -> int:
     """Draw each row's seed with some styles of each column's, as ROW-COL.png and grid.png, on the best free card.
 
     \b
       python style_mixing.py --network ffhq.pkl --rows 85,100,75 --cols 55,821,1789 --outdir out
       python style_mixing.py --network ffhq.pkl --rows 1-3 --cols 4-7 --styles 8-17 --outdir out
     """
-    import numpy as np
+    from training.inference.device import open_generator
+    from training.inference.stills import StyleMix
 
-    from training.inference.latents import Floats
-
-    if len(rows) * len(cols) > MAX_IMAGES:
-        raise InputError(f"--rows and --cols make more than {MAX_IMAGES:,} images.")
-    places: dict[tuple[int, int], list[tuple[int, int]]] = {}  # in the grid, of each pair of seeds
-    for y, row in enumerate(rows, 1):
-        places.setdefault((row, row), []).append((y, 0))
-        for x, column in enumerate(cols, 1):
-            places.setdefault((row, column), []).append((y, x))
-    for x, column in enumerate(cols, 1):
-        places.setdefault((column, column), []).append((0, x))
-    pairs = list(places)
-
-    with drawing.open_generator(network, card_flags) as generator:
-        num_ws = generator.G.num_ws
-        vector = generator.labels.only(classes, label)
-        if styles and max(styles) >= num_ws:
-            raise InputError(f"--styles: there is no layer {max(styles)}. This network has 0-{num_ws - 1}.")
-        from_column = np.isin(
-            np.arange(num_ws), styles or range(_DEFAULT_STYLES if num_ws > _DEFAULT_STYLES else num_ws // 2)
-        )[:, None]
-        grid = ImageGrid(len(rows) + 1, len(cols) + 1, generator.size, generator.mode)
-
-        def mixed(part: range) -> Floats:
-            of_rows, of_columns = (generator.ws([pairs[n][which] for n in part], vector, trunc) for which in (0, 1))
-            return np.where(from_column, of_columns, of_rows)
-
-        with writing_in(outdir), saving() as save:
-            for picture, pair in zip(generator.generate_images(len(pairs), mixed, noise_mode), pairs, strict=True):
-                save(picture, outdir / "{}-{}.png".format(*pair))
-                for place in places[pair]:
-                    grid.put(picture, *place)
-            save_png(grid.image, outdir / "grid.png")
-    click.echo(f"Wrote {counted(len(pairs), 'image')} and grid.png in {printable(str(outdir))}")
+    with open_generator(settings.network, cards) as generator:
+        label = generator.labels.only(settings.classes, settings.label)
+        mix = StyleMix(settings.rows, settings.cols, settings.styles, label, settings.trunc)
+        mix.write(generator, settings.outdir, settings.noise_mode)
     return 0
 
 

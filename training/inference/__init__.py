@@ -1,1 +1,1 @@
-"""What the commands do with a trained network: draw, film, edit, project and measure."""
+"""What the commands do with a trained network: draw stills and films, edit, project, convert and measure."""

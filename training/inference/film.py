@@ -1,6 +1,7 @@
-"""What generate.py and gen_video.py draw: the key images, and the frames that lead through them.
+"""Draws a video whose frames follow a curve through latent space, from each of a scene's images to the next.
 
-Closed curves through latent space. Each takes positions, at which key i lies at i, and returns a point for each.
+The curves are closed. Each takes `count` keyframes, of which number i lies at position i, and returns the points at
+the given positions.
 """
 
 import math
@@ -14,21 +15,26 @@ from numpy.typing import NDArray
 
 from dnnlib.errors import InputError
 from dnnlib.text import printable
-from training.inference.generator import ImageGenerator
-from training.inference.labels import Label
-from training.inference.latents import MAX_IMAGES, Floats
-from training.inference.media import ImageGrid, check_video, tiled, write_video
-from training.inference.outputs import writing_in
+from training.inference.latents import Floats
+from training.inference.media import DEFAULT_FPS, ImageGrid, check_video, tiled, write_video
+from training.inference.outputs import MAX_IMAGES, writing_in
+from training.inference.stills import Scene
 
-Keys = Callable[[Sequence[int]], Floats]  # Takes some keys' indices, so that a curve never holds all the keys.
+# Returns the keyframes with the given indices. A curve asks for the few that it needs, and so never holds them all.
+Keys = Callable[[Sequence[int]], Floats]
 Positions = NDArray[np.float64]
 
-# The weights of a spline's four points, by the powers of t.
+_FRAMES_BETWEEN_KEYS = 50
+# A cell with only one keyframe makes its whole loop in one stretch, so it gets more frames.
+_FRAMES_AROUND_ONE_KEY = 200
+
+# Row i of a basis has the coefficients of t**i for the four control points of a segment.
 _CATMULL_ROM = np.array([[0, 2, 0, 0], [-1, 0, 1, 0], [2, -5, 4, -1], [-1, 3, -3, 1]]) / 2
 _B_SPLINE = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
 _LINE = np.array([[0, 1, 0, 0], [0, -1, 1, 0], [0, 0, 0, 0], [0, 0, 0, 0]])
-_CUBIC_REACH = 12  # keys. One that far away moves the cubic spline by 1e-7 of its distance.
-_HARMONICS = 4
+# The cubic spline ignores keyframes that are further away than this. Their weight would be under 1e-7.
+_CUBIC_REACH = 12
+_NOISE_LOOP_HARMONICS = 4
 
 
 def spline(keys: Keys, count: int, positions: Positions) -> Floats:
@@ -43,7 +49,9 @@ def linear(keys: Keys, count: int, positions: Positions) -> Floats:
 def cubic(keys: Keys, count: int, positions: Positions) -> Floats:
     """Passes each key with no jump in its acceleration either, as the videos of NVlabs/stylegan3 do."""
     offsets = np.arange(-_CUBIC_REACH, _CUBIC_REACH + 1)
-    inverse = math.sqrt(3) * (math.sqrt(3) - 2) ** np.abs(offsets)  # of the B-spline's own blur, 1/6, 4/6, 1/6
+    # A B-spline passes its control points blurred by [1, 4, 1] / 6. The inverse of that filter, applied to the keys,
+    # therefore gives control points whose spline passes exactly through the keys.
+    inverse = math.sqrt(3) * (math.sqrt(3) - 2) ** np.abs(offsets)
 
     def control_points(places: Sequence[int]) -> Floats:
         wanted, rows = np.unique((np.array(places)[:, None] + offsets) % count, return_inverse=True)
@@ -69,98 +77,60 @@ def around(z: Floats, seed: int, turns: Positions, wanders: bool, radius: float)
 
     `radius` is in lengths of z. The seed chooses the circles' planes.
     """
-    harmonics = np.arange(1, 1 + (_HARMONICS if wanders else 1))
+    harmonics = np.arange(1, 1 + (_NOISE_LOOP_HARMONICS if wanders else 1))
     planes = np.random.RandomState([seed, 1]).randn(2, len(harmonics), len(z))
     sizes = radius / harmonics / np.linalg.norm(1 / harmonics)
     angles = 2 * np.pi * turns[:, None] * harmonics
     return (z + (np.sin(angles) * sizes) @ planes[0] + ((np.cos(angles) - 1) * sizes) @ planes[1]).astype(np.float32)
 
 
-def there_and_back(ends: tuple[float, float], turns: Positions) -> Floats:
-    """Goes from the first number to the second and returns, once in each turn, slowing at each end."""
-    return (ends[0] + (ends[1] - ends[0]) * (1 - np.cos(2 * np.pi * turns)) / 2).astype(np.float32)
-
-
-def _piecewise(keys: Keys, count: int, positions: Positions, weights: NDArray[np.float64]) -> Floats:
+def _piecewise(keys: Keys, count: int, positions: Positions, basis: NDArray[np.float64]) -> Floats:
     places = np.floor(positions).astype(int)
     first = places.min()
     near = keys([place % count for place in range(first - 1, places.max() + 3)])
     points = [
-        np.tensordot((position - place) ** np.arange(4) @ weights, near[place - first : place - first + 4], 1)
+        np.tensordot((position - place) ** np.arange(4) @ basis, near[place - first : place - first + 4], 1)
         for position, place in zip(positions, places, strict=True)
     ]
     return np.stack(points).astype(np.float32)
 
 
-_THROUGH_KEYS = {"spline": spline, "cubic": cubic, "linear": linear, "spherical": spherical}
+_CURVES_THROUGH_KEYS = {"spline": spline, "cubic": cubic, "linear": linear, "spherical": spherical}
 
 
-@dataclass(frozen=True)
-class Scene:
-    """The key images: each seed with each label, or else stored ws. Truncation and a shift apply to all."""
-
-    generator: ImageGenerator
-    seeds: Sequence[int]
-    labels: Sequence[Label]
-    stored: Floats | None = None
-    psi: tuple[float, float] = (1, 1)  # Where the two differ, the video sweeps between them. Stills have the first.
-    direction: Floats | None = None  # [num_ws, w_dim]
-    amount: tuple[float, float] = (0, 0)  # likewise
-
-    def __len__(self) -> int:
-        return len(self.seeds) * len(self.labels) if self.stored is None else len(self.stored)
-
-    def name(self, key: int) -> str:
-        if self.stored is not None:
-            return f"proj{key:02}.png"
-        return f"seed{self.seed(key):04}{self.labels[key % len(self.labels)].suffix}.png"
-
-    def seed(self, key: int) -> int:
-        return self.seeds[key // len(self.labels)]
-
-    def z(self, keys: Sequence[int]) -> Floats:
-        return self.generator.z(list(map(self.seed, keys)))
-
-    def c(self, keys: Sequence[int]) -> Floats:
-        return np.stack([self.labels[key % len(self.labels)].vector for key in keys])
-
-    def ws(self, keys: Sequence[int]) -> Floats:
-        """Returns the keys' ws, before truncation and the shift."""
-        return self.generator.mapped(self.z(keys), self.c(keys)) if self.stored is None else self.stored[list(keys)]
-
-    def finished(self, ws: Floats, turns: Positions) -> Floats:
-        """Truncates and shifts the ws of frames that are so far through the video."""
-        ws = self.generator.truncated(ws, there_and_back(self.psi, turns))
-        if self.direction is None:
-            return ws
-        return ws + there_and_back(self.amount, turns)[:, None, None] * self.direction
-
-    def stills(self, keys: Sequence[int]) -> Floats:
-        return self.finished(self.ws(keys), np.zeros(len(keys)))
+def keyframe_seeds(seeds: Sequence[int], count: int, shuffle_seed: int | None) -> list[int]:
+    """Repeats or cuts the seeds to `count`, and shuffles them if there is a seed for that."""
+    keyframes = np.resize(np.array(seeds, np.int64), count)
+    if shuffle_seed is not None:
+        np.random.RandomState(shuffle_seed).shuffle(keyframes)
+    return keyframes.tolist()
 
 
 @dataclass(frozen=True)
 class Film:
-    """A video. Each cell of its grid goes through an equal run of the scene's keys, and the first run comes first."""
+    """A video. The scene's images are split into equal consecutive runs, one for each cell of the grid."""
 
     path: Path
-    fps: float
-    frames: int  # from one key to the next
-    grid: tuple[int, int] = (1, 1)  # columns and rows
+    fps: float = DEFAULT_FPS
+    # The frames from one keyframe to the next. None chooses a number that suits the scene.
+    frames: int | None = None
+    grid: tuple[int, int] = (1, 1)  # (columns, rows)
     curve: str = "spline"
     space: str = "w"
-    radius: float = 0.5  # of the curves that go around a key
-    closed: bool = True  # It ends by going back to the first key.
+    # The size of the curves "circular" and "noise", which go around a single keyframe.
+    radius: float = 0.5
+    # Whether the video ends by returning to its first keyframe.
+    closed: bool = True
 
     def check(self, scene: Scene) -> None:
+        """Refuses a scene that does not suit the grid or the curve, or whose video would be too large."""
         if len(scene) % self._cells:
             raise InputError(f"A grid of {self._cells} cells needs a multiple of so many seeds, not {len(scene):,}.")
-        if self.curve not in _THROUGH_KEYS and len(scene) != self._cells:
+        if self.curve not in _CURVES_THROUGH_KEYS and len(scene) != self._cells:
             raise InputError(
                 f"--loop {self.curve} goes around one image, so give one seed, or one for each cell of --video-grid."
             )
-        sweeps = scene.psi[0] != scene.psi[1] or scene.amount[0] != scene.amount[1]
-        if self.curve in _THROUGH_KEYS and len(scene) == self._cells and not (sweeps and self.closed):
+        if self.curve in _CURVES_THROUGH_KEYS and len(scene) == self._cells and not (scene.sweeps and self.closed):
             raise InputError("--video needs at least 2 seeds for each cell, or a sweep, or --loop circular or noise.")
         self.check_size(scene)
 
@@ -178,8 +148,8 @@ class Film:
             frames, cells = np.divmod(np.array(part), self._cells)
             ws = np.empty((len(part), scene.generator.G.num_ws, scene.generator.G.w_dim), np.float32)
             for cell in np.unique(cells):
-                ws[cells == cell] = self._along(scene, int(cell), frames[cells == cell] / self.frames)
-            return scene.finished(ws, frames / length)
+                ws[cells == cell] = self._along(scene, int(cell), frames[cells == cell] / self._frames_per_key(scene))
+            return scene.edited(ws, frames / length)
 
         with writing_in(self.path.parent):
             pictures = scene.generator.generate_images(length * self._cells, ws_of, noise_mode, "Frames")
@@ -192,22 +162,27 @@ class Film:
 
     def _length(self, scene: Scene) -> int:
         keys = len(scene) // self._cells
-        return keys * self.frames if self.closed else (keys - 1) * self.frames
+        return (keys if self.closed else keys - 1) * self._frames_per_key(scene)
+
+    def _frames_per_key(self, scene: Scene) -> int:
+        return self.frames or (_FRAMES_AROUND_ONE_KEY if len(scene) == self._cells else _FRAMES_BETWEEN_KEYS)
 
     def _along(self, scene: Scene, cell: int, positions: Positions) -> Floats:
+        """Returns the ws at those positions along one cell's curve."""
         count = len(scene) // self._cells
 
-        def own(keys: Keys) -> Keys:
+        def of_cell(keys: Keys) -> Keys:
             return lambda places: keys([cell * count + place for place in places])
 
-        if self.curve not in _THROUGH_KEYS:
+        if self.curve not in _CURVES_THROUGH_KEYS:
             z = around(scene.z([cell])[0], scene.seed(cell), positions, self.curve == "noise", self.radius)
             return scene.generator.mapped(z, scene.c([cell])[0])
-        curve = _THROUGH_KEYS[self.curve]
+        curve = _CURVES_THROUGH_KEYS[self.curve]
         if self.space == "z":
-            labels = linear(own(scene.c), count, positions)
-            return scene.generator.mapped(curve(own(scene.z), count, positions), labels)
+            labels = linear(of_cell(scene.c), count, positions)
+            return scene.generator.mapped(curve(of_cell(scene.z), count, positions), labels)
         if self.curve != "spherical":
-            return curve(own(scene.ws), count, positions)
-        mean = scene.generator.G.mapping.w_avg.cpu().numpy()  # The ws lie around it, and not around 0.
-        return mean + curve(lambda places: own(scene.ws)(places) - mean, count, positions)
+            return curve(of_cell(scene.ws), count, positions)
+        # The ws lie around their mean and not around 0, so the mean is the centre of the sphere.
+        mean = scene.generator.G.mapping.w_avg.cpu().numpy()
+        return mean + curve(lambda places: of_cell(scene.ws)(places) - mean, count, positions)

@@ -15,40 +15,41 @@ from training.inference.labels import Labels
 from training.inference.latents import Floats
 from training.snapshots.reader import generator_of, load_file
 
-_BATCH_PIXELS = {"cuda": 1 << 23, "cpu": 1 << 16}  # a card needs work enough, and a core needs it in its cache
+# A card needs a large batch to be kept busy, whereas a CPU is fastest while the batch fits in its cache.
+_BATCH_PIXELS = {"cuda": 1 << 23, "cpu": 1 << 16}
 _MAX_BATCH = 256
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 class ImageGenerator:
+    """Takes and returns NumPy arrays and PIL images, and halves its batches until they fit in memory."""
+
     def __init__(self, snapshot: Path, device: torch.device, batch: int | None) -> None:
         contents = load_file(snapshot)
         G = generator_of(contents, snapshot)
-        if G.img_channels not in _MODES:
+        if G.img_channels not in _PILLOW_MODES:
             raise InputError(f"{snapshot} draws {G.img_channels} channels, and only grey, RGB and RGBA can be saved.")
         self.G = G.to(device, torch.float32)
         self.device = device
         self.size = G.image_shape.width, G.image_shape.height
-        self.mode = _MODES[G.img_channels]
+        self.mode = _PILLOW_MODES[G.img_channels]
         self.labels = Labels(G.c_dim, contents)
         self._micro_batches = ShrinkingMicroBatches(
             batch or max(1, min(_BATCH_PIXELS[device.type] // G.image_shape.pixels, _MAX_BATCH))
         )
 
     def z(self, seeds: Sequence[int]) -> Floats:
+        """Returns z [N, z_dim]. It is drawn as NVIDIA's tools draw it, so that a seed gives the same picture."""
         return np.concatenate([np.random.RandomState(seed).randn(1, self.G.z_dim) for seed in seeds], dtype=np.float32)
 
     def mapped(self, z: Floats, labels: Floats) -> Floats:
         """Returns ws [N, num_ws, w_dim]. `labels` has one row for each z, or is one vector for all."""
-        inputs = z, np.broadcast_to(labels, (len(z), self.G.c_dim))
-        return (
-            self.G.mapping(*(torch.tensor(one, dtype=torch.float32, device=self.device) for one in inputs))
-            .cpu()
-            .numpy()
-        )
+        labels = np.broadcast_to(labels, (len(z), self.G.c_dim))
+        inputs = (torch.tensor(one, dtype=torch.float32, device=self.device) for one in (z, labels))
+        return self.G.mapping(*inputs).cpu().numpy()
 
     def truncated(self, ws: Floats, psi: float | Floats) -> Floats:
-        """`psi` is one number, or one for each sample."""
+        """Moves the ws towards their mean. `psi` is one number, or one for each sample."""
         if np.all(psi == 1):
             return ws
         mean = self.G.mapping.w_avg.cpu().numpy()
@@ -76,9 +77,8 @@ class ImageGenerator:
             pixels = (images * 127.5 + 128).clamp(0, 255).byte().permute(0, 2, 3, 1).contiguous()
             return [as_picture(one) for one in pixels.cpu().numpy()]
 
-        return tracked(
-            (one for _, pictures in self._micro_batches.over(range(count), draw) for one in pictures), count, title
-        )
+        batches = self._micro_batches.over(range(count), draw)
+        return tracked((picture for _, pictures in batches for picture in pictures), count, title)
 
 
 def as_picture(pixels: NDArray[np.uint8]) -> Image.Image:

@@ -14,14 +14,16 @@ from dnnlib.text import counted, first_few
 from training.inference.latents import Floats
 from training.snapshots.reader import label_facts
 
-_MAX_NAME = 100  # bytes, of the part of a file's name
+# A longer suffix is replaced by a hash, because file systems limit the length of a name.
+_MAX_SUFFIX_BYTES = 100
 
 _log = logging.getLogger(__name__)
 
 
 class Label(NamedTuple):
     vector: Floats  # [c_dim]
-    suffix: str  # for the names of its images' files
+    # What tells this label's images apart in the names of their files.
+    suffix: str = ""
 
 
 class Labels:
@@ -29,7 +31,7 @@ class Labels:
 
     def __init__(self, c_dim: int, contents: dict[str, Any]) -> None:
         self._width = c_dim
-        self._described = {key: contents.get(key) for key in ("labels", "training_set_kwargs")}
+        self._snapshot = {key: contents.get(key) for key in ("labels", "training_set_kwargs")}
 
     def chosen(self, classes: str | None, vector: str | None) -> list[Label]:
         """Returns the labels that the flags name: one, unless `--class` has a list or a range."""
@@ -40,28 +42,28 @@ class Labels:
                 _log.warning(
                     f"--{'label' if classes is None else 'class'} is ignored, as the network is unconditional."
                 )
-            return [Label(np.zeros(0, np.float32), "")]
+            return [Label(np.zeros(0, np.float32))]
         if vector is not None:
-            return [self._vector(vector)]
+            return [self._parse_vector(vector)]
         if self._facts["vectors"]:
             raise InputError(
                 f"The network was trained on label vectors, so it takes no --class. Give --label with "
                 f"{counted(self._width, 'number')}, such as --label {','.join(['0.5'] * min(self._width, 8))}."
             )
         if classes is None:
-            raise InputError(f"The network is conditional, and needs a --class {self._on_offer()}")
-        labels = [label for entry in self._entries(classes) for label in self._labels(entry)]
-        if re.fullmatch(r"\s*[0-9]+\s*", classes):  # The files then have the names that NVIDIA's tools give them.
+            raise InputError(f"The network is conditional, and needs a --class {self._describe_classes()}")
+        labels = [label for entry in self._entries(classes) for label in self._parse_entry(entry)]
+        if re.fullmatch(r"\s*[0-9]+\s*", classes):
+            # NVIDIA's tools take one class by number and add no suffix, so such a command gives the same names here.
             labels = [labels[0]._replace(suffix="")]
         labels = list({label.vector.tobytes(): label for label in labels}.values())
-        if empty := [
-            str(n) for n in self._facts["empty"] if 0 <= n < self._width and any(one.vector[n] for one in labels)
-        ]:
-            _log.warning(f"the network has seen no image of class {first_few(empty)}, so expect nonsense there.")
+        empty = [n for n in self._facts["empty"] if 0 <= n < self._width]
+        if unseen := [str(n) for n in empty if any(label.vector[n] for label in labels)]:
+            _log.warning(f"the network has seen no image of class {first_few(unseen)}, so expect nonsense there.")
         return labels
 
     def only(self, classes: str | None, vector: str | None) -> Floats:
-        """Like `chosen`, for a command that takes one label."""
+        """Returns the vector of the label that the flags name, for a command that takes only one."""
         first, *others = self.chosen(classes, vector)
         if others:
             raise InputError(f"--class {classes}: this command takes one class, or one blend such as 0+1.")
@@ -69,17 +71,17 @@ class Labels:
 
     @functools.cached_property
     def _facts(self) -> dict[str, Any]:
-        return label_facts(self._width, self._described) or {"vectors": False, "names": [], "empty": []}
+        return label_facts(self._width, self._snapshot) or {"vectors": False, "names": [], "empty": []}
 
     @property
     def _names(self) -> list[str]:
         return self._facts["names"][: self._width]
 
-    def _on_offer(self) -> str:
+    def _describe_classes(self) -> str:
         names = f", or by name: {first_few(self._names, 20)}" if self._names else ""
         return f"from 0 to {self._width - 1}{names}."
 
-    def _vector(self, text: str) -> Label:
+    def _parse_vector(self, text: str) -> Label:
         try:
             values = [float(part) for part in re.split(r"\s*,\s*|\s+", text.strip(" []"))]
         except ValueError:
@@ -89,9 +91,11 @@ class Labels:
         return Label(np.array(values, np.float32), _suffix("label" + "_".join(f"{value:.9g}" for value in values)))
 
     def _entries(self, text: str) -> list[str]:
+        """Splits a list at its commas, unless the whole text is the name of a class."""
         return [text] if text in self._names else text.strip().removesuffix(",").split(",")
 
-    def _labels(self, entry: str) -> list[Label]:
+    def _parse_entry(self, entry: str) -> list[Label]:
+        """Reads a class, a range, "all" or a blend. A class's name wins, even if it looks like one of the others."""
         if self._named(entry) is None:
             if entry.strip().lower() == "all":
                 entry = f"0-{self._width - 1}"
@@ -117,7 +121,7 @@ class Labels:
         return Label(vector, _suffix(f"class{number}-{name}" if name else f"class{number}"))
 
     def _named(self, text: str) -> int | None:
-        """Returns the class of that name. A number is always the class's own, whatever the classes are called."""
+        """Returns the class of that name. A number always means an index, even if a class has it as its name."""
         if text.strip().isdecimal():
             return None
         alike = [number for number, name in enumerate(self._names) if name.casefold() == text.strip().casefold()]
@@ -127,11 +131,11 @@ class Labels:
         number = int(text) if re.fullmatch(r"\s*[0-9]{1,9}\s*", text) else self._named(text)
         if number is None or number >= self._width:
             raise InputError(
-                f"There is no class '{text.strip()[:40]}'. The network needs a --class {self._on_offer()} "
+                f"There is no class '{text.strip()[:40]}'. The network needs a --class {self._describe_classes()} "
                 "A vector goes in --label."
             )
         return number
 
 
 def _suffix(text: str) -> str:
-    return f"-{text}" if len(text.encode()) <= _MAX_NAME else f"-{text[:5]}{cache_key(text)[:12]}"
+    return f"-{text}" if len(text.encode()) <= _MAX_SUFFIX_BYTES else f"-{text[:5]}{cache_key(text)[:12]}"

@@ -42,43 +42,61 @@ from training.scoring.settings import Scoring, prepare_scoring
 from training.snapshots.reader import load_file
 from training.worker.tasks import ScoringTask
 
-_BATCH_FOR_A_CARD = 32
-_BYTES_FOR_A_PIXEL = 640  # a generous guess at the generator's activations; a batch that does not fit is halved
+_BATCH_PER_CARD = 32
+# This is a generous guess at the generator's activations. If a batch does not fit after all, it is halved.
+_ACTIVATION_BYTES_PER_PIXEL = 640
 
 _log = logging.getLogger(__name__)
 
 
-class _Inference(Workload):
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    snapshot: Path
+    # Whether to score every snapshot in the same run folder that lacks a score, and not only this one.
+    whole_run: bool
+    metrics: Sequence[Metric]
+    # Where `data` or `mirror` is None, the real images are as they were in training.
+    data: Path | None
+    mirror: bool | None
+    # A folder with the weights of the metrics' networks.
+    weights: str | None
+
+
+class _ScoringWorkload(Workload):
+    """Tells the planner how much memory a card needs for the generator and the largest feature extractor."""
+
     def __init__(self, scoring: Scoring, generator_bytes: int, resolution: int) -> None:
         self._metrics = scoring.weights
-        self._fixed = generator_bytes
-        self._each = _BYTES_FOR_A_PIXEL * resolution**2
+        self._generator_bytes = generator_bytes
+        self._bytes_per_image = _ACTIVATION_BYTES_PER_PIXEL * resolution**2
 
     def need_mib(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> int:
         extractor = max(metric.card_bytes(micro_batch) for metric in self._metrics)
-        return CONTEXT_MIB + (self._fixed + micro_batch * self._each + extractor) // 2**20
+        return CONTEXT_MIB + (self._generator_bytes + micro_batch * self._bytes_per_image + extractor) // 2**20
 
 
-def measure(snapshot: Path, whole_run: bool, metrics: Sequence[Metric], request: Request, flags: dict[str, Any]) -> int:
+def measure(measurement: Measurement, request: Request, rig: str | None, verbose: bool) -> int:
     """Computes and prints the snapshot's metrics, or all that its run lacks, and returns the exit status."""
+    snapshot, metrics = measurement.snapshot, measurement.metrics
     contents = load_file(snapshot)
-    data = _other_data(contents["training_set_kwargs"] or {}, flags["data"])
-    wanted = _unscored(snapshot.parent, metrics, data) if whole_run else {snapshot: tuple(metrics)}
+    data = _other_data(contents["training_set_kwargs"] or {}, measurement.data)
+    wanted = _unscored(snapshot.parent, metrics, data) if measurement.whole_run else {snapshot: tuple(metrics)}
     if not wanted:
         _log.info(printable(f"Every snapshot of {snapshot.parent} has been scored."))
         return 0
-    scoring, workload = _prepare(snapshot, contents, metrics, flags)
+    scoring, workload = _prepare(measurement, contents)
     with Nodes() as nodes, Claim() as claim:
         if nodes.count > 1:
             raise InputError(as_typed("calc_metrics.py runs on one machine, without torchrun."))
-        chosen = book_or_borrow(lambda: discover(flags["rig"], window=request.load_window), request, workload, claim)
+        chosen = book_or_borrow(lambda: discover(rig, window=request.load_window), request, workload, claim)
         check_torch(cards := () if chosen.simulated else chosen.cards)
-        batch = _BATCH_FOR_A_CARD * max(len(chosen.cards), 1)
+        batch = _BATCH_PER_CARD * max(len(chosen.cards), 1)
         plan = share_out(chosen, dataclasses.replace(request, balance="speed"), batch, workload)
         claim.keep({card: rank for rank, card in enumerate(plan.cards)})
         compute = ComputeSettings(nobench=True)
         placement = Placement(
-            plan=dataclasses.replace(plan, notes=chosen.notes),  # The other notes speak of train.py's flags.
+            # The plan's own notes give advice about train.py's flags, so only those on the choice of cards are kept.
+            plan=dataclasses.replace(plan, notes=chosen.notes),
             node=None,
             cards=tuple(plan.cards) if cards else (),
             compute=compute,
@@ -87,11 +105,11 @@ def measure(snapshot: Path, whole_run: bool, metrics: Sequence[Metric], request:
             threads=threads_for(read_host(), len(plan.ranks), bool(cards)),
             workers=0,
         )
-        if flags["verbose"]:
+        if verbose:
             _log.info(f"\n{plan_table(placement.plan)}\n")
         launcher = Launcher(nodes, RunConfig())
         with ExitStack() as bars:
-            subscriber = _showing_results(len(plan.cards), data, bars if flags["verbose"] else None)
+            subscriber = _showing_results(len(plan.cards), data, bars if verbose else None)
             outcome = launcher.launch(ScoringTask(scoring, wanted), placement, listener=publishing(subscriber))
         if isinstance(outcome, Failure):
             raise outcome.error()
@@ -138,16 +156,16 @@ def _record(event: MetricComputed, cards: int, data: str | None) -> None:
     in_run = (folder / "training_options.json").exists()
     line = metric_line(event, event.snapshot.name if in_run else str(event.snapshot), cards, data=data)
     if in_run:
-        with suppress(OSError):  # The folder may be someone else's.
+        # The folder may belong to someone else, and the result is printed in any case.
+        with suppress(OSError):
             record_metric(folder, event.metric, line)
             if (folder / "report.html").exists():
                 Report(folder).update(best_snapshots(folder))
     click.echo(line)
 
 
-def _prepare(
-    snapshot: Path, contents: dict[str, Any], metrics: Sequence[Metric], flags: dict[str, Any]
-) -> tuple[Scoring, Workload]:
+def _prepare(measurement: Measurement, contents: dict[str, Any]) -> tuple[Scoring, Workload]:
+    snapshot, metrics = measurement.snapshot, measurement.metrics
     if (G := contents.get("G_ema")) is None:
         raise InputError(f"--network {snapshot}: the snapshot has no G_ema.")
     stored = contents["training_set_kwargs"] or {}
@@ -155,16 +173,15 @@ def _prepare(
     def open_reals() -> Dataset | None:
         if not (G.c_dim or any(metric.min_reals for metric in metrics)):
             return None
-        data = flags["data"] or trained_on(snapshot, stored)
+        data = measurement.data or trained_on(snapshot, stored)
         reals = open_dataset(data, cond=G.c_dim > 0, resolution=G.image_shape.size, alpha=G.img_channels == 4)
         if (width := reals.labels.width) != G.c_dim:
             raise InputError(f"--data {data}: its labels have width {width}, and the snapshot's {G.c_dim}.")
         return reals
 
-    mirror = bool(stored.get("xflip")) if flags["mirror"] is None else flags["mirror"]
+    mirror = bool(stored.get("xflip")) if measurement.mirror is None else measurement.mirror
     seed = stored.get("random_seed")
     seed = seed if isinstance(seed, int) and 0 <= seed < 2**32 else 0
-    scoring = prepare_scoring(metrics, flags["weights"], open_reals, mirror, seed)
-    return scoring, _Inference(
-        scoring, sum(tensor.nbytes for tensor in G.state_dict().values()), math.isqrt(G.image_shape.pixels)
-    )
+    scoring = prepare_scoring(metrics, measurement.weights, open_reals, mirror, seed)
+    generator_bytes = sum(tensor.nbytes for tensor in G.state_dict().values())
+    return scoring, _ScoringWorkload(scoring, generator_bytes, math.isqrt(G.image_shape.pixels))

@@ -1,7 +1,4 @@
-"""Writes the commands' pictures.
-
-Writes frames as mp4 or as GIF.
-"""
+"""Writes pictures as PNG, singly or in grids, and frames as mp4 or GIF."""
 
 import collections
 import itertools
@@ -17,10 +14,19 @@ from PIL import Image
 from dnnlib.errors import InputError, ReportedError
 from training.config.sizes import spell_size
 from training.data.frames import converted
+from training.data.images import on_background
 from training.inference.outputs import output_file
 
-_MAX_GRID_PIXELS = 1 << 28
+DEFAULT_FPS = 25
+
 _SAVING_THREADS = 4
+_MAX_GRID_PIXELS = 1 << 28
+# A GIF counts time in hundredths of a second, and browsers ignore a delay of only one.
+_MAX_GIF_FPS = 50
+# Pillow holds all the frames of a GIF in memory while it writes them.
+_MAX_GIF_PIXELS = 1 << 30
+# This is FFmpeg's number for the colour space. Players guess wrongly unless the file names it.
+_BT_601 = 6
 
 
 def save_png(image: Image.Image, path: Path) -> None:
@@ -29,7 +35,7 @@ def save_png(image: Image.Image, path: Path) -> None:
 
 
 @contextmanager
-def saving() -> Iterator[Callable[[Image.Image, Path], None]]:
+def background_saver() -> Iterator[Callable[[Image.Image, Path], None]]:
     """Yields a `save_png` that works in the background, since a card draws far faster than a core compresses."""
     pending: collections.deque[Future[None]] = collections.deque()
 
@@ -45,7 +51,7 @@ def saving() -> Iterator[Callable[[Image.Image, Path], None]]:
 
 
 class ImageGrid:
-    """A grid of pictures of one width and height, on black or on nothing."""
+    """A grid of pictures of one size. Its empty cells are black, or transparent if the pictures have alpha."""
 
     def __init__(self, rows: int, columns: int, size: tuple[int, int], mode: str) -> None:
         if rows * columns * math.prod(size) > _MAX_GRID_PIXELS:
@@ -69,13 +75,6 @@ def tiled(pictures: Iterator[Image.Image], rows: int, columns: int) -> Iterator[
         yield grid.image
 
 
-FPS = 25
-
-_MAX_GIF_FPS = 50  # A GIF counts hundredths of a second, and browsers ignore a single one.
-_MAX_GIF_PIXELS = 1 << 30  # Pillow holds all the frames.
-_BT_601 = 6  # FFmpeg's number for the colour space. Players guess it wrongly unless it is named.
-
-
 def check_video(path: Path, frames: int, size: tuple[int, int], fps: float) -> None:
     """Refuses a video that its format cannot hold, before any of it is drawn."""
     if path.suffix.lower() != ".gif":
@@ -89,15 +88,15 @@ def check_video(path: Path, frames: int, size: tuple[int, int], fps: float) -> N
         )
 
 
-def write_video(path: Path, frames: Iterable[Image.Image], fps: float = FPS) -> None:
+def write_video(path: Path, frames: Iterable[Image.Image], fps: float = DEFAULT_FPS) -> None:
     """Writes a GIF or an mp4, by the extension. Any transparency is laid on white."""
-    from training.data.images import on_background
-
-    (_write_gif if path.suffix.lower() == ".gif" else _write_mp4)(path, map(on_background, frames), fps)
+    write = _write_gif if path.suffix.lower() == ".gif" else _write_mp4
+    write(path, map(on_background, frames), fps)
 
 
 def _write_mp4(path: Path, frames: Iterable[Image.Image], fps: float) -> None:
-    import av  # This takes 0.1 s, which --help does without.
+    # This import takes 0.1 s, which only a command that writes an mp4 should spend.
+    import av
 
     rest = iter(frames)
     first = next(rest)

@@ -14,14 +14,18 @@ from dnnlib.errors import InputError, ReportedError
 from dnnlib.files import atomic_write
 from dnnlib.text import counted, first_few
 
-_kept: list[str] = []  # Several threads add to these names, and `writing_in` reports them.
+# The most images, or frames of a video, that one command draws.
+MAX_IMAGES = 1_000_000
+
+# The new names of the earlier files that were moved aside. Several threads add to it, and `writing_in` reports it.
+_kept: list[str] = []
 
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
 def writing_in(folder: Path) -> Iterator[None]:
-    """Makes the folder and tries it, before any work whose result could not be kept."""
+    """Makes the folder and checks that it is writable, so that no work is done whose result could not be saved."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -40,14 +44,15 @@ def writing_in(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def output_file(path: Path) -> Iterator[BinaryIO]:
-    """Is like `atomic_write`, but keeps a different file of that name as NAME.~1~, as `cp --backup=numbered` does.
+    """Writes a file atomically, and keeps a different one of that name as NAME.~1~, as `cp --backup=numbered` does.
 
-    With that ending it is not taken for one of the new results, by a glob or as a dataset's image.
+    Because of that ending, neither a glob nor a dataset mistakes the earlier file for one of the new results.
     """
     with atomic_write(path) as file:
         yield file
         file.flush()
         if path.is_file() and not filecmp.cmp(file.name, path, shallow=False):
-            os.fsync(file.fileno())  # A full disk must show before the earlier file moves.
+            # If the disk is full, that must come to light before the earlier file is moved.
+            os.fsync(file.fileno())
             names = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
             _kept.append(path.rename(next(itertools.filterfalse(os.path.lexists, names))).name)

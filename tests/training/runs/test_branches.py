@@ -21,11 +21,11 @@ from tests.support.commands import (
     with_faults,
     write_images,
 )
-from training.commands.drawing import snapshot_file
 from training.launch.nodes import Nodes
 from training.rundir.checkpoint import checkpoint_files, newest_checkpoint, step_of, thin_checkpoints, write_checkpoint
 from training.runs.continuation import has_finished
 from training.runs.start import find_start
+from training.snapshots.sources import snapshot_file
 
 # Twelve steps from 7.976 kimg, so that there are two snapshot files. Each third step is a tick with a snapshot.
 FLAGS = (*SPECK, *"--resume-kimg 7.976 --kimg 8.024 --tick 0.012 --snap 1 --target 0 --gamma 1 --desc g1".split())

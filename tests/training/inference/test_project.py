@@ -21,7 +21,7 @@ class MeanSquare(torch.nn.Module):
 
 @pytest.fixture
 def project(run, monkeypatch):
-    monkeypatch.setattr("metrics.lpips.load_lpips", lambda weights: MeanSquare())
+    monkeypatch.setattr("training.inference.project.load_lpips", lambda weights: MeanSquare())
     Image.new("RGB", (40, 30), "grey").save("grey.jpg")
     return lambda flags, network=RGB: run("projector", "--network", network, "--outdir", "out", *flags.split())
 
@@ -55,7 +55,7 @@ def test_the_seed_fixes_the_result(project):
 
 
 def test_the_video_shows_the_target_beside_the_steps(project, monkeypatch):
-    monkeypatch.setattr("training.commands.projector._MAX_FRAMES", 4)
+    monkeypatch.setattr("training.inference.project._MAX_VIDEO_FRAMES", 4)
     project("--target grey.jpg --num-steps 7")
     frames = mp4_frames("out/proj.mp4")
     assert len(frames) == 4 and frames[0].shape == (32, 64, 3)

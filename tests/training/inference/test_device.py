@@ -20,7 +20,7 @@ logging.basicConfig(level='INFO')
 from training.inference import device
 device.check_torch = lambda cards: print("checked", *[card.index for card in cards])
 device._prepared_device = lambda card: print(card.index, os.environ["CUDA_VISIBLE_DEVICES"], "torch" in sys.modules)
-with device.one_card({"rig": None}):
+with device.one_card(device.CardSettings()):
     del os.environ["CUDA_VISIBLE_DEVICES"]  # to look as another run would
     print([len(card.holders) for card in gpu_planner.list_cards()])
 """
@@ -64,7 +64,7 @@ def test_the_cpu_can_be_asked_for_beside_free_cards(command):
 
 
 def test_batches_are_halved_until_they_fit(run, monkeypatch):
-    run(*SEEDS, "roomy")
+    run(*SEEDS, "spacious")
     sizes, forward, room = [], Synthesis.forward, 1
 
     def cramped(self, ws, **options):
@@ -76,7 +76,9 @@ def test_batches_are_halved_until_they_fit(run, monkeypatch):
     monkeypatch.setattr(Synthesis, "forward", cramped)
     run(*SEEDS, "cramped")
     assert sizes == [5, 2, 1, 1, 1, 1, 1]
-    assert all(abs(pixels(f"cramped/{name}") - pixels(f"roomy/{name}")).max() <= 1 for name in os.listdir("roomy"))
+    assert all(
+        abs(pixels(f"cramped/{name}") - pixels(f"spacious/{name}")).max() <= 1 for name in os.listdir("spacious")
+    )
     room = 0
     assert_refused(run(*SEEDS, "none"), "too little memory", status=1)
 
