@@ -15,32 +15,41 @@ from training.config.run_config import ComputeSettings, RunConfig, names_that_ar
 from training.data.contents import Contents
 from training.data.dataset import Dataset
 from training.rundir.checkpoint import Checkpoint
+from training.rundir.codec import decode, encode
+from training.rundir.record import Options, Parent, Transfer
 from training.scoring.settings import Scoring
 
-WARM_UP_STEPS = 4  # of a benchmark; the first of them runs every phase
-CYCLE_STEPS = 16  # Any run of this many consecutive steps does the same work.
+# A benchmark takes this many steps before it starts timing. The first of them runs every phase.
+WARM_UP_STEPS = 4
+# The lazy regularisers repeat with this period, so any stretch of this many steps does the same work.
+CYCLE_STEPS = 16
 
-_TICK_KIMG = 4
-_SNAPSHOT_TICKS = 50
+_DEFAULT_TICK_KIMG = 4
+_DEFAULT_SNAPSHOT_TICKS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
     """The dataset, recipe, first weights and metrics of a run, all found and checked."""
 
-    config: RunConfig  # with whatever a continued run has remembered
+    # For a continued run, the config is filled in with the settings that the run remembers.
+    config: RunConfig
     recipe: Recipe
     dataset: Dataset
-    contents: Contents | None  # identifies the dataset; only a run that writes a folder reads it
-    # The "path" and "sha256" of the snapshot that the first weights come from. A branch also has its "augment_p".
-    transfer: dict[str, Any] | None
-    checkpoint: Checkpoint | None  # to continue from
-    scoring: Scoring  # the metrics, with their weights
-    notes: tuple[str, ...]  # on the settings, for the user
-    changes: tuple[str, ...] = ()  # in words, from the run that is continued or branched from
-    source: str | None = None  # the --resume that the run began with
-    parent: dict[str, Any] | None = None  # the manifest's entry, when a branch begins
-    # The launcher's CUDA_VISIBLE_DEVICES, for the command that continues the run. A rank has another.
+    # The dataset's checksums. They are slow to compute, so a dry run and a benchmark go without.
+    contents: Contents | None
+    # The snapshot that the first weights come from, and the checkpoint to continue from.
+    transfer: Transfer | None
+    checkpoint: Checkpoint | None
+    scoring: Scoring
+    # Sentences for the user: on the settings, and on what differs from the run that is continued or branched from.
+    notes: tuple[str, ...]
+    changes: tuple[str, ...] = ()
+    # The --resume that the run began with, as it was typed.
+    source: str | None = None
+    # This is set only by the command that begins a branch. From then on, the manifest has it.
+    parent: Parent | None = None
+    # The launcher's CUDA_VISIBLE_DEVICES, for the command that continues the run. Each rank's own is different.
     visible_devices: str | None = field(default_factory=users_visible_devices)
 
     @property
@@ -49,19 +58,27 @@ class Inputs:
 
     @property
     def tick_kimg(self) -> float:
-        return self.config.tick or _TICK_KIMG
+        return self.config.tick or _DEFAULT_TICK_KIMG
 
     @property
     def snapshot_ticks(self) -> int:
-        return self.config.snap or (1 if self.recipe.cfg == "demo" else _SNAPSHOT_TICKS)
+        return self.config.snap or (1 if self.recipe.cfg == "demo" else _DEFAULT_SNAPSHOT_TICKS)
+
+    @property
+    def checkpoint_seconds(self) -> float:
+        return 60 * self.options["state_minutes"]
+
+    @property
+    def kept_checkpoints(self) -> int:
+        return self.options["keep_checkpoints"]
 
     @property
     def transfer_snapshot(self) -> Path | None:
-        return Path(self.transfer["path"]) if self.transfer else None
+        return Path(self.transfer.path) if self.transfer else None
 
     @property
     def options(self) -> dict[str, Any]:
-        """The settings that a checkpoint keeps beside the recipe. Paths are absolute, to hold in any folder."""
+        """The settings that a run remembers besides its recipe, by RunConfig's names. Paths are made absolute."""
         config = self.config
         settings = settings_of(RunConfig)
         in_recipe = settings_for(self.recipe)
@@ -71,10 +88,13 @@ class Inputs:
             **{name: settings[name].default if value is None else value for name, value in values.items()},
             "data": config.data and str(self.dataset.archive.path),
             "weights": config.weights and os.path.abspath(user_path(config.weights)),
-            "transfer": self.transfer,
-            "source": self.source,
             "desc": config.desc,
         }
+
+    @property
+    def stored_options(self) -> Options:
+        transfer = encode(self.transfer) if self.transfer else None
+        return decode(self.options | {"transfer": transfer, "source": self.source}, Options)
 
     @property
     def training_set_kwargs(self) -> dict[str, Any]:

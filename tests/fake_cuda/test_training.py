@@ -123,7 +123,7 @@ def test_ranks_without_samples_in_a_pass_replay_graphs_and_give_the_cpus_weights
     (entry,) = record["plans"]
     entry["plan"]["ranks"] = [
         {"name": card.name, "uuid": "GPU-gone", "memory_mib": 0, "micro_batch": 4, "batch": shares["batch"][rank]}
-        | {"fakes": {phase: shares[phase][rank] for phase in ("Gmain", "Greg", "Dmain")}}
+        | {"index": rank, "fakes": {phase: shares[phase][rank] for phase in ("Gmain", "Greg", "Dmain")}}
         for rank, card in enumerate(machine.cards)
     ]
     (tmp_path / "asked").mkdir()

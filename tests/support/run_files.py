@@ -18,6 +18,33 @@ def plan(*cards, simulated=False):
     return {"simulated": simulated, "ranks": ranks, "skipped": [], "notes": []}
 
 
+def settings(recipe=PRESETS["demo"], options=None):
+    """The keys that a manifest and a checkpoint's document begin with."""
+    dataset = {"digest": "0", "images": 9, "resolution": 8, "channels": 1, "labels": "0", "from_run_folder": None}
+    return {"recipe": recipe.to_document(), "options": options or {}, "dataset": dataset}
+
+
+def plan_entry(kimg, cards=None, recipe=None):
+    return {
+        "step": kimg * 1000 // 32,
+        "kimg": kimg,
+        "started": "2026-01-01T00:00:00+00:00",
+        "reason": "why",
+        "recipe": recipe or PRESETS["demo"].to_document(),
+        "data": {"path": None, "mirror": False, "digest": "0", "images": 9},
+        "computing": {"deterministic": False, "workers": 1},
+        "plan": cards or plan(card(0)),
+        "rig_device": None,
+        "transport": "Gloo",
+        "numerics": ["fp32 NCHW"],
+        "kernels": True,
+        "threads": 1,
+        "cpu": "x86_64",
+        "versions": {},
+        "source": {"revision": None, "digest": "0"},
+    }
+
+
 def write_json(path, document):
     path.write_text(json.dumps(document))
 
@@ -60,8 +87,8 @@ def write_run(folder, options=None, **recipe):
     folder.mkdir()
     write_options(folder)
     recipe = dataclasses.replace(PRESETS["demo"], **recipe)
-    settings = {"recipe": recipe.to_document(), "options": options or {}, "dataset": {"digest": "0", "images": 9}}
-    write_json(folder / "manifest.json", {**settings, "plans": [{"kimg": 0, "recipe": settings["recipe"]}]})
+    plans = [plan_entry(0, recipe=recipe.to_document())]
+    write_json(folder / "manifest.json", {"format": 1, **settings(recipe, options), "plans": plans, "snapshots": []})
     for tick in (1, 2, 3):
         add_tick(
             folder, 4 * tick, {"Progress/tick": tick, "Loss/G/loss": tick * recipe.gamma, "Timing/sec_per_kimg": 50}
@@ -72,5 +99,5 @@ def write_run(folder, options=None, **recipe):
 
 def add_change(folder, kimg, /, **recipe):
     manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["plans"].append({"kimg": kimg, "recipe": manifest["recipe"] | recipe})
+    manifest["plans"].append(plan_entry(kimg, recipe=manifest["recipe"] | recipe))
     write_json(folder / "manifest.json", manifest)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dnnlib.errors import InputError
 from dnnlib.settings import flag_of
@@ -10,6 +10,15 @@ from training.config.augpipe import parse_augpipe
 from training.config.derivation import RECIPE_FIELDS, WITHOUT_16_BITS, settings_for
 from training.config.recipe import Recipe
 from training.config.run_config import RunConfig, check_augmentation, given, names_that_are
+
+
+class Setup(NamedTuple):
+    """All that determines what a run learns: its recipe, and its images. `digest` and `images` are the dataset's."""
+
+    recipe: Recipe
+    mirror: bool
+    digest: str
+    images: int
 
 
 def retuned(recipe: Recipe, config: RunConfig, step: int, present_p: float) -> Recipe:
@@ -39,7 +48,7 @@ def departures(config: RunConfig, recipe: Recipe, options: Mapping[str, Any]) ->
 
     A flag may repeat what the run has, so that the run's first command works again with `--resume` added.
     """
-    own = {"resume_kimg": 0, "mirror_y": False, "alpha": False, **options, **settings_for(recipe)}
+    own = {**options, **settings_for(recipe)}
     return {
         name: f"{_flag(name, value)} (the run has {'none' if own.get(name) is None else _flag(name, own[name])})"
         for name, value in given(config).items()
@@ -58,15 +67,11 @@ def refuse_changes(
         )
 
 
-def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
-    """Returns a sentence for each setting that has changed, and one under "data" if the images have.
-
-    Each side has "recipe" and "data", as an entry of the manifest's "plans" does.
-    """
-    then, now = (
-        settings_for(Recipe.from_document(side["recipe"])) | {"mirror": side["data"]["mirror"]}
-        for side in (before, after)
-    )
+def describe_changes(before: Setup, after: Setup) -> dict[str, str]:
+    """Returns a sentence under the name of each setting that has changed, and one under "data" if the images have."""
+    if before == after:
+        return {}
+    then, now = (settings_for(side.recipe) | {"mirror": side.mirror} for side in (before, after))
     changes = {
         name: f"{flag_of(name)} is {spell(now[name])}."
         if then[name] is None
@@ -74,10 +79,10 @@ def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dic
         for name in names_that_are("retunable")
         if now[name] not in (None, then[name])
     }
-    if before["data"]["digest"] != after["data"]["digest"]:
-        counts = before["data"]["images"], after["data"]["images"]
-        how = "Some images or labels differ." if counts[0] == counts[1] else "It goes from {:,} to {:,} images."
-        changes["data"] = f"The dataset changes. {how.format(*counts)}"
+    if before.digest != after.digest and before.images == after.images:
+        changes["data"] = "The dataset changes. Some images or labels differ."
+    elif before.digest != after.digest:
+        changes["data"] = f"The dataset changes. It goes from {before.images:,} to {after.images:,} images."
     return changes
 
 

@@ -5,7 +5,7 @@ import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,11 +34,6 @@ class Contents:
     def digest(self) -> str:
         rest = f"{self.labels} {self.shape.size} {self.shape.channels}".encode()
         return hashlib.sha256(self.checksums.astype("<u4").tobytes() + rest).hexdigest()[:16]
-
-    @property
-    def document(self) -> dict[str, Any]:
-        sizes = {"images": len(self.checksums), "resolution": self.shape.size, "channels": self.shape.channels}
-        return {"digest": self.digest, **sizes, "labels": self.labels}
 
 
 def read_contents(dataset: "Dataset") -> Contents:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dnnlib.errors import NO_ENGINE, InputError, KernelFault, ReportedError, RunError, first_line, ran_out_of_memory
-from training.rundir.checkpoint import Diverged
+from training.rundir.progress import Diverged
 
 _LAYOUT = struct.Struct("<QQ?q")
 # By default a run has hung after this long without progress, or `_SLOWER` times its longest wait if that is more.

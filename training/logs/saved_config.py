@@ -15,6 +15,7 @@ from training.inputs import Inputs
 from training.snapshots.sources import PRETRAINED
 
 _NAME = "config.toml"
+# These describe one command rather than the run, so they are not saved.
 _OF_ONE_COMMAND = ("resume", "reproduce", "in_process", "name", "max_time", "branch", "accept_data_change")
 _ARCHITECTURE = ("cbase", "cmax", "map_depth")
 
@@ -22,21 +23,21 @@ _ARCHITECTURE = ("cbase", "cmax", "map_depth")
 def write_config(inputs: Inputs, folder: Path) -> None:
     """Writes the settings that were given or have changed. Derived ones are left out, to follow any new flags."""
     asked = _first_settings(inputs, folder)
-    afresh = [name for name in names_that_are("not remembered") if name not in _OF_ONE_COMMAND]
-    settings = {name: value for name, value in asked.items() if name in afresh}
+    not_remembered = [name for name in names_that_are("not remembered") if name not in _OF_ONE_COMMAND]
+    settings = {name: value for name, value in asked.items() if name in not_remembered}
     settings["outdir"] = str(folder.resolve().parent)
     if (rig := settings.get("rig")) and os.path.isfile(user_path(rig)):
         settings["rig"] = os.path.abspath(user_path(rig))
     defaults = {name: setting.default for name, setting in settings_of(RunConfig).items()}
-    options = {name: value for name, value in inputs.options.items() if name in defaults}
-    settings |= {name: value for name, value in options.items() if name in asked or value != defaults[name]}
+    settings |= {name: value for name, value in inputs.options.items() if name in asked or value != defaults[name]}
     settings |= _recipe_settings(inputs, asked)
     if inputs.parent or asked.get("branch"):
-        point = f"{inputs.parent['run']}@{inputs.parent['kimg']:.3f}" if inputs.parent else asked["resume"]
+        point = f"{inputs.parent.run}@{inputs.parent.kimg:.3f}" if inputs.parent else asked["resume"]
         settings |= {"resume": point, "branch": True, "accept_data_change": asked.get("accept_data_change")}
-    elif inputs.transfer:  # A download is named by its source, since the cache may be emptied.
+    elif inputs.transfer:
+        # A downloaded snapshot is named by its source, since the cache may be emptied.
         source = asked.get("resume", "")
-        settings["resume"] = source if source in PRETRAINED or is_remote(source) else inputs.transfer["path"]
+        settings["resume"] = source if source in PRETRAINED or is_remote(source) else inputs.transfer.path
     write_text(folder / _NAME, settings_text(settings, "train.py --config with this file starts the run again."))
 
 

@@ -19,9 +19,10 @@ from training.logs.saved_config import write_config
 from training.logs.tensorboard import TensorBoard
 from training.logs.ticks import TickLog
 from training.logs.weights_and_biases import weights_and_biases
-from training.rundir.checkpoint import Progress
 from training.rundir.folder import OpenFolder, RunFolder, writing
 from training.rundir.logs import STATS_NAME, metric_line, record_metric, rewind
+from training.rundir.options import OPTIONS_NAME, PLAN_NAME
+from training.rundir.progress import Progress
 
 
 @contextmanager
@@ -63,8 +64,8 @@ def _write_records(inputs: Inputs, placement: Placement, folder: Path, event: Ev
     match event:
         case Started():
             with writing("the settings"):
-                write_text(folder / "plan.json", plan_json(placement.plan))
-                write_text(folder / "training_options.json", json.dumps(_training_options(inputs, placement), indent=2))
+                write_text(folder / PLAN_NAME, plan_json(placement.plan))
+                write_text(folder / OPTIONS_NAME, json.dumps(_training_options(inputs, placement), indent=2))
             with writing("config.toml", errors=(OSError, UnicodeError)):
                 write_config(inputs, folder)
         case Tick():
@@ -86,7 +87,7 @@ def _training_options(inputs: Inputs, placement: Placement) -> dict[str, object]
         "tick_kimg": inputs.tick_kimg,
         "snapshot_ticks": inputs.snapshot_ticks,
         "desc": inputs.config.desc,
-        "resume": inputs.transfer and inputs.transfer["path"],
+        "resume": inputs.transfer.path if inputs.transfer else None,
     }
 
 

@@ -14,6 +14,7 @@ from training.config.derivation import settings_for
 from training.config.run_config import RunConfig
 from training.events import Event, MetricComputed, ProgressUpdate, SnapshotSaved, Started, Subscriber, Tick
 from training.inputs import Inputs
+from training.rundir.codec import encode
 from training.rundir.folder import OpenFolder, writing
 
 _ID_NAME = "wandb-id.txt"  # so that a continued run goes on in the same one there
@@ -64,7 +65,7 @@ def _open(project: str, inputs: Inputs, folder: OpenFolder) -> Any:
         "id": id_file.read_text(encoding="utf-8-sig").strip(),
         "name": folder.path.absolute().name,
         "dir": folder.path.absolute(),
-        "config": inputs.options | settings_for(inputs.recipe),
+        "config": encode(inputs.stored_options) | settings_for(inputs.recipe),
         "allow_val_change": True,
         "settings": wandb.Settings(console="off", quiet=True, login_timeout=30),
     }

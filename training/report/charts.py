@@ -1,59 +1,57 @@
-"""Describes charts for assets/chart.js, which lists the keys.
+"""Turns a run's ticks and metric scores into charts, in the form that assets/chart.js draws and documents."""
 
-stats.jsonl as columns of numbers.
-
-Reads the metric-NAME.jsonl files, and charts them.
-
-Where a run's settings or images have changed, by its manifest.
-"""
-
-import itertools
 import math
 import re
 from array import array
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnlib.lenient_json import Journal, Json, as_dict, as_number, as_text
-from training.config.changes import describe_changes
+from dnnlib.text import printable
+from training.rundir.codec import Json
+from training.rundir.logs import Journal, MetricLine, TickLine, read_metric_lines
 from training.rundir.points import SNAPSHOT_NAME
-from training.rundir.record import plans_from_the_beginning, plans_of
+from training.rundir.record import Manifest
 
 Column = NDArray[np.float64]
 
 _KIMG = "Progress/kimg"
 _CHARTED = re.compile(r"(Loss|Progress|Rank[0-9]+)/.*|Timing/(total_sec|sec_per_kimg)|Resources/simulated")
+# A chart is about this many pixels wide, so more points would not show.
+_MAX_POINTS = 400
 
 
 class Ticks:
-    """`ticks[name]` has that figure's mean in each tick, and NaN where there is none or no page has a use for it."""
+    """stats.jsonl as columns. `ticks[name]` is that statistic's mean in each tick, or NaN where a tick has none.
+
+    Only the statistics that the pages chart are kept.
+    """
 
     def __init__(self, path: Path) -> None:
         self._journal = Journal(path)
         self._columns: dict[str, array[float]] = {}
         self._count = 0
         self.timestamp = math.nan
-        self.non_finite: list[float] = []  # the kimg of each tick with a loss that was not finite
+        # The kimg of each tick in which a loss was not finite.
+        self.non_finite: list[float] = []
 
     def catch_up(self) -> None:
         """Reads the lines that have been added since the last call."""
-        for line in self._journal.new_lines():
-            means = {name: as_number(value.get("mean")) for name, value in line.items() if isinstance(value, dict)}
-            if not means.get(_KIMG, math.nan) >= 0:
+        for line in map(TickLine, self._journal.new_lines()):
+            means = line.means
+            if not line.kimg >= 0:
                 continue
             for name in filter(_CHARTED.fullmatch, means.keys() - self._columns.keys()):
                 self._columns[name] = array("d", [math.nan]) * self._count
             for name, column in self._columns.items():
                 column.append(means.get(name, math.nan))
             self._count += 1
-            self.timestamp = as_number(line.get("timestamp"))
+            self.timestamp = line.timestamp
             if any(math.isnan(mean) and name.startswith("Loss/") for name, mean in means.items()):
-                self.non_finite.append(means[_KIMG])
+                self.non_finite.append(line.kimg)
 
     def __len__(self) -> int:
         return self._count
@@ -79,9 +77,6 @@ def recent(column: Column) -> float:
     return float(np.median(values)) if len(values) else math.nan
 
 
-_MAX_POINTS = 400  # about one to a pixel
-
-
 def packed(values: Iterable[float], digits: int = 4) -> str:
     """Returns the numbers as one string, which is several times quicker to write than a JSON list, and can hold NaN."""
     numbers = tuple(values)
@@ -93,7 +88,8 @@ class TickCharts:
 
     def __init__(self, ticks: Ticks) -> None:
         self.ticks_per_point = 1
-        while len(ticks) > self.ticks_per_point * _MAX_POINTS:  # by doubling, so that old points keep their places
+        # Doubling keeps the earlier points in their places as the run grows.
+        while len(ticks) > self.ticks_per_point * _MAX_POINTS:
             self.ticks_per_point *= 2
         self._starts = np.arange(0, len(ticks), self.ticks_per_point)
         self._x = packed(self._highest(ticks.kimg), 9)
@@ -121,7 +117,7 @@ class TickCharts:
             return np.add.reduceat(np.where(known, column, 0), self._starts) / np.add.reduceat(known, self._starts)
 
 
-def training_charts(ticks: Ticks, charts: TickCharts, ada_target: float) -> list[Json]:
+def training_charts(ticks: Ticks, charts: TickCharts, ada_target: float | None) -> list[Json]:
     def losses(**names: str) -> dict[str, Column]:
         return {label.replace("_", " "): ticks[f"Loss/{name}"] for label, name in names.items()}
 
@@ -132,15 +128,16 @@ def training_charts(ticks: Ticks, charts: TickCharts, ada_target: float) -> list
             "The penalties, before weighting",
             losses(Path_length="pl_penalty", R1="r1_penalty"),
             log=True,
-            sparse=True,  # they run every few steps, so a short tick may have none
+            # The regularisers run only every few steps, so a short tick may have no value.
+            sparse=True,
         ),
         charts.chart("Scores", "The discriminator's mean logit", losses(Real="scores/real", Generated="scores/fake")),
         charts.chart(
             "Signs",
-            f"ADA aims for {ada_target:g} on the reals" if ada_target >= 0 else "Real signs near 1 mean overfitting",
+            "Real signs near 1 mean overfitting" if ada_target is None else f"ADA aims for {ada_target:g} on the reals",
             losses(Real="signs/real", Generated="signs/fake"),
             span=[-1, 1],
-            levels=[ada_target] if ada_target >= 0 else [],
+            levels=[] if ada_target is None else [ada_target],
         ),
         charts.chart("Augmentation", "The chance of each transform", {"p": ticks["Progress/augment"]}, span=[0, 0.1]),
         charts.chart(
@@ -162,9 +159,12 @@ def snapshot_kimg(name: str) -> float:
 
 
 class Scores:
+    """Charts each metric-NAME.jsonl of a run. A file is read again only when it has changed."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._metrics: dict[str, tuple[tuple[int, ...], list[_Evaluation]]] = {}  # with the file's version
+        # For each file, its inode and size when it was read, and its evaluations.
+        self._metrics: dict[str, tuple[tuple[int, ...], list[_Evaluation]]] = {}
 
     def charts(self, files: Collection[str], best: Mapping[str, str]) -> list[Json]:
         charts = []
@@ -181,27 +181,21 @@ class Scores:
             return []
         version = status.st_ino, status.st_size
         if file not in self._metrics or self._metrics[file][0] != version:
-            found = map(_evaluation, Journal(self._folder / file).new_lines())
+            found = map(_evaluation, read_metric_lines(self._folder / file))
             self._metrics[file] = version, sorted({each.kimg: each for each in found if each.kimg >= 0}.values())
         return self._metrics[file][1]
 
 
-def _evaluation(line: Json) -> _Evaluation:
-    snapshot = PurePath(as_text(line.get("snapshot_pkl"))).name
-    kimg = as_number(line.get("kimg"))
-    results = as_dict(line.get("results"))
-    return _Evaluation(
-        snapshot_kimg(snapshot) if math.isnan(kimg) else kimg,
-        snapshot,
-        {as_text(name): as_number(value) for name, value in results.items() if not name.endswith("_std")},
-        bool(line.get("replaced")),
-    )
+def _evaluation(line: MetricLine) -> _Evaluation:
+    snapshot = printable(line.snapshot)
+    results = {printable(name): line.result(name) for name in line.results if not name.endswith("_std")}
+    return _Evaluation(snapshot_kimg(snapshot) if line.kimg is None else line.kimg, snapshot, results, line.replaced)
 
 
 def _chart(metric: str, evaluations: list[_Evaluation], best: str | None, files: Collection[str]) -> Json:
     names = dict.fromkeys(name for evaluation in evaluations for name in evaluation.results)
     chart: Json = {
-        "title": as_text(metric),
+        "title": printable(metric),
         "x": packed((evaluation.kimg for evaluation in evaluations), 9),
         "series": [
             {
@@ -219,17 +213,6 @@ def _chart(metric: str, evaluations: list[_Evaluation], best: str | None, files:
     return chart
 
 
-def changes_of(manifest: Json) -> list[Json]:
-    """Returns the "kimg" and "text" of each change, and first of the run's branching off. Longer training is none."""
-    changes = []
-    parent = as_dict(manifest.get("parent"))
-    if (kimg := as_number(parent.get("kimg"))) >= 0:
-        changes.append({"kimg": kimg, "text": f"Branched from {PurePath(as_text(parent.get('run'))).name}."})
-    own = len(plans_of(manifest))
-    for before, after in itertools.pairwise(plans_from_the_beginning(manifest)[-own - 1 :]):
-        with suppress(LookupError, TypeError, ValueError):  # People edit manifests.
-            if (before["recipe"], before["data"]) != (after["recipe"], after["data"]):
-                words = [text for name, text in describe_changes(before, after).items() if name != "kimg"]
-                if words and (kimg := as_number(after["kimg"])) >= 0:
-                    changes.append({"kimg": kimg, "text": as_text(" ".join(words))})
-    return changes
+def changes_of(manifest: Manifest) -> list[Json]:
+    """Returns the run's changes, which the charts mark with flags."""
+    return [{"kimg": change.kimg, "text": printable(change.text)} for change in manifest.changes()]

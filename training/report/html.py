@@ -1,7 +1,4 @@
-"""Writes a page as one file: its template with the style and scripts, its figures as JSON, and its pictures.
-
-Thumbnails of the sample grids, few enough to fit the page.
-"""
+"""Writes a page as one self-contained HTML file, and makes the thumbnails of sample grids that go into it."""
 
 import base64
 import functools
@@ -18,22 +15,33 @@ from pathlib import Path
 
 from PIL import Image
 
-from dnnlib.errors import InputError
 from dnnlib.files import atomic_write
-from dnnlib.lenient_json import Json, as_dict, as_text
-from training.config.sizes import parse_size
+from training.rundir.codec import Json
+
+REALS = "reals.png"
+
+# An image's width and height.
+Size = tuple[int, int]
 
 _SHARED_SCRIPTS = ("elements.js", "scales.js", "chart.js")
 
+# These two limits keep a page's pictures under 9 MB in base64.
+_MAX_FAKE_GRIDS = 32
+_MAX_THUMBNAIL_BYTES = 200_000
+
+_MAX_SIDE = 768
+# Up to this side, even a picture of noise fits the limit as a PNG.
+_MAX_LOSSLESS_SIDE = 256
+
 
 def write_page(path: Path, template: str, scripts: tuple[str, ...], data: Json, pictures: Mapping[str, bytes]) -> None:
-    """Writes the page. `pictures` has data URLs by the ids that the scripts find them under, which are not escaped."""
+    """Writes the page. `pictures` maps element ids to data URLs. The ids are not escaped, so they must be safe."""
     head, tail = _frame(template, scripts)
-    # Without a "<", no name can end the element that holds it.
+    # With every "<" escaped, a name from the user cannot close the script element that holds the JSON.
     text = json.dumps(data, allow_nan=False).replace("<", "\\u003c")
     with atomic_write(path) as file:
         file.writelines((head, b'<script type="application/json" id="run">', text.encode(), b"</script>\n"))
-        # The pictures stay out of the JSON, whose encoder would take longer over them than all the rest does.
+        # The pictures stay out of the JSON, since encoding them there would take longer than the rest of the page.
         for name, url in pictures.items():
             file.writelines((f'<template id="{name}"><img src="'.encode(), url, b'"></template>\n'))
         file.write(tail)
@@ -60,20 +68,10 @@ def _frame(template: str, scripts: tuple[str, ...]) -> tuple[bytes, bytes]:
     return head.encode(), tail.encode()
 
 
-REALS = "reals.png"
-
-Size = tuple[int, int]  # an image's width and height
-
-# Together they bound the page: 33 pictures are under 9 MB in base64.
-_MAX_FAKES = 32
-_MAX_BYTES = 200_000
-
-_MAX_SIDE = 768
-_MAX_LOSSLESS_SIDE = 256  # even noise is within _MAX_BYTES
-
-
 class Grids:
-    def __init__(self, folder: Path, most: int = _MAX_FAKES) -> None:
+    """The thumbnails of a run's sample grids: at most `most` of fakes, and the reals. Each is made only once."""
+
+    def __init__(self, folder: Path, most: int = _MAX_FAKE_GRIDS) -> None:
         self._most = most
         self._folder = folder
         self._cache: dict[str, tuple[tuple[int, ...], bytes]] = {}
@@ -87,7 +85,8 @@ class Grids:
         versions = {name: version for name in names if (version := self._version(name, size))}
         self._cache = {name: entry for name, entry in self._cache.items() if entry[0] == versions.get(name)}
         new = [name for name in versions if name not in self._cache]
-        with ThreadPoolExecutor(4) as pool:  # a continued run needs them all at once
+        # A continued run needs all of its thumbnails at once, so they are made in parallel.
+        with ThreadPoolExecutor(4) as pool:
             for name, url in zip(new, pool.map(lambda n: _thumbnail(self._folder / n, size), new), strict=True):
                 self._cache[name] = versions[name], url
         return {name: url for name in versions if (url := self._cache[name][1])}
@@ -113,14 +112,6 @@ class Grids:
         return status.st_ino, status.st_mtime_ns, status.st_size, *size
 
 
-def size_of(options: Json) -> Size:
-    """Returns the width and height of a run's images by its training_options.json, or zeros if they are unknown."""
-    try:
-        return parse_size(as_text(as_dict(options.get("training_set_kwargs")).get("resolution")))
-    except InputError:
-        return 0, 0
-
-
 def grid_kimg(name: str) -> float:
     """Returns the kimg in the name of a sample grid of fakes, or NaN for any other file."""
     match = re.fullmatch(r"fakes(?:_init|([0-9]+))\.png", name)
@@ -142,7 +133,7 @@ def _thumbnail(path: Path, size: Size) -> bytes:
     picture.thumbnail((_MAX_SIDE, _MAX_SIDE), Image.Resampling.LANCZOS)
     for quality in (85, 70, 50, 30, 10):
         data = _encode(picture, "JPEG", quality=quality)
-        if len(data) <= _MAX_BYTES:
+        if len(data) <= _MAX_THUMBNAIL_BYTES:
             break
     return b"data:image/jpeg;base64," + base64.b64encode(data)
 

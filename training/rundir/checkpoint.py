@@ -8,9 +8,9 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +18,39 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from dnnlib.errors import InputError, RunError
+from dnnlib.errors import InputError, first_line
 from dnnlib.files import atomic_write
 from training.config.recipe import Recipe
 from training.config.sizes import ImageShape, parse_size
 from training.data.contents import Contents
+from training.rundir.codec import MISMATCH, Record, decode, encode, parse_object, salvage
+from training.rundir.progress import Diverged as Diverged
+from training.rundir.progress import Progress as Progress
+from training.rundir.record import CheckpointDocument
 
-FORMAT = 1
 CHECKPOINT_NAME = re.compile(r"training-state-([0-9]+)\.safetensors")
 CHECKSUMS = "dataset.checksums"
 
+_FORMAT = 1
+_DOCUMENT_KEY = "stylegan2-hetero"
 _LABEL_INPUT = "G.mapping.embed.weight"
-_BLANK = b"0" * 64  # a placeholder for the checksum while that is computed
-_CHECKSUM = re.compile(rb'"sha256":"([0-9a-f]{64})"')  # inside the document, quotes are escaped
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_PERSISTENT = 16  # The run ends once this many gradients of one phase in a row are not finite.
+
+# A file contains its own checksum, so these digits stand in its place while it is computed.
+_BLANK = b"0" * 64
+# Nothing in the JSON document can match this, since the header holds the document as a string, with its quotes escaped.
+_CHECKSUM = re.compile(rb'"sha256":"([0-9a-f]{64})"')
+# safetensors refuses a larger header.
+_MAX_HEADER_BYTES = 100_000_000
 
 Arrays = dict[str, NDArray[Any]]
+
+
+class _DamagedDocument(InputError):
+    """A checkpoint's document is missing, or is not what a run writes."""
+
+
+class _Version(Record, frozen=True):
+    format: int = _FORMAT
 
 
 @dataclass(frozen=True)
@@ -42,22 +58,27 @@ class Checkpoint:
     """A checkpoint's document and its small tensors. The weights stay in the file until they are asked for."""
 
     path: Path
-    document: dict[str, Any]
+    document: CheckpointDocument
     contents: Contents
     augment_p: float
     label_width: int
 
     @property
     def step(self) -> int:
-        return self.document["counters"]["step"]
+        return self.document.counters.step
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe.from_document(self.document["recipe"])
+        return self.document.recipe
 
     @property
     def kimg(self) -> float:
         return self.recipe.kimg_at(self.step)
+
+    @property
+    def counters(self) -> dict[str, int]:
+        """The counters in the form that `TrainingState.load` takes."""
+        return encode(self.document.counters)
 
     def arrays(self) -> Arrays:
         return safetensors.numpy.load_file(self.path)
@@ -66,18 +87,18 @@ class Checkpoint:
         """Returns the arrays for going on under `recipe`, which may call for another p."""
         return self.arrays() | {"augment_p": np.array(recipe.p_after(self.recipe, self.augment_p), np.float64)}
 
-    def progress_for(self, recipe: Recipe) -> "Progress":
+    def progress_for(self, recipe: Recipe) -> Progress:
         """Returns the progress for going on under `recipe`, whose batch may be another."""
-        progress = Progress(**copy.deepcopy(self.document["progress"]))
+        progress = copy.deepcopy(self.document.progress)
         if recipe.batch != self.recipe.batch:
             progress.tick_carry = progress.tick_images(self.step, self.recipe.batch)
             progress.tick_start = self.step
         return progress
 
 
-def write_checkpoint(folder: Path, document: dict[str, Any], arrays: Arrays) -> Path:
-    path = folder / f"training-state-{document['counters']['step']:09}.safetensors"
-    metadata = {"sha256": _BLANK.decode(), "stylegan2-hetero": json.dumps({"format": FORMAT, **document})}
+def write_checkpoint(folder: Path, document: CheckpointDocument, arrays: Arrays) -> Path:
+    path = folder / f"training-state-{document.counters.step:09}.safetensors"
+    metadata = {"sha256": _BLANK.decode(), _DOCUMENT_KEY: json.dumps({"format": _FORMAT, **encode(document)})}
     data = safetensors.numpy.save(arrays, metadata)
     found = _CHECKSUM.search(data)
     assert found is not None
@@ -99,12 +120,14 @@ def step_of(checkpoint: Path) -> int:
 def thin_checkpoints(folder: Path, keep: int, spared: Collection[int] = ()) -> None:
     """Deletes all but `keep` checkpoints. The last two stay, and the ages of the rest grow by about equal factors.
 
-    Those of the `spared` steps stay besides.
+    The checkpoints of the `spared` steps are kept too, and do not count towards `keep`.
     """
     paths = [path for path in checkpoint_files(folder) if step_of(path) not in spared]
     while len(paths) > keep:
         newest = step_of(paths[0])
-        ages = [*(newest - step_of(path) for path in paths), newest]  # The run's beginning needs no checkpoint.
+        # The last age is that of step 0, which a run can return to without a checkpoint.
+        ages = [*(newest - step_of(path) for path in paths), newest]
+        # Deleting a checkpoint leaves a gap, measured as the ratio of its two neighbours' ages.
         gaps = {place: ages[place + 1] / max(ages[place - 1], 1) for place in range(2, len(paths))}
         paths.pop(-1 if ages[-2] == newest else min(gaps, key=gaps.__getitem__)).unlink()
 
@@ -133,11 +156,12 @@ def checkpoint_at(path: Path) -> Checkpoint:
 def unchecked_checkpoints(folder: Path) -> Iterator[Checkpoint]:
     """Yields the checkpoints that open, the newest first. Unlike `newest_checkpoint`, it reads no weights."""
     for path in checkpoint_files(folder):
-        with suppress(OSError, json.JSONDecodeError, safetensors.SafetensorError):
+        with suppress(OSError, _DamagedDocument, safetensors.SafetensorError):
             yield _open(path)
 
 
 def is_whole(path: Path) -> bool:
+    """Says whether the file matches the checksum in its header."""
     try:
         with path.open("rb") as file:
             length = file.read(8)
@@ -149,78 +173,45 @@ def is_whole(path: Path) -> bool:
                 digest.update(block)
     except PermissionError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except OSError:  # a failing disk
+    except OSError:
+        # On a failing disk, an earlier checkpoint may still be readable.
         return False
     return digest.hexdigest().encode() == found[1]
 
 
 def _open(path: Path) -> Checkpoint:
     with safetensors.safe_open(path, "numpy") as file:
-        document = json.loads(file.metadata()["stylegan2-hetero"])
-        if document["format"] > FORMAT:
-            raise InputError(f"{path} has format {document['format']}, and needs a newer stylegan2-hetero.")
-        dataset = document["dataset"]
-        width, height = parse_size(str(dataset["resolution"]))
-        shape = ImageShape(dataset["channels"], height, width)
+        version = salvage(parse_object((file.metadata() or {}).get(_DOCUMENT_KEY, "").encode()), _Version)
+        if version.format > _FORMAT:
+            raise InputError(f"{path} has format {version.format}, and needs a newer stylegan2-hetero.")
+        try:
+            document = decode(version.extra, CheckpointDocument)
+            width, height = parse_size(str(document.dataset.resolution))
+        except (*MISMATCH, InputError) as error:
+            raise _DamagedDocument(f"{path} is damaged: {first_line(error)}.") from None
+        shape = ImageShape(document.dataset.channels, height, width)
         names = file.keys()
         return Checkpoint(
             path,
             document,
-            Contents(file.get_tensor(CHECKSUMS), dataset["labels"], shape),
+            Contents(file.get_tensor(CHECKSUMS), document.dataset.labels, shape),
             augment_p=float(file.get_tensor("augment_p")) if "augment_p" in names else 0.0,
             label_width=file.get_slice(_LABEL_INPUT).get_shape()[1] if _LABEL_INPUT in names else 0,
         )
 
 
-class Diverged(RunError):
-    """The gradients or the weights are no longer finite."""
-
-    step = -1  # at which that was found
-
-
-def diverged(finding: str) -> Diverged:
-    """Returns the error for a run that has diverged, with advice."""
-    return Diverged(f"{finding} Try a lower --glr and --dlr, a higher --gamma, or --precision fp32.")
+def keep_checksums(folder: Path, contents: Contents) -> None:
+    """Saves the checksums of a dataset that the run is leaving, so that --reproduce can pick out those images."""
+    with atomic_write(_checksums_path(folder, contents.digest)) as file:
+        file.write(contents.checksums.astype("<u4").tobytes())
 
 
-@dataclass
-class Progress:
-    """How far a run's log has got, and what it has yet to report. A checkpoint keeps it."""
+def kept_checksums(folder: Path, digest: str) -> list[int] | None:
+    try:
+        return np.frombuffer(_checksums_path(folder, digest).read_bytes(), "<u4").tolist()
+    except (OSError, ValueError):
+        return None
 
-    tick: int = 0  # the one under way
-    tick_start: int = 0  # its first step, or its first at the present batch
-    tick_carry: int = 0  # the images that it had before the batch changed
-    seconds: float = 0  # of the whole run
-    tick_seconds: float = 0
-    snapshot_due: bool = False  # at the checkpoint's step; the checkpoint is written before the snapshot
-    metrics_due: bool = False  # likewise
-    statistics: dict[str, list[float]] = field(default_factory=dict)  # the tick's counts, sums and sums of squares
-    not_finite: dict[str, int] = field(default_factory=dict)  # the tick's gradients, by phase
-    streaks: dict[str, int] = field(default_factory=dict)  # how many in a row were not finite, by phase
-    unreadable: list[str] = field(default_factory=list)  # the images that were replaced
-    returned_to: int | None = None  # the step that the run was last taken back to, after it had diverged
 
-    @property
-    def gradients_finite(self) -> bool:
-        """Whether the latest gradient of every phase was finite."""
-        return not any(self.streaks.values())
-
-    def count(self, gradients: Iterable[tuple[str, bool]]) -> None:
-        """Counts the gradients that were not finite, from (phase, finite) pairs. Raises if a phase has diverged."""
-        for phase, finite in gradients:
-            self.streaks[phase] = 0 if finite else self.streaks.get(phase, 0) + 1
-            if not finite:
-                self.not_finite[phase] = self.not_finite.get(phase, 0) + 1
-            if self.streaks[phase] >= _PERSISTENT:
-                raise diverged(f"The gradient of {phase} was not finite {_PERSISTENT} times in a row.")
-
-    def tick_images(self, step: int, batch: int) -> int:
-        return self.tick_carry + (step - self.tick_start) * batch
-
-    def start_tick(self, step: int) -> None:
-        self.tick = self.tick + 1
-        self.tick_start = step
-        self.tick_carry = 0
-        self.tick_seconds = 0
-        self.statistics = {}
-        self.not_finite = {}
+def _checksums_path(folder: Path, digest: str) -> Path:
+    return folder / f"dataset-{digest}.crc32"

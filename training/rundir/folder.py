@@ -1,6 +1,6 @@
-"""Makes and holds the folder of one run.
+"""Makes, locks and holds open the folder of one run.
 
-A run folder's lock file, which also records who has held the run last, and what became of it.
+The lock file also records who last held the run and how far it got, which is how other programs know a run's state.
 """
 
 import fcntl
@@ -17,48 +17,76 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import psutil
+from msgspec.structs import replace
 
 from dnnlib import files
 from dnnlib.errors import InputError
 from dnnlib.files import append
-from dnnlib.lenient_json import Json, as_text, read_document
 from dnnlib.terminal import RUN_LOG, line_of
-from dnnlib.text import printable_lines
+from dnnlib.text import printable, printable_lines
+from training.rundir.codec import Record, encode, read_object, salvage
 from training.rundir.outdir import next_number
 
 LOCK_NAME = ".lock"
+LOG_NAME = "log.txt"
+# A branch starts from this copy of its parent's checkpoint, since the parent may delete the original.
+PARENT_COPY = ".parent-checkpoint"
+
+# The reason that is recorded for a run that --max-time has stopped.
+TIME_RAN_OUT = "Its --max-time ran out."
+# The start of the message about a run that had to be saved outside its folder. The supervisor looks for these words.
+RESCUED = "The run is saved in"
+# A live run rewrites its report more often than this, so a folder that is unchanged for longer has no live run.
+SILENCE_SECONDS = 900
+
+# The ranks of a killed run take a moment to exit, and hold its lock until they have.
+_LOCK_WAIT_SECONDS = 3
+_MAX_REASON_CHARACTERS = 300
 
 Stage = Literal["starting", "running", "stopped", "finished", "failed"]
 
-TIME_RAN_OUT = "Its --max-time ran out."  # the reason of such a stop
-SILENCE_SECONDS = 900  # A run rewrites its report more often than this.
+# What `writing` has already warned about, and has not seen written since.
+_failing: set[str] = set()
 
 
-class RunState(NamedTuple):
-    name: str  # a Stage, "died", or "" if nothing is recorded
+class Holder(Record, frozen=True, kw_only=True):
+    """The contents of the lock file: the launcher that last held the run, and the stage that it reached."""
+
+    host: str | None = None
+    pid: int | None = None
+    node: int | None = None
+    torchrun: str | None = None
+    stage: str = ""
     reason: str = ""
 
 
-def last_holder(folder: Path) -> Json:
-    """Returns what the last process to lock the folder recorded of itself, or {} if that is unknown."""
-    return read_document(folder / LOCK_NAME)
+class RunState(NamedTuple):
+    """`name` is a Stage, or "died", or empty if nothing is recorded."""
+
+    name: str
+    reason: str = ""
+
+
+def last_holder(folder: Path) -> Holder:
+    return salvage(read_object(folder / LOCK_NAME), Holder)
 
 
 def run_state(folder: Path) -> RunState:
     """Returns the recorded stage of a run, or "died" if it should be going on and nobody holds its lock."""
     holder = last_holder(folder)
-    stage = as_text(holder.get("stage"))
+    stage = printable(holder.stage)
     if stage in ("stopped", "finished", "failed"):
-        return RunState(stage, as_text(holder.get("reason")))
-    if _is_held(folder) or (stage and holder.get("host") != socket.gethostname() and _is_written_to(folder)):
+        return RunState(stage, printable(holder.reason))
+    if _is_held(folder) or (stage and holder.host != socket.gethostname() and _is_written_to(folder)):
         return RunState(stage or "running")
     return RunState("died", "Its launcher was killed, or its machine went down.") if stage else RunState("")
 
 
-def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
+def _try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     try:
         return files.try_lock(descriptor, kind)
-    except OSError:  # some network file systems have no locks, which is no reason not to train
+    except OSError:
+        # Some network file systems have no locks, which is no reason not to train.
         return True
 
 
@@ -66,7 +94,7 @@ def torchrun_agent() -> str | None:
     """Identifies the torchrun agent that started this process, if any. The result stays the same through restarts."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    # Its log folder has a random name, and holds one folder for each attempt.
+    # The agent's log folder has a random name, and holds one folder for each attempt.
     logs, found, _ = os.environ.get("TORCHELASTIC_ERROR_FILE", "").partition("/attempt_")
     return logs if found else f"{socket.gethostname()} {os.getppid()} {psutil.Process(os.getppid()).create_time():.0f}"
 
@@ -74,7 +102,7 @@ def torchrun_agent() -> str | None:
 def _is_held(folder: Path) -> bool:
     try:
         with (folder / LOCK_NAME).open("rb") as file:
-            return not try_lock(file.fileno(), fcntl.LOCK_SH)
+            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
     except OSError:
         return False
 
@@ -84,26 +112,16 @@ def _is_written_to(folder: Path) -> bool:
     return time.time() - folder.stat().st_mtime < SILENCE_SECONDS
 
 
-LOG_NAME = "log.txt"
-PARENT_COPY = ".parent-checkpoint"  # A branch starts from this copy, since its parent may delete the original.
-RESCUED = "The run is saved in"  # begins the words on a copy that was made since the folder had no room
-
-_LOCK_SECONDS = 3  # the ranks of a killed run take a moment to go
-_REASON_CHARACTERS = 300
-
-_failing: set[str] = set()  # the things whose last write failed
-
-
 @contextmanager
 def writing(
-    what: str, comfort: str = "", errors: type[Exception] | tuple[type[Exception], ...] = OSError
+    what: str, suffix: str = "", errors: type[Exception] | tuple[type[Exception], ...] = OSError
 ) -> Iterator[None]:
     """Turns a failure to write into a warning, which is not repeated until that thing has been written again."""
     try:
         yield
     except errors as error:
         if what not in _failing:
-            RUN_LOG.warning(f"cannot write {what}: {getattr(error, 'strerror', None) or error}.{comfort}")
+            RUN_LOG.warning(f"cannot write {what}: {getattr(error, 'strerror', None) or error}.{suffix}")
         _failing.add(what)
     else:
         _failing.discard(what)
@@ -145,9 +163,10 @@ class RunFolder(logging.Handler):
         super().__init__()
         self.opened: OpenFolder | None = None
         self._lock_file: int | None = None
-        self._holder: Json = {}
-        self._earlier_holder: Json = {}
-        self._made: list[Path] = []  # the run's folder, and then any above it that were made for it
+        self._holder = Holder()
+        self._earlier_holder = Holder()
+        # The folders that this object has made: the run's own, and then any above it.
+        self._made: list[Path] = []
 
     @property
     def path(self) -> Path | None:
@@ -175,21 +194,21 @@ class RunFolder(logging.Handler):
             self._lock_file = os.open(path / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise InputError(f"Cannot write to {path}: {error.strerror}.") from None
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while not try_lock(self._lock_file):
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        while not _try_lock(self._lock_file):
             if time.monotonic() > deadline:
                 self._made = []
                 holder = last_holder(path)
-                raise InputError(f"{path} is in use by process {holder.get('pid')} on {holder.get('host')}.")
+                raise InputError(f"{path} is in use by process {holder.pid} on {holder.host}.")
             time.sleep(0.05)
         self.opened = OpenFolder(os.open(path, os.O_PATH | os.O_DIRECTORY), path)
         self._earlier_holder = last_holder(path)
-        self._holder = {"host": socket.gethostname(), "pid": os.getpid(), "node": node, "torchrun": torchrun_agent()}
+        self._holder = Holder(host=socket.gethostname(), pid=os.getpid(), node=node, torchrun=torchrun_agent())
         self.record("starting")
 
     def record(self, stage: Stage, reason: str = "") -> None:
         """Records what the run is doing, or how it has ended."""
-        self._holder |= {"stage": stage, "reason": reason.partition("\n")[0][:_REASON_CHARACTERS]}
+        self._holder = replace(self._holder, stage=stage, reason=reason.partition("\n")[0][:_MAX_REASON_CHARACTERS])
         self._write_holder(self._holder)
 
     def copy_in(self, checkpoint: Path) -> Path:
@@ -214,7 +233,7 @@ class RunFolder(logging.Handler):
 
     def __exit__(self, *exception: object) -> None:
         """Releases the lock. If the run never began, its folder is removed or left as it was found."""
-        if self._holder.get("stage") == "starting":
+        if self._holder.stage == "starting":
             self._write_holder(self._earlier_holder)
         if self.opened:
             with suppress(OSError):
@@ -241,8 +260,8 @@ class RunFolder(logging.Handler):
         except OSError as error:
             raise InputError(f"--outdir {folder.parent}: cannot make a folder there: {error.strerror}.") from None
 
-    def _write_holder(self, holder: Json) -> None:
+    def _write_holder(self, holder: Holder) -> None:
         """Writes in place, which needs no room on the disk and keeps the lock."""
         if self._lock_file is not None:
             with suppress(OSError):
-                os.ftruncate(self._lock_file, os.pwrite(self._lock_file, json.dumps(holder).encode(), 0))
+                os.ftruncate(self._lock_file, os.pwrite(self._lock_file, json.dumps(encode(holder)).encode(), 0))

@@ -1,29 +1,146 @@
-"""A run folder's metric-NAME.jsonl files, and the snapshots that they rank.
+"""A run folder's logs: stats.jsonl, the metric-NAME.jsonl files that rank its snapshots, and log.txt.
 
-Cuts a run folder's logs back to a checkpoint, so that the ticks that are trained again appear once.
+People and other programs write to these files too, and a power cut may leave half a line. So a line that cannot be read
+is skipped, and a value that cannot be used counts as missing.
 """
 
 import json
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
 
 from dnnlib.files import append, remove_unfinished, rewrite
-from dnnlib.lenient_json import Json, as_dict, as_number, parse_object, read_lines
 from metrics.catalogue import Metric, parse_metrics
 from training.events import MetricComputed
 from training.rundir.checkpoint import checkpoint_files, step_of
+from training.rundir.codec import MISMATCH, Finite, Json, Record, encode, parse_object, salvage
 from training.rundir.folder import LOG_NAME
 
-_FILES = "metric-*.jsonl"
+STATS_NAME = "stats.jsonl"
+
+_METRIC_FILES = "metric-*.jsonl"
+# A tick's lines in log.txt.
+_LOGGED_TICK = re.compile(rb"^tick ([0-9]+)  .*\n(?:  by rank .*\n)?", re.MULTILINE)
+# How much of the end of stats.jsonl is read to find the latest ticks.
+_TAIL_BYTES = 1 << 17
+
+
+class _Statistic(msgspec.Struct):
+    mean: Finite = math.nan
+
+
+class _Timestamped(msgspec.Struct):
+    timestamp: Finite = math.nan
+
+
+class TickLine:
+    """A line of stats.jsonl. `means` has each statistic's mean by its name, or NaN where that is not finite."""
+
+    def __init__(self, line: Json) -> None:
+        self.means = {name: _mean(value) for name, value in line.items() if isinstance(value, dict)}
+        self.timestamp = math.nan
+        with suppress(*MISMATCH):
+            self.timestamp = msgspec.convert(line, _Timestamped).timestamp
+
+    @property
+    def tick(self) -> float:
+        return self.means.get("Progress/tick", math.nan)
+
+    @property
+    def kimg(self) -> float:
+        return self.means.get("Progress/kimg", math.nan)
+
+    @property
+    def sec_per_kimg(self) -> float:
+        return self.means.get("Timing/sec_per_kimg", math.nan)
+
+
+class MetricLine(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """A line of metric-NAME.jsonl. The run's own lines have `kimg`, and those of calc_metrics.py have `data`."""
+
+    results: dict[str, Any] = msgspec.field(default_factory=dict)
+    total_time: Finite | None = None
+    num_gpus: Finite | None = None
+    snapshot_pkl: str | None = None
+    timestamp: Finite | None = None
+    kimg: Finite | None = None
+    # The reals that were compared with. None means the snapshot's own dataset, and UNSET that the line does not say.
+    data: str | msgspec.UnsetType | None = msgspec.UNSET
+    # Whether the snapshot's file has been overwritten with other weights since.
+    replaced: bool = False
+
+    @property
+    def snapshot(self) -> str:
+        return os.path.basename(self.snapshot_pkl or "")
+
+    @property
+    def is_against_own_data(self) -> bool:
+        """Whether the score is known to be against the run's own dataset, and so comparable with its others."""
+        return self.kimg is not None or self.data is None
+
+    def result(self, name: str) -> float:
+        """Returns one of the results, or NaN if it is missing or not a finite number."""
+        try:
+            return msgspec.convert(self.results.get(name), Finite)
+        except MISMATCH:
+            return math.nan
 
 
 class Score(NamedTuple):
-    snapshot: str  # its file's name
+    """A snapshot's file name, and its value of some metric."""
+
+    snapshot: str
     value: float
+
+
+class Journal:
+    """Follows a file of JSON lines that only grows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def new_lines(self) -> Iterator[Json]:
+        """Yields the objects of the complete lines that were added since the last call."""
+        with suppress(OSError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            while (line := file.readline()).endswith(b"\n"):
+                self._offset += len(line)
+                if document := parse_object(line):
+                    yield document
+
+
+def read_lines(path: Path, last_bytes: int | None = None) -> list[Json]:
+    """Returns the objects of a .jsonl file, or only those within its last bytes. A missing file has none."""
+    try:
+        with path.open("rb") as file:
+            if last_bytes:
+                file.seek(max(0, path.stat().st_size - last_bytes))
+            return list(filter(None, map(parse_object, file.read().splitlines())))
+    except OSError:
+        return []
+
+
+def last_ticks(folder: Path) -> list[TickLine]:
+    """Returns the latest lines of stats.jsonl, in a time that does not grow with the file."""
+    return list(map(TickLine, read_lines(folder / STATS_NAME, _TAIL_BYTES)))
+
+
+def read_metric_lines(path: Path) -> list[MetricLine]:
+    return [salvage(line, MetricLine) for line in read_lines(path)]
+
+
+def all_metric_documents(folder: Path) -> list[Json]:
+    """Returns the lines of all the metrics as they are stored, in the order in which they were computed."""
+    lines = [line for path in sorted(folder.glob(_METRIC_FILES)) for line in read_lines(path)]
+    return sorted(lines, key=lambda line: salvage(line, MetricLine).timestamp or math.nan)
 
 
 def metric_line(event: MetricComputed, snapshot: str, cards: int, **more: str | None) -> str:
@@ -34,29 +151,30 @@ def metric_line(event: MetricComputed, snapshot: str, cards: int, **more: str | 
 
 
 def record_metric(folder: Path, name: str, line: str) -> None:
-    append(_path(folder, name), f"{line}\n".encode())
+    append(_metric_path(folder, name), f"{line}\n".encode())
 
 
 def scored_kimgs(folder: Path, metric: Metric) -> list[float]:
     """Returns the kimg values at which the run itself has computed the metric."""
-    return [record["kimg"] for record in read_lines(_path(folder, metric.name)) if "kimg" in record]
+    return [line.kimg for line in read_metric_lines(_metric_path(folder, metric.name)) if line.kimg is not None]
 
 
 def scored_snapshots(folder: Path, metric: Metric, data: str | None) -> set[str]:
     """Returns the names of the snapshots that have a score against `data`, where None is the run's own dataset."""
-    records = _standing(_path(folder, metric.name))
-    return {_snapshot_of(each) for each in records if (each.get("data") == data if data else _is_own(each))}
+    lines = _current_lines(_metric_path(folder, metric.name))
+    return {line.snapshot for line in lines if (line.data == data if data else line.is_against_own_data)}
 
 
 def best_scores(folder: Path) -> dict[str, Score]:
     """Returns the best score by each metric, keyed by the metric's name."""
     best = {}
-    for path in sorted(folder.glob(_FILES)):
+    for path in sorted(folder.glob(_METRIC_FILES)):
         try:
             (metric,) = parse_metrics(path.stem.removeprefix("metric-"))
-        except ValueError:  # some other program's metric
+        except ValueError:
+            # Another program has written this file, for a metric whose direction is unknown here.
             continue
-        if scores := _scores(path, metric):
+        if scores := _latest_scores(path, metric):
             name = (min if metric.lower_is_better else max)(scores, key=scores.__getitem__)
             best[metric.name] = Score(name, scores[name])
     return best
@@ -68,89 +186,83 @@ def best_snapshots(folder: Path) -> dict[str, str]:
 
 
 def has_score(folder: Path, snapshot: str) -> bool:
-    return any(_snapshot_of(record) == snapshot for path in folder.glob(_FILES) for record in _standing(path))
+    return any(line.snapshot == snapshot for path in folder.glob(_METRIC_FILES) for line in _current_lines(path))
 
 
 def scoring_seconds(folder: Path, metric: Metric, cards: int) -> float:
-    """Returns how long the metric should take on so many cards, by the last time. It is NaN if that is unknown."""
-    last = [{}, *read_lines(_path(folder, metric.name))][-1]
-    return as_number(last.get("total_time")) * max(1, as_number(last.get("num_gpus")) / max(cards, 1))
+    """Returns how long the metric should take on so many cards, going by its last time, or NaN if that is unknown."""
+    lines = read_metric_lines(_metric_path(folder, metric.name))
+    if not lines or lines[-1].total_time is None:
+        return math.nan
+    return lines[-1].total_time * max(1, (lines[-1].num_gpus or 1) / max(cards, 1))
 
 
 def rename_scores(folder: Path, snapshot: str, new_name: str) -> None:
-    _amend_scores(folder, snapshot, lambda record: {"snapshot_pkl": new_name})
+    _amend_scores(folder, snapshot, lambda line: replace(line, snapshot_pkl=new_name))
 
 
 def retire_scores(folder: Path, snapshot: str, kimg: float) -> None:
     """Marks the scores of a snapshot whose file is about to get the weights from `kimg`. They no longer rank it."""
-    _amend_scores(folder, snapshot, lambda record: {} if record.get("kimg") == kimg else {"replaced": True})
-
-
-def _amend_scores(folder: Path, snapshot: str, amendment: Callable[[Json], Json]) -> None:
-    def amended(line: bytes) -> bytes:
-        record = parse_object(line) if snapshot.encode() in line else {}
-        if _snapshot_of(record) != snapshot or record.get("replaced"):
-            return line
-        return f"{json.dumps(record | amendment(record))}\n".encode()
-
-    for path in folder.glob(_FILES):
-        rewrite(path, lambda text: b"".join(map(amended, text.splitlines(keepends=True))))
-
-
-def _scores(path: Path, metric: Metric) -> dict[str, float]:
-    """Returns each snapshot's latest score, by its file's name."""
-    records = _standing(path)
-    own = list(filter(_is_own, records))
-    scores = {}
-    for record in own or records:
-        score = as_number(as_dict(record.get("results")).get(metric.ranking_key))
-        if not math.isnan(score):
-            scores[_snapshot_of(record)] = score
-    return scores
-
-
-def _standing(path: Path) -> list[Json]:
-    return [record for record in read_lines(path) if not record.get("replaced")]
-
-
-def _is_own(record: Json) -> bool:
-    """Says whether the score is known to be against the run's own dataset, and so comparable with its others."""
-    return "kimg" in record or record.get("data", "unknown") is None
-
-
-def _snapshot_of(record: Json) -> str:
-    return os.path.basename(str(record.get("snapshot_pkl")))
-
-
-def _path(folder: Path, name: str) -> Path:
-    return folder / f"metric-{name}.jsonl"
-
-
-STATS_NAME = "stats.jsonl"
-
-_TICK = re.compile(rb"^tick ([0-9]+)  .*\n(?:  by rank .*\n)?", re.MULTILINE)
+    _amend_scores(folder, snapshot, lambda line: replace(line, replaced=line.kimg != kimg))
 
 
 def rewind(folder: Path, step: int, tick: int, kimg: float) -> None:
-    """Removes what the run recorded after `step`. `tick` is the next to be logged.
+    """Removes what the run recorded after `step`, so that the ticks that are trained again appear once.
 
-    Warnings stay in the log, and later snapshots stay until they are replaced.
+    `tick` is the next to be logged. Warnings stay in the log, and later snapshots stay until they are replaced.
     """
     remove_unfinished(folder)
+    # A later checkpoint can only be one that failed its checksum. Under its own name it would count as the newest.
     for path in checkpoint_files(folder):
         if step_of(path) > step:
-            path.replace(path.with_suffix(".damaged"))  # or it would count as one of the newest
-    rewrite(folder / LOG_NAME, lambda text: _TICK.sub(lambda found: found[0] if int(found[1]) < tick else b"", text))
-    _drop_lines(folder / STATS_NAME, lambda record: as_number(as_dict(record.get("Progress/tick")).get("mean")) >= tick)
-    for path in folder.glob("metric-*.jsonl"):
-        _drop_lines(path, lambda record: as_number(record.get("kimg")) > kimg)
+            path.replace(path.with_suffix(".damaged"))
+    rewrite(folder / LOG_NAME, lambda log: _LOGGED_TICK.sub(lambda hit: hit[0] if int(hit[1]) < tick else b"", log))
+    _drop_lines(folder / STATS_NAME, lambda line: TickLine(line).tick >= tick)
+    for path in folder.glob(_METRIC_FILES):
+        _drop_lines(path, lambda line: (salvage(line, MetricLine).kimg or 0) > kimg)
+
+
+def _mean(statistic: Json) -> float:
+    try:
+        return msgspec.convert(statistic, _Statistic).mean
+    except MISMATCH:
+        return math.nan
+
+
+def _metric_path(folder: Path, name: str) -> Path:
+    return folder / f"metric-{name}.jsonl"
+
+
+def _current_lines(path: Path) -> list[MetricLine]:
+    """Returns the lines whose snapshots still hold the weights that were scored."""
+    return [line for line in read_metric_lines(path) if not line.replaced]
+
+
+def _latest_scores(path: Path, metric: Metric) -> dict[str, float]:
+    """Returns each snapshot's latest score, by its file's name. Scores against the run's own data exclude others."""
+    lines = _current_lines(path)
+    own = [line for line in lines if line.is_against_own_data]
+    scores = ((line.snapshot, line.result(metric.ranking_key)) for line in own or lines)
+    return {snapshot: score for snapshot, score in scores if not math.isnan(score)}
+
+
+def _amend_scores(folder: Path, snapshot: str, amend: Callable[[MetricLine], MetricLine]) -> None:
+    def amended(text: bytes) -> bytes:
+        stored = parse_object(text) if snapshot.encode() in text else {}
+        line = salvage(stored, MetricLine)
+        if line.snapshot != snapshot or line.replaced:
+            return text
+        return f"{json.dumps(stored | encode(amend(line)))}\n".encode()
+
+    for path in folder.glob(_METRIC_FILES):
+        rewrite(path, lambda text: b"".join(map(amended, text.splitlines(keepends=True))))
 
 
 def _drop_lines(path: Path, is_later: Callable[[Json], bool]) -> None:
     """Removes the lines of a .jsonl file that `is_later` picks, and those that are broken."""
 
-    def stays(line: bytes) -> bool:
-        record = parse_object(line)
-        return bool(record) and not is_later(record)
+    def stays(text: bytes) -> bool:
+        line = parse_object(text)
+        return bool(line) and not is_later(line)
 
     rewrite(path, lambda text: b"".join(line + b"\n" for line in text.splitlines() if stays(line)))

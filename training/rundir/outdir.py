@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from dnnlib.errors import InputError
 from dnnlib.files import nearest_existing
-from dnnlib.lenient_json import as_dict, as_list, as_text, read_document
 from training.config.recipe import Recipe
 from training.config.run_config import RunConfig
 from training.rundir.checkpoint import checkpoint_files, step_of
+from training.rundir.record import read_manifest
 
 if TYPE_CHECKING:
     from training.data.dataset import Dataset
@@ -62,24 +62,32 @@ def without_copies(runs: Collection[Path]) -> list[Path]:
 
     def are_copies(one: Path, other: Path) -> bool:
         short, long = sorted((one.name, other.name), key=len)
-        return bool(re.match(rf"{re.escape(short)}[\W_]", long)) and _began(one) == _began(other)
+        return bool(re.match(rf"{re.escape(short)}[\W_]", long)) and _start_time(one) == _start_time(other)
 
-    return [run for run in runs if not any(are_copies(run, other) and _rank(other) > _rank(run) for other in runs)]
+    return [
+        run
+        for run in runs
+        if not any(are_copies(run, other) and _preference(other) > _preference(run) for other in runs)
+    ]
 
 
 def latest_of(runs: Collection[Path]) -> Path:
     """Returns the run with the highest number, or a named one that began later. Each must have a checkpoint."""
-    numbered = max(runs, key=lambda run: (number_of(run.name), _rank(run)))
-    return max([numbered, *(run for run in runs if number_of(run.name) < 0)], key=lambda run: (_began(run), _rank(run)))
+    numbered = max(runs, key=lambda run: (number_of(run.name), _preference(run)))
+    return max(
+        [numbered, *(run for run in runs if number_of(run.name) < 0)],
+        key=lambda run: (_start_time(run), _preference(run)),
+    )
 
 
-def _rank(run: Path) -> tuple[int, int]:
+def _preference(run: Path) -> tuple[int, int]:
+    """Prefers the run that has come furthest, and then the shorter name, since a copy's name is the longer one."""
     return step_of(checkpoint_files(run)[0]), -len(run.name)
 
 
-def _began(run: Path) -> str:
-    plans = as_list(read_document(run / "manifest.json").get("plans"))
-    return as_text(as_dict(plans[0]).get("started")) if plans else ""
+def _start_time(run: Path) -> str:
+    plans = read_manifest(run).plans
+    return plans[0].started if plans else ""
 
 
 def _names(outdir: Path) -> list[str]:

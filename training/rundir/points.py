@@ -1,33 +1,38 @@
-"""Points in a run: finds the snapshot or the checkpoint that RUN, RUN@best or RUN@KIMG names.
+"""The points of a run that it can go on from: its snapshots and its checkpoints.
 
-The snapshot files of a run folder: their names, and which of them stay.
-
-Takes a run that has diverged back to a checkpoint from before the trouble.
+This names the snapshot files and prunes them, finds the point that RUN, RUN@best or RUN@KIMG means, and takes a run
+that has diverged back to an earlier point.
 """
 
-import copy
+import dataclasses
 import math
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from dnnlib.errors import InputError
 from dnnlib.files import user_path
-from dnnlib.lenient_json import Json, as_dict, as_list, as_number, read_document, read_last_lines
 from training.rundir.checkpoint import (
     Checkpoint,
-    Progress,
     checkpoint_files,
     is_whole,
     step_of,
     unchecked_checkpoints,
     write_checkpoint,
 )
-from training.rundir.logs import STATS_NAME, best_snapshots, has_score, rename_scores, retire_scores
-from training.rundir.record import history, steps_of_changes
+from training.rundir.logs import best_snapshots, has_score, last_ticks, rename_scores, retire_scores
+from training.rundir.options import OPTIONS_NAME
+from training.rundir.record import SnapshotEntry, history, read_manifest, steps_of_changes
 
 SNAPSHOT_NAME = re.compile(r"network-snapshot-([0-9]+(?:\.[0-9]{3})?)\.pkl")
+
+_KIMG = re.compile(r"[0-9]{1,9}(?:\.([0-9]{1,9}))?")
+_MAX_POINTS_IN_A_MESSAGE = 20
+# Ruined weights, or a bad setting, may take this many steps to give gradients that are not finite.
+_SETTLING_STEPS = 256
 
 
 def snapshot_name(kimg: float) -> str:
@@ -35,13 +40,14 @@ def snapshot_name(kimg: float) -> str:
     return f"network-snapshot-{int(kimg):06}.pkl"
 
 
-def move_aside(folder: Path, entry: Json, ended_a_run: bool) -> Json:
+def move_aside(folder: Path, entry: SnapshotEntry, ended_a_run: bool) -> SnapshotEntry:
     """Saves a snapshot from being overwritten, if it ended a run or has a score, by naming it after its exact kimg.
 
     It takes and returns the snapshot's entry in the manifest. If it was interrupted, calling it again completes it.
     """
-    plain = folder / entry["file"]
-    exact = folder / f"network-snapshot-{entry['kimg']:010.3f}.pkl"
+    assert entry.file is not None
+    plain = folder / entry.file
+    exact = folder / f"network-snapshot-{entry.kimg:010.3f}.pkl"
     if plain.exists():
         if not (ended_a_run or has_score(folder, plain.name)):
             return entry
@@ -49,7 +55,7 @@ def move_aside(folder: Path, entry: Json, ended_a_run: bool) -> Json:
     if not exact.exists():
         return entry
     rename_scores(folder, plain.name, exact.name)
-    return entry | {"file": exact.name}
+    return replace(entry, file=exact.name)
 
 
 def prune_snapshots(folder: Path, latest: str, keep: int) -> None:
@@ -62,12 +68,8 @@ def prune_snapshots(folder: Path, latest: str, keep: int) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-_KIMG = re.compile(r"[0-9]{1,9}(?:\.([0-9]{1,9}))?")
-_POINTS_IN_A_MESSAGE = 20
-
-
 def is_run_folder(path: Path) -> bool:
-    return os.path.exists(path / "training_options.json") or any(path.glob("training-state-*.safetensors"))
+    return os.path.exists(path / OPTIONS_NAME) or any(path.glob("training-state-*.safetensors"))
 
 
 def split_point(text: str) -> tuple[Path, str | None]:
@@ -81,16 +83,13 @@ def split_point(text: str) -> tuple[Path, str | None]:
 def reached_kimg(folder: Path) -> float:
     """Returns how far the run has trained, by its latest checkpoint or tick."""
     saved = next(unchecked_checkpoints(folder), None)
-    logged = [
-        as_number(as_dict(line.get("Progress/kimg")).get("mean")) for line in read_last_lines(folder / STATS_NAME)
-    ]
+    logged = [tick.kimg for tick in last_ticks(folder)]
     return max([saved.kimg if saved else 0.0, *(kimg for kimg in logged[-1:] if kimg >= 0)])
 
 
 def snapshots_of(folder: Path) -> dict[float, Path]:
     """Returns the snapshots by their kimg, in order: the exact one if the manifest has it, or else their name's."""
-    entries = map(as_dict, as_list(read_document(folder / "manifest.json").get("snapshots")))
-    exact = {str(entry.get("file")): kimg for entry in entries if (kimg := as_number(entry.get("kimg"))) >= 0}
+    exact = {entry.file: entry.kimg for entry in read_manifest(folder).snapshots}
     try:
         matches = filter(None, map(SNAPSHOT_NAME.fullmatch, os.listdir(folder)))
     except OSError as error:
@@ -103,13 +102,16 @@ def snapshot_at(folder: Path, point: str) -> Path:
     snapshots = snapshots_of(folder)
     if not snapshots:
         raise InputError(f"{folder} is a folder without a snapshot.")
-    if point == "latest":  # Any later ones are from before a restart, and will be replaced.
+    if point == "latest":
+        # Snapshots beyond where the run stands are from before a restart, and will be replaced.
         reached = reached_kimg(folder)
         return snapshots[max((kimg for kimg in snapshots if int(kimg) <= reached), default=max(snapshots))]
     if point == "best" or point.startswith("best:"):
-        return _best(folder, point.partition(":")[2])
-    if not (named := _named(point, snapshots)):
-        raise InputError(f'{folder} has no snapshot \'{point}\'. Give "latest", "best", or a kimg: {_list(snapshots)}.')
+        return _best_snapshot(folder, point.partition(":")[2])
+    if not (named := _matching_kimgs(point, snapshots)):
+        raise InputError(
+            f'{folder} has no snapshot \'{point}\'. Give "latest", "best", or a kimg: {_listed(snapshots)}.'
+        )
     return snapshots[named[0]]
 
 
@@ -120,15 +122,16 @@ def state_at(folder: Path, point: str) -> Checkpoint | Path:
     if not _KIMG.fullmatch(point):
         snapshot = snapshot_at(folder, point)
         kimgs = [kimg for kimg, path in snapshots.items() if path == snapshot]
-    elif "." in point or not (kimgs := _named(point, snapshots)):  # A whole number means its snapshot, if it has one.
-        kimgs = _named(point, {*snapshots, *checkpoints})
+    elif "." in point or not (kimgs := _matching_kimgs(point, snapshots)):
+        # A whole number means the snapshot of that name. Only if there is none may it mean a checkpoint.
+        kimgs = _matching_kimgs(point, {*snapshots, *checkpoints})
     if kimgs and kimgs[0] in checkpoints and is_whole(checkpoints[kimgs[0]].path):
         return checkpoints[kimgs[0]]
     if kimgs and kimgs[0] in snapshots:
         return snapshots[kimgs[0]]
     raise InputError(
-        f"{folder} has nothing usable at {point} kimg. It has checkpoints at {_list(checkpoints)}, and snapshots at "
-        f"{_list(snapshots)}."
+        f"{folder} has nothing usable at {point} kimg. It has checkpoints at {_listed(checkpoints)}, and snapshots at "
+        f"{_listed(snapshots)}."
     )
 
 
@@ -139,7 +142,7 @@ def has_checkpoint(folder: Path) -> bool:
         raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
 
 
-def _named(text: str, kimgs: Collection[float]) -> list[float]:
+def _matching_kimgs(text: str, kimgs: Collection[float]) -> list[float]:
     """Returns those that a typed kimg may mean, the nearest first.
 
     A whole number takes in all of that kimg and means the latest, as a snapshot's name does. Any other is taken as
@@ -153,13 +156,13 @@ def _named(text: str, kimgs: Collection[float]) -> list[float]:
     return sorted((kimg for kimg in kimgs if distances[kimg] < 0.501 / 10 ** len(number[1])), key=distances.__getitem__)
 
 
-def _list(kimgs: Collection[float]) -> str:
-    """Lists the latest kimgs, if there are many."""
-    latest = [f"{kimg:.10g}" for kimg in sorted(kimgs)[-_POINTS_IN_A_MESSAGE:]]
+def _listed(kimgs: Collection[float]) -> str:
+    """Lists the kimg values for a message, or only the latest if there are many."""
+    latest = [f"{kimg:.10g}" for kimg in sorted(kimgs)[-_MAX_POINTS_IN_A_MESSAGE:]]
     return ("..., " if len(kimgs) > len(latest) else "") + (", ".join(latest) or "no kimg")
 
 
-def _best(folder: Path, metric: str) -> Path:
+def _best_snapshot(folder: Path, metric: str) -> Path:
     best = best_snapshots(folder)
     if not best:
         raise InputError(f"No snapshot of {folder} has been scored, so none is the best.")
@@ -172,21 +175,19 @@ def _best(folder: Path, metric: str) -> Path:
     return path
 
 
-_SETTLING_STEPS = 256  # Ruined weights, or a bad setting, may take so long to give gradients that are not finite.
-
-
 def last_good_checkpoint(folder: Path, diverged_at: int) -> Checkpoint | None:
-    """Returns the newest checkpoint of a run that has diverged in which the trouble cannot have begun.
+    """Returns the newest checkpoint that is safely from before a run began to diverge.
 
-    The run must have trained on from it for a while, unless the settings changed just there. Nor may it closely follow
-    another change. A run that diverges again and again keeps returning to the same one.
+    Trouble shows late, so the run must have trained on from the checkpoint for a while, unless the settings changed at
+    that very step and so are the likely cause. For the same reason, a checkpoint from soon after a change is not
+    trusted. A run that diverges again and again keeps returning to the same checkpoint.
     """
-    plans = history(folder, diverged_at + 1)["plans"]
+    plans = history(folder, diverged_at + 1).plans
     changes = steps_of_changes(plans)
-    turning_points = {plan["step"] for plan in plans[:1]} | steps_of_changes(plans, kimg_counts=True)
+    turning_points = {plan.step for plan in plans[:1]} | steps_of_changes(plans, kimg_counts=True)
     for checkpoint in unchecked_checkpoints(folder):
         step = checkpoint.step
-        progress = Progress(**checkpoint.document["progress"])
+        progress = checkpoint.document.progress
         has_lasted = step <= diverged_at - _SETTLING_STEPS or step in turning_points or step == progress.returned_to
         has_settled = not any(0 < step - change < _SETTLING_STEPS for change in changes)
         if has_lasted and has_settled and progress.gradients_finite and is_whole(checkpoint.path):
@@ -194,19 +195,22 @@ def last_good_checkpoint(folder: Path, diverged_at: int) -> Checkpoint | None:
     return None
 
 
-def take_back(folder: Path, sound: Checkpoint, kimg: float) -> int:
-    """Makes `sound` the run's last checkpoint, and returns how many later checkpoints and snapshots were renamed.
+def take_back(folder: Path, good: Checkpoint, kimg: float) -> int:
+    """Makes `good` the run's last checkpoint, and returns how many later checkpoints and snapshots were renamed.
 
-    It gets `kimg` as its end, or else a run that was being extended would pass for finished.
+    The checkpoint's --kimg becomes `kimg`. Otherwise a run that diverged while it was being extended would go back to
+    a checkpoint that says it has finished.
     """
-    document = copy.deepcopy(sound.document)
-    document["recipe"]["kimg"] = kimg
-    document["progress"]["returned_to"] = sound.step
-    write_checkpoint(folder, document, sound.arrays())
-    snapshots = [path for at, path in snapshots_of(folder).items() if at > sound.kimg]
+    document = replace(
+        good.document,
+        recipe_document=dataclasses.replace(good.recipe, kimg=kimg).to_document(),
+        progress=dataclasses.replace(good.document.progress, returned_to=good.step),
+    )
+    write_checkpoint(folder, document, good.arrays())
+    snapshots = [path for at, path in snapshots_of(folder).items() if at > good.kimg]
     for path in snapshots:
         retire_scores(folder, path.name, math.inf)
-    ruined = [*snapshots, *(path for path in checkpoint_files(folder) if step_of(path) > sound.step)]
+    ruined = [*snapshots, *(path for path in checkpoint_files(folder) if step_of(path) > good.step)]
     for path in ruined:
         path.replace(path.with_suffix(".diverged"))
     return len(ruined)

@@ -3,19 +3,18 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.files import user_path
 from metrics.catalogue import DEFAULT, METRICS
-from training.config.changes import describe_changes, refuse_changes, retuned
+from training.config.changes import Setup, describe_changes, refuse_changes, retuned
 from training.config.recipe import Recipe
 from training.config.run_config import RunConfig, names_that_are
 from training.data.contents import Contents
 from training.data.dataset import Dataset
 from training.inputs import asked_metrics
 from training.rundir.logs import scored_kimgs
-from training.rundir.record import data_entry, history
+from training.rundir.record import DatasetRecord, Settings, history
 from training.runs.datasets import differences, places_of_dataset, shape_differences
 from training.runs.start import Point, Start, has_description
 
@@ -25,7 +24,7 @@ def continued(config: RunConfig, point: Point) -> tuple[RunConfig, Recipe, float
     if config.benchmark:
         raise InputError("--benchmark cannot continue a run. Give --resume one of its snapshots.")
     command = f"--name {config.name}" if config.name and not config.branch else f"--resume {point.folder}"
-    refuse_changes(command, config, point.recipe, point.options, names_that_are("retunable"))
+    refuse_changes(command, config, point.recipe, point.options.settings, names_that_are("retunable"))
     if point.checkpoint:
         present_p = point.checkpoint.augment_p
     else:
@@ -41,15 +40,16 @@ def continued(config: RunConfig, point: Point) -> tuple[RunConfig, Recipe, float
             raise InputError(f"{point.folder} has finished at {point.kimg:g} kimg. Give the branch a higher --kimg.")
         recipe = dataclasses.replace(recipe, image_offset=recipe.images_at(point.step))
     p = recipe.p_after(point.recipe, present_p)
-    return with_remembered(config, point.options, point.folder, point.dataset), recipe, p
+    return with_remembered(config, point.settings, point.folder), recipe, p
 
 
-def with_remembered(config: RunConfig, options: dict[str, Any], folder: Path, dataset: dict[str, Any]) -> RunConfig:
+def with_remembered(config: RunConfig, settings: Settings, folder: Path) -> RunConfig:
     """Fills in the run's options for the settings not given. Its dataset may have moved along with its folder."""
     names = [name for name in names_that_are("fixed", "retunable", "remembered") if getattr(config, name) is None]
+    options = settings.options.settings
     remembered = {name: options[name] for name in names if name in options}
     if data := remembered.get("data"):
-        remembered["data"] = next(filter(os.path.exists, places_of_dataset(folder, options, dataset)), None)
+        remembered["data"] = next(filter(os.path.exists, places_of_dataset(folder, settings)), None)
         if not remembered["data"]:
             raise InputError(f"The dataset of {folder} is no longer at {data}. Give its place with --data.")
     return dataclasses.replace(config, **remembered)
@@ -68,11 +68,10 @@ def changes_from(
     found = differences(point.dataset, point.checkpoint, dataset, contents)
     if found and not config.accept_data_change:
         raise InputError(f"{another} {', '.join(found)}. To go on with it all the same, add --accept-data-change.")
-    before = data_entry(point.options, point.dataset)
-    after = data_entry({"mirror": dataset.mirror}, contents.document if found else point.dataset)
-    changes = describe_changes(
-        {"recipe": point.recipe.to_document(), "data": before}, {"recipe": recipe.to_document(), "data": after}
-    )
+    then = point.dataset
+    now = DatasetRecord.of(contents) if found else then
+    before = Setup(point.recipe, point.options.mirror, then.digest, then.images)
+    changes = describe_changes(before, Setup(recipe, dataset.mirror, now.digest, now.images))
     if config.initstrength is None:
         changes.pop("initstrength", None)  # p goes on from where it is
     return changes
@@ -120,14 +119,14 @@ def has_finished(start: Start, recipe: Recipe, config: RunConfig) -> bool:
     if metrics is None:  # The default counts if the run has been computing it.
         metrics = (METRICS[DEFAULT],) if scored_kimgs(point.folder, METRICS[DEFAULT]) else ()
     unscored = any(point.kimg not in scored_kimgs(point.folder, metric) for metric in metrics)
-    if point.checkpoint.document["progress"]["metrics_due"] and unscored:
+    if point.checkpoint.document.progress.metrics_due and unscored:
         return False
-    return any(entry["step"] == point.step for entry in history(point.folder, point.step)["snapshots"])
+    return any(entry.step == point.step for entry in history(point.folder, point.step).snapshots)
 
 
 def _check_source(config: RunConfig, point: Point) -> None:
     """Refuses a --resume beside --name that is not the one with which the named run began."""
-    source = point.options.get("source")
+    source = point.options.source
     known = [os.path.realpath(user_path(each)) for each in (source, not config.branch and point.folder) if each]
     if config.resume is not None and os.path.realpath(user_path(config.resume)) not in known:
         began = f"began with --resume {source}" if source else "began without --resume"

@@ -17,6 +17,7 @@ from training.data.archive import DatasetAway
 from training.data.contents import Contents, read_contents
 from training.data.dataset import SAMPLE, Dataset, open_dataset
 from training.rundir.checkpoint import Checkpoint
+from training.rundir.record import DatasetRecord, Settings
 
 _SAMPLE_RESOLUTION = 32
 
@@ -35,11 +36,11 @@ def open_data(config: RunConfig, seed: int) -> Dataset:
     )
 
 
-def places_of_dataset(folder: Path, options: Mapping[str, Any], dataset: Mapping[str, Any]) -> list[str]:
+def places_of_dataset(folder: Path, settings: Settings) -> list[str]:
     """Returns where a run's dataset was, and where it is if it has moved along with the run's folder."""
-    if not options.get("data"):
+    if not (data := settings.options.data):
         return []
-    return [options["data"], os.path.normpath(folder.resolve() / (dataset["from_run_folder"] or options["data"]))]
+    return [data, os.path.normpath(folder.resolve() / (settings.dataset.from_run_folder or data))]
 
 
 def trained_on(snapshot: Path, stored: Mapping[str, Any]) -> Path:
@@ -69,30 +70,30 @@ def with_dataset_of(config: RunConfig, snapshot: Path, stored: Mapping[str, Any]
     return dataclasses.replace(config, **{name: v for name, v in settings.items() if getattr(config, name) is None})
 
 
-def shape_differences(then: Mapping[str, Any], label_width: int | None, dataset: Dataset) -> list[str]:
+def shape_differences(then: DatasetRecord, label_width: int | None, dataset: Dataset) -> list[str]:
     """Returns in words what the networks of a run could not take in that dataset."""
     sizes = {
-        "resolution": (dataset.shape.size, then["resolution"]),
-        "channels": (dataset.shape.channels, then["channels"]),
+        "resolution": (dataset.shape.size, then.resolution),
+        "channels": (dataset.shape.channels, then.channels),
         "the labels' width": (dataset.labels.width, dataset.labels.width if label_width is None else label_width),
     }
     return [f"{name} ({now}, and {before} before)" for name, (now, before) in sizes.items() if now != before]
 
 
-def differences(then: Mapping[str, Any], saved: Checkpoint | None, dataset: Dataset, contents: Contents) -> list[str]:
+def differences(then: DatasetRecord, saved: Checkpoint | None, dataset: Dataset, contents: Contents) -> list[str]:
     """Returns in words how the images differ from a run's. Becoming unreadable, or being mended, does not count."""
-    now = contents.document
-    if now["images"] != then["images"]:
-        return [f"images ({now['images']}, and {then['images']} before)"]
+    now = DatasetRecord.of(contents)
+    if now.images != then.images:
+        return [f"images ({now.images}, and {then.images} before)"]
     if not saved:
-        return ["its images or labels"] * (now["digest"] != then["digest"])
-    changed = _changed_images(dataset, saved.contents, contents, saved.document["progress"]["unreadable"])
-    return ["its labels"] * (now["labels"] != then["labels"]) + changed
+        return ["its images or labels"] if now.digest != then.digest else []
+    changed = _changed_images(dataset, saved.contents, contents, saved.document.progress.unreadable)
+    return ["its labels", *changed] if now.labels != then.labels else changed
 
 
 def check_unchanged(dataset: Dataset, contents: Contents, saved: Checkpoint | None) -> None:
     """Refuses a folder whose images have changed since `contents` was read. A zip is checked whenever it is opened."""
-    unreadable = [*dataset.unreadable, *(saved.document["progress"]["unreadable"] if saved else ())]
+    unreadable = [*dataset.unreadable, *(saved.document.progress.unreadable if saved else ())]
     if dataset.archive.is_folder and (
         changed := _changed_images(dataset, contents, read_contents(dataset), unreadable)
     ):

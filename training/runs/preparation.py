@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.files import file_digest
@@ -23,6 +22,7 @@ from training.inputs import CYCLE_STEPS, WARM_UP_STEPS, Inputs, asked_metrics
 from training.launch.nodes import Nodes
 from training.logs.weights_and_biases import check_wandb
 from training.rundir.points import is_run_folder
+from training.rundir.record import MANIFEST_NAME, Transfer
 from training.runs.continuation import changes_from, check_place, check_steps_remain, continued, has_finished
 from training.runs.datasets import open_data, with_dataset_of
 from training.runs.start import Point, Start, has_description
@@ -75,7 +75,7 @@ def _beginning(config: RunConfig, nodes: Nodes) -> Inputs:
     # On several machines --gpus counts each one's cards, so it must not shape the recipe.
     stated_cards = request_of(config).stated_count if nodes.count == 1 else None
     recipe, recipe_notes = _new_recipe(config, dataset, stated_cards, snapshot)
-    if snapshot and is_run_folder(snapshot.parent) and snapshot.with_name("manifest.json").exists():
+    if snapshot and is_run_folder(snapshot.parent) and snapshot.with_name(MANIFEST_NAME).exists():
         recipe_notes.append("With --branch, that run's settings, kimg and p would carry over too.")
     return Inputs(
         config=config,
@@ -101,25 +101,25 @@ def _going_on(asked: RunConfig, start: Start, point: Point) -> Inputs:
     if start.continues:
         notes += check_place(asked, point, changes)
         if not (asked.desc and (asked.name or has_description(point.folder, point.options, asked.desc))):
-            config = dataclasses.replace(config, desc=point.options.get("desc"))
+            config = dataclasses.replace(config, desc=point.options.desc)
     check_steps_remain(point, recipe, changes)
     return Inputs(
         config=config,
         recipe=recipe,
         dataset=dataset,
         contents=contents,
-        transfer=_transfer_from(point.snapshot) | {"augment_p": p} if point.snapshot else point.options["transfer"],
+        transfer=_transfer_from(point.snapshot, p) if point.snapshot else point.options.transfer,
         checkpoint=point.checkpoint,
         scoring=Scoring(),
         notes=tuple(notes),
         changes=tuple(changes.values()),
-        source=point.options.get("source") if start.continues else asked.resume,
+        source=point.options.source if start.continues else asked.resume,
         parent=start.parent,
     )
 
 
-def _transfer_from(snapshot: Path) -> dict[str, Any]:
-    return {"path": str(snapshot), "sha256": file_digest(snapshot)}
+def _transfer_from(snapshot: Path, augment_p: float | None = None) -> Transfer:
+    return Transfer(path=str(snapshot), sha256=file_digest(snapshot), augment_p=augment_p)
 
 
 def _describe_start(start: Start) -> list[str]:

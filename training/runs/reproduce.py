@@ -1,8 +1,7 @@
 """`--reproduce`: makes a run again, in a folder of its own, and compares the weights at each of its snapshots.
 
-Compares a run with its reproduction: their digests, their settings and their weights.
-
-Finds the images that each stretch of a run was trained on, for --reproduce.
+The manifest's plans divide the run into segments. Each is trained again with its own recipe, on its own images, and on
+its own cards with their shares, as far as such cards are there.
 """
 
 import dataclasses
@@ -13,12 +12,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from dnnlib.errors import InputError
 from dnnlib.files import file_digest, user_path
-from dnnlib.lenient_json import as_dict, as_text
 from dnnlib.processes import private_folder
+from dnnlib.settings import flag_of
 from dnnlib.terminal import RUN_LOG, subscribed
 from dnnlib.text import counted
 from gpu_planner.cards.card import Card
@@ -35,10 +36,10 @@ from training.inputs import Inputs
 from training.launch.nodes import Nodes
 from training.launch.task import Attempt, Placement
 from training.planning.planner import Planner
-from training.rundir.checkpoint import newest_checkpoint
+from training.rundir.checkpoint import kept_checksums, newest_checkpoint
 from training.rundir.folder import RunFolder
 from training.rundir.outdir import check_outdir
-from training.rundir.record import kept_checksums, plans_from_the_beginning, read_manifest
+from training.rundir.record import DataEntry, Manifest, PlanEntry, RankEntry, SnapshotEntry, Transfer, read_manifest
 from training.runs.continuation import with_remembered
 from training.runs.datasets import open_data, picked_by_checksum
 from training.runs.start import REPRODUCTION
@@ -46,152 +47,27 @@ from training.runs.supervisor import Supervisor
 from training.scoring.settings import Scoring
 from training.snapshots.sources import find_snapshot
 
-
-def compare_runs(original: Path, again: Path) -> tuple[bool, str]:
-    """Returns whether the weights are the same at every snapshot that both runs have, and a report."""
-    manifests = read_manifest(original), read_manifest(again)
-    then, now = ({entry["step"]: entry for entry in manifest["snapshots"]} for manifest in manifests)
-    steps = sorted(then.keys() & now.keys())
-    unequal = [step for step in steps if then[step].get("digest") != now[step]["digest"]]
-    if not unequal:
-        where = f"{counted(len(steps), 'snapshot')}, up to {now[steps[-1]]['kimg']:g} kimg"
-        return True, f"Reproduced: the digests of the weights match at {where}."
-
-    first = now[unequal[0]]["kimg"]
-    lines = [f"Not reproduced: the digests differ at {len(unequal)} of {len(steps)} snapshots, from {first:g} kimg."]
-    differences = _differences_in_setting(manifests, steps[-1])
-    lines += ["What differs in the setting:" if differences else "Nothing that is recorded differs in the setting."]
-    lines += [f"  {name}: {before} before, {after} now" for name, (before, after) in differences.items()]
-    if not all(entry["computing"]["deterministic"] for entry in manifests[0]["plans"]):
-        lines.append("The run was made without --deterministic, so cards need not round alike twice.")
-
-    files_then, files_now = _files_by_step(then), _files_by_step(now)
-    distances = (
-        _distance(original / files_then[step], again / files_now[step], now[step]["kimg"])
-        for step in reversed(unequal)
-        if step in files_then and step in files_now
-    )
-    lines.append(next(filter(None, distances), "The run no longer has those snapshots, to measure the distance by."))
-    return False, "\n".join(lines)
-
-
-def _files_by_step(snapshots: dict[int, dict[str, Any]]) -> dict[int, str]:
-    """Returns the file that holds each step's weights. Of several entries with one name, that is so for the last."""
-    steps = {entry.get("file"): step for step, entry in sorted(snapshots.items())}
-    return {step: name for name, step in steps.items() if name}
-
-
-def _differences_in_setting(manifests: Sequence[dict[str, Any]], last_step: int) -> dict[str, tuple[Any, Any]]:
-    """Returns the two runs' values of each thing that differs, under the first plan in which it does."""
-    plans = [plan for manifest in manifests for plan in plans_from_the_beginning(manifest)]
-    starts = {plan["step"] for plan in plans if plan["step"] < last_step}
-    differences: dict[str, tuple[Any, Any]] = {}
-    for start in sorted(starts):
-        before, after = (_setting(manifest, start) for manifest in manifests)
-        for name in before | after:
-            if before.get(name) != after.get(name):
-                differences.setdefault(name, (before.get(name), after.get(name)))
-    return differences
-
-
-def _setting(manifest: dict[str, Any], step: int) -> dict[str, Any]:
-    entry = [entry for entry in plans_from_the_beginning(manifest) if entry["step"] <= step][-1]
-    ranks = entry["plan"]["ranks"]
-    columns = {"the cards": "name", "the shares": "batch", "the micro-batches": "micro_batch"}
-    return {
-        **{name: ", ".join(str(rank[key]) for rank in ranks) for name, key in columns.items()},
-        "the fakes' shares": _fakes(entry),
-        "simulated": entry["plan"]["simulated"],
-        "the numerics": ", ".join(entry["numerics"]),
-        **{f"--{name.replace('_', '-')}": value for name, value in entry["computing"].items() if name != "workers"},
-        **{f"the {name}": entry[name] for name in ("kernels", "threads", "cpu", "transport")},
-        "the cpu's instructions": entry.get("cpu_instructions", "unknown"),
-        **entry["versions"],
-        "the source code": entry["source"]["digest"],
-        "the dataset": entry["data"]["digest"],
-    }
-
-
-def _fakes(entry: dict[str, Any]) -> str:
-    split = recorded_split(Recipe.from_document(entry["recipe"]), entry["plan"]["ranks"])
-    return " + ".join("/".join(map(str, shares)) for shares in split.fakes.values() if any(shares))
-
-
-def recorded_split(recipe: Recipe, ranks: list[dict[str, Any]]) -> Split:
-    """Returns the shares of a manifest's plan. Where it records no fakes, they were in proportion to the reals."""
-    fakes = {name: [rank["fakes"][name] for rank in ranks] for name in ranks[0].get("fakes", ())}
-    return split_of(recipe, [rank["batch"] for rank in ranks], fakes)
-
-
-def _distance(first: Path, second: Path, kimg: float) -> str | None:
-    from training.snapshots.reader import read_snapshot  # and torch, on the CPU only
-
-    try:
-        with first.open("rb") as one, second.open("rb") as other:
-            snapshots = read_snapshot(one, str(first)), read_snapshot(other, str(second))
-    except (OSError, InputError):
-        return None
-    parts = []
-    for name in ("G", "D", "G_ema"):
-        pairs = list(zip(*(snapshot[name].parameters() for snapshot in snapshots), strict=True))
-        if any(a.shape != b.shape for a, b in pairs):
-            return "The networks differ in shape."
-        gaps = [a.double() - b.double() for a, b in pairs]
-        squares = sum(float(gap.square().sum()) for gap in gaps)
-        size = sum(gap.numel() for gap in gaps)
-        parts.append(f"{name} {max(float(gap.abs().max()) for gap in gaps):.1e} ({math.sqrt(squares / size):.1e})")
-    return f"At {kimg:g} kimg the weights are apart by at most (and root mean square): {', '.join(parts)}."
-
-
-class PastDatasets:
-    """Opens each dataset of a run once. `config` has the place of the last one."""
-
-    def __init__(self, config: RunConfig, manifest: dict[str, Any], original: Path) -> None:
-        self._config = config
-        self._manifest = manifest
-        self._original = original
-        self._found: dict[tuple[str, bool], tuple[Dataset, Contents]] = {}
-
-    def of(self, data: dict[str, Any]) -> tuple[Dataset, Contents]:
-        """Returns the dataset of a plan's "data". If the last one has changed since, the comparison will say so."""
-        key = data["digest"], data["mirror"]
-        if key not in self._found:
-            config = dataclasses.replace(self._config, mirror=data["mirror"])
-            is_last = data["digest"] == self._manifest["dataset"]["digest"]
-            dataset = open_data(config, self._manifest["seed"]) if is_last else self._earlier(config, data)
-            self._found[key] = dataset, read_contents(dataset)
-        return self._found[key]
-
-    def _earlier(self, config: RunConfig, data: dict[str, Any]) -> Dataset:
-        """Returns an earlier dataset: from its own place, or picked out of a later one that still has its images."""
-        seed = self._manifest["seed"]
-        parent = Path(as_text(as_dict(self._manifest.get("parent")).get("run")))
-        checksums = kept_checksums(self._original, data["digest"]) or kept_checksums(parent, data["digest"])
-        for path in dict.fromkeys([data["path"], config.data]):
-            if path is None or os.path.exists(path):
-                whole = dataclasses.replace(config, data=path, subset=None if checksums else config.subset)
-                dataset: Dataset | None = open_data(whole, seed)
-                if dataset and checksums:
-                    dataset = picked_by_checksum(dataset, checksums)
-                if dataset and read_contents(dataset).digest == data["digest"]:
-                    return dataset
-        raise InputError(
-            f"Until its dataset changed, {self._original} was trained on {data['images']:,} images in {data['path']}, "
-            "and some of them are gone or have other labels. Put them back there, and give the later ones with --data."
-        )
-
-
+# If the command has any of these, the run is planned anew instead of being placed as it was.
 _CARD_SETTINGS = {"gpus", "master_gpu", "balance", "balance_fakes", "batch_split", "batch_gpu", "rig"}
+
+
+class _Rank(NamedTuple):
+    """The parts of a recorded rank that decide how it rounds. A rank on the CPU has no `uuid`."""
+
+    name: str
+    uuid: str | None
+    memory_mib: int | None
+    micro_batch: int
 
 
 @dataclass(frozen=True)
 class _Segment:
-    """A stretch of the run with one recipe, one dataset and one plan."""
+    """A stretch of the run with one recipe, one dataset and one plan. It ends at the recipe's kimg."""
 
-    recipe: Recipe  # Its kimg is where the stretch ends.
-    data: dict[str, Any]
+    recipe: Recipe
+    data: DataEntry
     compute: dict[str, Any]
-    ranks: list[dict[str, Any]]
+    ranks: list[_Rank]
     split: Split
     simulated: bool
     rig_device: str | None
@@ -207,18 +83,17 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
         raise InputError("--reproduce runs on one machine, without torchrun.")
     original = user_path(config.reproduce or "")
     manifest = read_manifest(original)
-    try:
-        recipe = Recipe.from_document(manifest["recipe"])
-        refuse_changes(f"--reproduce {original}", config, recipe, manifest["options"], ["kimg"])
-        steps = _snapshot_steps(manifest, dataclasses.replace(recipe, kimg=config.kimg or recipe.kimg), original)
-        segments = _segments(plans_from_the_beginning(manifest), steps[-1], original)
-        remembered = with_remembered(config, manifest["options"], original, manifest["dataset"])
-        transfer = _first_weights(manifest["options"]["transfer"], config.resume, original)
-    except (LookupError, TypeError) as error:
-        raise InputError(f"The manifest of {original} is damaged: {error!r}.") from None
-    quiet: dict[str, Any] = {"num_images": None, "keep": None, "wandb": config.wandb, "batch": None}
-    remembered = dataclasses.replace(remembered, metrics="none", desc=REPRODUCTION, **quiet)
-    datasets = PastDatasets(remembered, manifest, original)
+    settings = manifest.check_intact()
+    recipe = settings.recipe
+    refuse_changes(f"--reproduce {original}", config, recipe, settings.options.settings, ["kimg"])
+    steps = _snapshot_steps(manifest.snapshots, dataclasses.replace(recipe, kimg=config.kimg or recipe.kimg), original)
+    segments = _segments(manifest.plans_from_the_beginning, steps[-1], original)
+    remembered = with_remembered(config, settings, original)
+    transfer = _first_weights(settings.options.transfer, config.resume, original)
+    # A reproduction computes no metrics, prunes no snapshots, and takes its batch from each segment's recipe.
+    overrides: dict[str, Any] = {"num_images": None, "keep": None, "wandb": config.wandb, "batch": None}
+    remembered = dataclasses.replace(remembered, metrics="none", desc=REPRODUCTION, **overrides)
+    datasets = _PastDatasets(remembered, manifest, original)
     all_inputs = []
     for segment in segments:
         as_then = {name: value for name, value in segment.compute.items() if name not in given(config)}
@@ -250,36 +125,36 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
             if status := supervisor.run(inputs, planner, placement, attempt, frozenset(steps)):
                 return status
         assert folder.path is not None
-        same, report = compare_runs(original, folder.path)
+        same, report = _compare_runs(original, folder.path)
         with subscribed(folder):
             RUN_LOG.info(f"\n{report}")
     return 0 if same else 1
 
 
-def _first_weights(transfer: dict[str, Any] | None, source: str | None, original: Path) -> dict[str, Any] | None:
+def _first_weights(transfer: Transfer | None, source: str | None, original: Path) -> Transfer | None:
     """Returns the run's transfer, with the present place of its snapshot. `source` is --resume."""
     if not transfer:
         if source is not None:
             raise InputError(f"--resume {source}: {original} did not start from a snapshot, so --reproduce needs none.")
         return None
-    recorded = Path(transfer["path"])
-    # If the snapshot's own run has gone on, it has moved aside there.
+    recorded = Path(transfer.path)
+    # If the snapshot's own run has gone on since, it has renamed the file after its exact kimg.
     moved_aside = recorded.parent.glob(f"{glob.escape(recorded.stem)}.*.pkl")
     for path in [recorded, *moved_aside] if source is None else [find_snapshot(source)]:
-        if os.path.isfile(path) and file_digest(path) == transfer["sha256"]:
-            return transfer | {"path": str(path)}
-    began = f"{original} started from {recorded}, with SHA-256 {transfer['sha256']}."
+        if os.path.isfile(path) and file_digest(path) == transfer.sha256:
+            return replace(transfer, path=str(path))
+    began = f"{original} started from {recorded}, with SHA-256 {transfer.sha256}."
     if source is None:
         raise InputError(f"{began} That has been changed or moved. Give the file's present place with --resume.")
     raise InputError(f"--resume {source} is another file. {began}")
 
 
-def _snapshot_steps(manifest: dict[str, Any], recipe: Recipe, original: Path) -> list[int]:
+def _snapshot_steps(snapshots: Sequence[SnapshotEntry], recipe: Recipe, original: Path) -> list[int]:
     """Returns the steps of the snapshots to compare, up to the recipe's kimg.
 
     Ticks end a little past their round number, so --kimg 200 takes in network-snapshot-000200.pkl.
     """
-    images = {entry["step"]: whole_images(entry["kimg"]) for entry in manifest["snapshots"]}
+    images = {entry.step: whole_images(entry.kimg) for entry in snapshots}
     beyond = whole_images(recipe.kimg) + (1000 if recipe.kimg == int(recipe.kimg) else 2 * recipe.batch)
     steps = sorted(step for step in images if images[step] < beyond and step)
     if not steps:
@@ -289,27 +164,25 @@ def _snapshot_steps(manifest: dict[str, Any], recipe: Recipe, original: Path) ->
     return steps
 
 
-def _segments(plans: list[dict[str, Any]], last_step: int, original: Path) -> list[_Segment]:
+def _segments(plans: Sequence[PlanEntry], last_step: int, original: Path) -> list[_Segment]:
     """Divides the run into segments by its plans. A restart that changed nothing does not begin another."""
-    if not plans or plans[0]["step"]:
+    if not plans or plans[0].step:
         raise InputError(f"The manifest of {original} does not go back to the run's beginning.")
     segments: list[_Segment] = []
-    ends = [*(entry["step"] for entry in plans[1:]), last_step]
+    ends = [*(entry.step for entry in plans[1:]), last_step]
     for entry, end in zip(plans, ends, strict=True):
-        if entry["step"] >= last_step:
+        if entry.step >= last_step:
             continue
-        recipe = Recipe.from_document(entry["recipe"])
-        recipe = dataclasses.replace(recipe, kimg=recipe.kimg_at(min(end, last_step)))
-        keys = "name", "uuid", "memory_mib", "micro_batch"
+        recipe = dataclasses.replace(entry.recipe, kimg=entry.recipe.kimg_at(min(end, last_step)))
         segment = _Segment(
             recipe,
-            data=entry["data"],
-            compute={name: value for name, value in entry["computing"].items() if name != "workers"},
-            ranks=[{key: rank[key] for key in keys} for rank in entry["plan"]["ranks"]],
-            split=recorded_split(recipe, entry["plan"]["ranks"]),
-            simulated=entry["plan"]["simulated"],
-            rig_device=entry["rig_device"],
-            threads=entry["threads"],
+            data=entry.data,
+            compute=entry.computing.settings,
+            ranks=[_Rank(rank.name, rank.uuid, rank.memory_mib, rank.micro_batch) for rank in entry.plan.ranks],
+            split=_recorded_split(recipe, entry.plan.ranks),
+            simulated=entry.plan.simulated,
+            rig_device=entry.rig_device,
+            threads=entry.threads,
         )
         if segments and segments[-1].ending_at(recipe.kimg) == segment:
             segments.pop()
@@ -324,21 +197,21 @@ def _as_before(
     environment = dict(os.environ)
     choice: dict[str, Any] = {}
     if segment.simulated:
-        cards = [{key: rank[key] for key in ("name", "memory_mib")} for rank in segment.ranks if rank["uuid"]]
+        cards = [{"name": rank.name, "memory_mib": rank.memory_mib} for rank in segment.ranks if rank.uuid]
         rig_file.write_text(json.dumps({"cards": cards}))
         environment = {}
         if cards:
             choice = {"rig": rig_file, "rig_device": segment.rig_device, "gpus": "all", "master_gpu": 0}
     elif names := _same_cards(segment, claim):
         choice = {"gpus": names, "master_gpu": names[0]}
-    if not segment.ranks[0]["uuid"]:
+    if not segment.ranks[0].uuid:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     inputs = dataclasses.replace(inputs, config=dataclasses.replace(inputs.config, **choice))
     planner = Planner(inputs, nodes, claim, environment=environment, split=segment.split if choice else None)
     placement = planner.place()
     if placement.plan.split == segment.split:
         ranks = (
-            dataclasses.replace(rank, micro_batch=min(rank.micro_batch, then["micro_batch"]))
+            dataclasses.replace(rank, micro_batch=min(rank.micro_batch, then.micro_batch))
             for rank, then in zip(placement.plan.ranks, segment.ranks, strict=True)
         )
         plan = dataclasses.replace(placement.plan, ranks=tuple(ranks))
@@ -348,15 +221,157 @@ def _as_before(
 
 def _same_cards(segment: _Segment, claim: Claim) -> tuple[str, ...]:
     """Returns the UUIDs of the segment's own cards or of others of the same models, or () if any is missing."""
-    if not segment.ranks[0]["uuid"]:
+    if not segment.ranks[0].uuid:
         return ()
     visible = [card for card in with_holders(discover(), claim).visible if not card.problem]
-    wanted = {rank["uuid"] for rank in segment.ranks}
+    wanted = {rank.uuid for rank in segment.ranks}
     chosen: list[Card] = []
     for rank in segment.ranks:
         others = [card for card in visible if card.uuid not in wanted and card not in chosen and not card.obstacle]
-        alike = [card for card in visible if card.uuid == rank["uuid"]] + [c for c in others if c.name == rank["name"]]
+        alike = [card for card in visible if card.uuid == rank.uuid] + [c for c in others if c.name == rank.name]
         if not alike:
             return ()
         chosen.append(alike[0])
     return tuple(str(card.uuid) for card in chosen)
+
+
+def _recorded_split(recipe: Recipe, ranks: Sequence[RankEntry]) -> Split:
+    """Returns the shares of a manifest's plan. Where it records no fakes, they were in proportion to the reals."""
+    if any(rank.fakes.keys() != ranks[0].fakes.keys() for rank in ranks):
+        raise InputError("The manifest is damaged: the ranks of one plan have their fakes under different phases.")
+    fakes = {phase: [rank.fakes[phase] for rank in ranks] for phase in ranks[0].fakes}
+    return split_of(recipe, [rank.batch for rank in ranks], fakes)
+
+
+class _PastDatasets:
+    """Opens each dataset of a run once. `config` has the place of the last one."""
+
+    def __init__(self, config: RunConfig, manifest: Manifest, original: Path) -> None:
+        self._config = config
+        self._settings = manifest.check_intact()
+        self._parent = manifest.parent
+        self._original = original
+        self._found: dict[tuple[str, bool], tuple[Dataset, Contents]] = {}
+
+    def of(self, data: DataEntry) -> tuple[Dataset, Contents]:
+        """Returns the dataset of one segment. If the last one has changed since, the comparison will say so."""
+        key = data.digest, data.mirror
+        if key not in self._found:
+            config = dataclasses.replace(self._config, mirror=data.mirror)
+            is_last = data.digest == self._settings.dataset.digest
+            dataset = open_data(config, self._settings.recipe.seed) if is_last else self._earlier(config, data)
+            self._found[key] = dataset, read_contents(dataset)
+        return self._found[key]
+
+    def _earlier(self, config: RunConfig, data: DataEntry) -> Dataset:
+        """Returns an earlier dataset: from its own place, or picked out of a later one that still has its images."""
+        seed = self._settings.recipe.seed
+        checksums = kept_checksums(self._original, data.digest)
+        if not checksums and self._parent:
+            checksums = kept_checksums(Path(self._parent.run), data.digest)
+        for path in dict.fromkeys([data.path, config.data]):
+            if path is None or os.path.exists(path):
+                whole = dataclasses.replace(config, data=path, subset=None if checksums else config.subset)
+                dataset: Dataset | None = open_data(whole, seed)
+                if dataset and checksums:
+                    dataset = picked_by_checksum(dataset, checksums)
+                if dataset and read_contents(dataset).digest == data.digest:
+                    return dataset
+        raise InputError(
+            f"Until its dataset changed, {self._original} was trained on {data.images:,} images in {data.path}, "
+            "and some of them are gone or have other labels. Put them back there, and give the later ones with --data."
+        )
+
+
+def _compare_runs(original: Path, again: Path) -> tuple[bool, str]:
+    """Returns whether the weights are the same at every snapshot that both runs have, and a report."""
+    manifests = read_manifest(original), read_manifest(again)
+    then, now = ({entry.step: entry for entry in manifest.snapshots} for manifest in manifests)
+    steps = sorted(then.keys() & now.keys())
+    unequal = [step for step in steps if then[step].digest != now[step].digest]
+    if not unequal:
+        where = f"{counted(len(steps), 'snapshot')}, up to {now[steps[-1]].kimg:g} kimg"
+        return True, f"Reproduced: the digests of the weights match at {where}."
+
+    first = now[unequal[0]].kimg
+    lines = [f"Not reproduced: the digests differ at {len(unequal)} of {len(steps)} snapshots, from {first:g} kimg."]
+    differences = _differences_in_setting(manifests, steps[-1])
+    lines += ["What differs in the setting:" if differences else "Nothing that is recorded differs in the setting."]
+    lines += [f"  {name}: {before} before, {after} now" for name, (before, after) in differences.items()]
+    if not all(entry.computing.deterministic for entry in manifests[0].plans):
+        lines.append("The run was made without --deterministic, so cards need not round alike twice.")
+
+    files_then, files_now = _files_by_step(then), _files_by_step(now)
+    distances = (
+        _distance(original / files_then[step], again / files_now[step], now[step].kimg)
+        for step in reversed(unequal)
+        if step in files_then and step in files_now
+    )
+    lines.append(next(filter(None, distances), "The run no longer has those snapshots, to measure the distance by."))
+    return False, "\n".join(lines)
+
+
+def _files_by_step(snapshots: dict[int, SnapshotEntry]) -> dict[int, str]:
+    """Returns the file that holds each step's weights. A file that several entries name holds the last of them."""
+    steps = {entry.file: step for step, entry in sorted(snapshots.items())}
+    return {step: name for name, step in steps.items() if name}
+
+
+def _differences_in_setting(manifests: Sequence[Manifest], last_step: int) -> dict[str, tuple[Any, Any]]:
+    """Returns the two runs' values of each thing that differs, under the first plan in which it does."""
+    plans = [plan for manifest in manifests for plan in manifest.plans_from_the_beginning]
+    starts = {plan.step for plan in plans if plan.step < last_step}
+    differences: dict[str, tuple[Any, Any]] = {}
+    for start in sorted(starts):
+        before, after = (_setting(manifest, start) for manifest in manifests)
+        for name in before | after:
+            if before.get(name) != after.get(name):
+                differences.setdefault(name, (before.get(name), after.get(name)))
+    return differences
+
+
+def _setting(manifest: Manifest, step: int) -> dict[str, Any]:
+    entry = [entry for entry in manifest.plans_from_the_beginning if entry.step <= step][-1]
+    ranks = entry.plan.ranks
+    return {
+        "the cards": ", ".join(rank.name for rank in ranks),
+        "the shares": ", ".join(str(rank.batch) for rank in ranks),
+        "the micro-batches": ", ".join(str(rank.micro_batch) for rank in ranks),
+        "the fakes' shares": _fakes(entry),
+        "simulated": entry.plan.simulated,
+        "the numerics": ", ".join(entry.numerics),
+        **{flag_of(name): value for name, value in entry.computing.settings.items()},
+        "the kernels": entry.kernels,
+        "the threads": entry.threads,
+        "the cpu": entry.cpu,
+        "the transport": entry.transport,
+        "the cpu's instructions": entry.cpu_instructions or "unknown",
+        **entry.versions,
+        "the source code": entry.source.digest,
+        "the dataset": entry.data.digest,
+    }
+
+
+def _fakes(entry: PlanEntry) -> str:
+    split = _recorded_split(entry.recipe, entry.plan.ranks)
+    return " + ".join("/".join(map(str, shares)) for shares in split.fakes.values() if any(shares))
+
+
+def _distance(first: Path, second: Path, kimg: float) -> str | None:
+    from training.snapshots.reader import read_snapshot  # and torch, on the CPU only
+
+    try:
+        with first.open("rb") as one, second.open("rb") as other:
+            snapshots = read_snapshot(one, str(first)), read_snapshot(other, str(second))
+    except (OSError, InputError):
+        return None
+    parts = []
+    for name in ("G", "D", "G_ema"):
+        pairs = list(zip(*(snapshot[name].parameters() for snapshot in snapshots), strict=True))
+        if any(a.shape != b.shape for a, b in pairs):
+            return "The networks differ in shape."
+        gaps = [a.double() - b.double() for a, b in pairs]
+        squares = sum(float(gap.square().sum()) for gap in gaps)
+        size = sum(gap.numel() for gap in gaps)
+        parts.append(f"{name} {max(float(gap.abs().max()) for gap in gaps):.1e} ({math.sqrt(squares / size):.1e})")
+    return f"At {kimg:g} kimg the weights are apart by at most (and root mean square): {', '.join(parts)}."

@@ -8,11 +8,10 @@ from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.files import user_path
-from dnnlib.lenient_json import as_number, read_lines
 from gpu_planner.plans.plan import Plan
 from training.config.recipe import Recipe
 from training.rundir.checkpoint import unchecked_checkpoints
-from training.rundir.logs import STATS_NAME
+from training.rundir.logs import STATS_NAME, all_metric_documents, read_lines
 from training.rundir.points import is_run_folder, reached_kimg, snapshot_at, snapshots_of
 
 
@@ -29,7 +28,7 @@ class DryRun(Plan):
 
 @dataclass(frozen=True, init=False)
 class Run:
-    """A run folder. Each property reads the folder afresh, so that a run can be followed while it trains."""
+    """A run folder. Each property reads the folder again, so that a run can be followed while it trains."""
 
     folder: Path
 
@@ -65,8 +64,7 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The records of every metric-NAME.jsonl, in the order in which they were computed."""
-        records = [record for path in sorted(self.folder.glob("metric-*.jsonl")) for record in read_lines(path)]
-        return sorted(records, key=lambda record: as_number(record.get("timestamp")))
+        return all_metric_documents(self.folder)
 
     def snapshot(self, which: str | float = "latest", metric: str | None = None) -> Path:
         """Returns the path of the "latest" snapshot, of the "best" one by a metric, or of the one at so many kimg."""

@@ -1,19 +1,16 @@
-"""Finds where a command starts from: nowhere, a run that it continues, or a point of a run that it branches from.
-
-`--resume latest`: finds the command's own run among those of --outdir.
-"""
+"""Finds where a command starts from: nowhere, a run that it continues, or a point of a run that it branches from."""
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from dnnlib.downloads import is_remote
 from dnnlib.errors import InputError, ReportedError
 from dnnlib.files import user_path
-from dnnlib.lenient_json import Json
 from dnnlib.text import first_few
 from training.config.changes import departures
 from training.config.recipe import Recipe
@@ -31,72 +28,16 @@ from training.rundir.checkpoint import (
 from training.rundir.folder import LOCK_NAME, TIME_RAN_OUT, RunFolder, last_holder, run_state, torchrun_agent
 from training.rundir.outdir import check_outdir, folders_in, latest_of, number_of, without_copies
 from training.rundir.points import SNAPSHOT_NAME, has_checkpoint, snapshots_of, split_point, state_at
-from training.rundir.record import plans_from_the_beginning, plans_of, read_manifest
+from training.rundir.record import DatasetRecord, Options, Parent, Settings, read_manifest
 from training.runs.datasets import open_data, places_of_dataset
 
-REPRODUCTION = "reproduction"  # ends the name of a folder that only checks another run
+# The name of a folder that --reproduce makes ends in this word, so that `--resume latest` can skip it.
+REPRODUCTION = "reproduction"
+
+# A scheduler may have put files with these endings in a named run's folder before the run starts.
+_JOB_LOGS = (".out", ".err", ".log")
 
 _Runs = dict[Path, Checkpoint]
-
-
-def find_latest(config: RunConfig) -> tuple[Path, tuple[str, ...]]:
-    """Returns the latest run that has the command's --data and --desc, as far as those are given, and notes."""
-    outdir = user_path(config.outdir)
-    folders = [folder for folder in folders_in(outdir) if not folder.name.endswith(f"-{REPRODUCTION}")]
-    runs = without_copies(list(filter(has_checkpoint, folders)))
-    if not runs:
-        raise InputError(f"--resume latest: no run in {outdir} has a checkpoint. Is --outdir right?")
-    if config.data or config.desc:
-        own = _own(config, {run: saved for run in runs if (saved := next(unchecked_checkpoints(run), None))})
-        if not own:
-            flags = " and ".join(f"--{name} {text}" for name in ("data", "desc") if (text := getattr(config, name)))
-            there = first_few([run.name for run in reversed(runs)])
-            raise InputError(f"--resume latest: no run in {outdir} has {flags}. Give --resume one of these: {there}.")
-        return latest_of(own), ()
-    run = latest_of(runs)
-    later = [other.name for other in reversed(folders) if number_of(other.name) > number_of(run.name) >= 0]
-    return run, (f"Passing over {first_few(later)}, for lack of a checkpoint.",) if later else ()
-
-
-def has_description(folder: Path, options: dict[str, object], desc: str) -> bool:
-    """Says whether the run was given that --desc. A checkpoint that does not record one leaves it to the name."""
-    return options["desc"] == desc if options.get("desc") else folder.name.endswith(f"-{desc}")
-
-
-def _own(config: RunConfig, runs: _Runs) -> _Runs:
-    """Narrows the runs down to those that this very command may have started."""
-
-    def those(test: Callable[[Path, Checkpoint], bool]) -> _Runs:
-        return {run: saved for run, saved in runs.items() if test(run, saved)}
-
-    if desc := config.desc:
-        runs = those(lambda run, saved: has_description(run, saved.document["options"], desc))
-    if data := config.data:
-        by_place = those(lambda run, saved: _lies_at(user_path(data), saved))
-        # A lone run is taken as it is. If its dataset is another, the check of that says how they differ.
-        runs = by_place or (runs if len(runs) == 1 else those(lambda run, saved: _has_contents(config, saved)))
-    if not desc:
-        runs = those(lambda run, saved: not saved.document["options"].get("desc")) or runs
-    unchanged = those(lambda _, saved: departures(config, saved.recipe, saved.document["options"]).keys() <= {"kimg"})
-    return unchanged or runs
-
-
-def _lies_at(data: Path, saved: Checkpoint) -> bool:
-    places = places_of_dataset(saved.path.parent, saved.document["options"], saved.document["dataset"])
-    return os.path.realpath(data) in map(os.path.realpath, places)
-
-
-def _has_contents(config: RunConfig, saved: Checkpoint) -> bool:
-    """Says whether --data, which may have been moved or zipped, holds the images of that checkpoint."""
-    reading = {name: saved.document["options"].get(name) for name in ("cond", "subset", "resolution", "alpha")}
-    try:
-        dataset = open_data(RunConfig(data=config.data, **reading), saved.recipe.seed)
-    except InputError:
-        return False
-    return read_contents(dataset).digest == saved.contents.digest
-
-
-_JOB_LOGS = (".out", ".err", ".log")  # A scheduler may have put these in a named run's folder already.
 
 
 @dataclass(frozen=True)
@@ -105,11 +46,21 @@ class Point:
 
     folder: Path
     step: int
-    recipe: Recipe
-    options: dict[str, Any]
-    dataset: dict[str, Any]
+    settings: Settings
     checkpoint: Checkpoint | None = None
     snapshot: Path | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.settings.recipe
+
+    @property
+    def options(self) -> Options:
+        return self.settings.options
+
+    @property
+    def dataset(self) -> DatasetRecord:
+        return self.settings.dataset
 
     @property
     def kimg(self) -> float:
@@ -118,9 +69,14 @@ class Point:
 
 @dataclass(frozen=True)
 class Start:
-    point: Point | None = None  # None for a new run
-    parent: Json | None = None  # the manifest's entry, if this is a branch
-    home_node: int | None = None  # the machine that has the point's folder, and so must have rank 0
+    """Where a command starts. A new run has no `point`, and only a branch has a `parent`.
+
+    `home_node` is the machine that has the point's folder, and so must have rank 0.
+    """
+
+    point: Point | None = None
+    parent: Parent | None = None
+    home_node: int | None = None
     notes: tuple[str, ...] = ()
 
     @property
@@ -131,7 +87,8 @@ class Start:
 class _Place(NamedTuple):
     folder: Path
     branches: bool = False
-    where: str | Path = "latest"  # a point as it is typed after @, or a checkpoint or snapshot in the folder
+    # This is a point as it is typed after the @ of RUN@POINT, or a checkpoint or snapshot in the folder.
+    where: str | Path = "latest"
     notes: tuple[str, ...] = ()
 
 
@@ -140,18 +97,20 @@ def find_start(config: RunConfig, nodes: Nodes, folder: RunFolder | None) -> Sta
     restarted = _restarted_run(config)
     if config.name:
         _check_named(named := user_path(config.outdir) / config.name)
-        if folder and nodes.count == 1:  # now, so that a second such command is refused before it waits for cards
+        # Locking the folder now means that a second such command is refused before it waits for cards.
+        if folder and nodes.count == 1:
             folder.make_named(named, None)
     place = None
     problem = None
     try:
         place = restarted or _locate(config)
     except InputError as error:
-        problem = str(error)  # This counts only if no machine has the folder.
+        # Another machine may have the folder, so this is raised only if none has.
+        problem = str(error)
     claim = None
     if place:
         # Several machines may see the folder. The one that had it last keeps it, or else the newest copy wins.
-        had_it = last_holder(place.folder).get("node") == nodes.number
+        had_it = last_holder(place.folder).node == nodes.number
         claim = (not place.branches, had_it, place.folder.stat().st_mtime)
     claims, problems = zip(*nodes.gather((claim, problem)), strict=True)
     candidates = [node for node in range(nodes.count) if claims[node]]
@@ -181,10 +140,10 @@ def _check_named(path: Path) -> None:
 
 
 def _restarted_run(config: RunConfig) -> _Place | None:
-    """Returns the run that this very torchrun has had before. It restarts after any status but 0, even 124."""
+    """Returns the run that this same torchrun agent ran before. torchrun restarts after any status but 0, even 124."""
     agent = torchrun_agent()
     for run in folders_in(user_path(config.outdir)) if agent else ():
-        if last_holder(run).get("torchrun") == agent and has_checkpoint(run):
+        if last_holder(run).torchrun == agent and has_checkpoint(run):
             if run_state(run).reason == TIME_RAN_OUT:
                 error = ReportedError(f"{run} has had its --max-time, so this restart by torchrun ends at once.")
                 error.exit_status = OUT_OF_TIME
@@ -198,7 +157,7 @@ def _locate(config: RunConfig) -> _Place | None:
     if config.name and has_checkpoint(outdir / config.name):
         return _Place(outdir / config.name)
     if config.resume == "latest":
-        run, notes = find_latest(config)
+        run, notes = _find_latest(config)
         return _Place(run, bool(config.branch), notes=notes)
     if not config.resume:
         return None
@@ -248,10 +207,7 @@ def _start_at(place: _Place, node: int | None) -> Start:
         kimg = next(kimg for kimg, path in snapshots_of(folder).items() if path.name == place.where.name)
         state = state_at(folder, f"{kimg:.3f}")
     assert state is not None
-    if isinstance(state, Checkpoint):
-        point = Point(folder, state.step, state.recipe, state.document["options"], state.document["dataset"], state)
-    else:
-        point = _at_snapshot(state)
+    point = Point(folder, state.step, state.document, state) if isinstance(state, Checkpoint) else _at_snapshot(state)
     return Start(point, _as_parent(point) if place.branches else None, node, (*place.notes, *warnings))
 
 
@@ -259,33 +215,96 @@ def _at_snapshot(snapshot: Path) -> Point:
     """Returns the point of a snapshot, with the settings that the manifest has for that step."""
     folder = snapshot.parent
     manifest = read_manifest(folder)
-    try:
-        step = max(entry["step"] for entry in manifest["snapshots"] if entry["file"] == snapshot.name)
-        plans = plans_of(manifest)
-        plan = [plans[0], *(plan for plan in plans if plan["step"] < step)][-1]
-        data = plan["data"]
-        options = manifest["options"] | {"mirror": data["mirror"]}
-        if data["digest"] != manifest["dataset"]["digest"]:
-            options["data"] = data["path"]
-        dataset = manifest["dataset"] | {"digest": data["digest"], "images": data["images"]}
-        return Point(folder, step, Recipe.from_document(plan["recipe"]), options, dataset, snapshot=snapshot.absolute())
-    except (LookupError, TypeError, ValueError):
-        raise InputError(
-            f"The manifest of {folder} lacks the settings of {snapshot.name}. To start from its weights, drop --branch."
-        ) from None
+    advice = "To start from its weights, drop --branch."
+    steps = [entry.step for entry in manifest.snapshots if entry.file == snapshot.name]
+    if manifest.problem:
+        raise InputError(f"{manifest.problem} So the settings of {snapshot.name} are unknown. {advice}")
+    if not (manifest.settings and manifest.plans and steps):
+        raise InputError(f"The manifest of {folder} lacks the settings of {snapshot.name}. {advice}")
+    step = max(steps)
+    plan = [manifest.plans[0], *(plan for plan in manifest.plans if plan.step < step)][-1]
+    latest = manifest.settings
+    data = latest.options.data if plan.data.digest == latest.dataset.digest else plan.data.path
+    settings = Settings(
+        recipe_document=plan.recipe_document,
+        options=replace(latest.options, data=data, mirror=plan.data.mirror),
+        dataset=replace(latest.dataset, digest=plan.data.digest, images=plan.data.images),
+    )
+    return Point(folder, step, settings, snapshot=snapshot.absolute())
 
 
-def _as_parent(point: Point) -> Json:
-    """Returns what a branch's manifest says of its parent. With the parent's plans, it can be reproduced alone."""
-    plans = []
-    if point.checkpoint:
-        with suppress(InputError):
-            plans = plans_from_the_beginning(read_manifest(point.folder))
+def _as_parent(point: Point) -> Parent:
+    """Returns what a branch's manifest says of its parent."""
+    manifest = read_manifest(point.folder)
+    # --reproduce would replay a history with a gap wrongly, whereas it refuses one that lacks its beginning.
+    plans = manifest.plans_from_the_beginning if point.checkpoint and not manifest.has_damaged_plans else []
     file = point.checkpoint.path if point.checkpoint else point.snapshot
-    return {
-        "run": os.path.abspath(point.folder),
-        "step": point.step,
-        "kimg": point.kimg,
-        "file": file and file.name,
-        "plans": [plan for plan in plans if plan["step"] < point.step],
-    }
+    return Parent(
+        run=os.path.abspath(point.folder),
+        step=point.step,
+        kimg=point.kimg,
+        file=file.name if file else None,
+        plans=[plan for plan in plans if plan.step < point.step],
+    )
+
+
+def _find_latest(config: RunConfig) -> tuple[Path, tuple[str, ...]]:
+    """Returns the latest run that has the command's --data and --desc, as far as those are given, and notes."""
+    outdir = user_path(config.outdir)
+    folders = [folder for folder in folders_in(outdir) if not folder.name.endswith(f"-{REPRODUCTION}")]
+    runs = without_copies(list(filter(has_checkpoint, folders)))
+    if not runs:
+        raise InputError(f"--resume latest: no run in {outdir} has a checkpoint. Is --outdir right?")
+    if config.data or config.desc:
+        own = _own_runs(config, {run: saved for run in runs if (saved := next(unchecked_checkpoints(run), None))})
+        if not own:
+            flags = " and ".join(f"--{name} {text}" for name in ("data", "desc") if (text := getattr(config, name)))
+            there = first_few([run.name for run in reversed(runs)])
+            raise InputError(f"--resume latest: no run in {outdir} has {flags}. Give --resume one of these: {there}.")
+        return latest_of(own), ()
+    run = latest_of(runs)
+    later = [other.name for other in reversed(folders) if number_of(other.name) > number_of(run.name) >= 0]
+    return run, (f"Passing over {first_few(later)}, for lack of a checkpoint.",) if later else ()
+
+
+def has_description(folder: Path, options: Options, desc: str) -> bool:
+    """Says whether the run was given that --desc. A checkpoint that does not record one leaves it to the name."""
+    return options.desc == desc if options.desc else folder.name.endswith(f"-{desc}")
+
+
+def _own_runs(config: RunConfig, runs: _Runs) -> _Runs:
+    """Narrows the runs down to those that this very command may have started."""
+
+    def those(test: Callable[[Path, Checkpoint], bool]) -> _Runs:
+        return {run: saved for run, saved in runs.items() if test(run, saved)}
+
+    if desc := config.desc:
+        runs = those(lambda run, saved: has_description(run, saved.document.options, desc))
+    if data := config.data:
+        by_place = those(lambda run, saved: _lies_at(user_path(data), saved))
+        # A lone run is taken as it is. If its dataset is another, the check of that says how they differ.
+        runs = by_place or (runs if len(runs) == 1 else those(lambda run, saved: _has_contents(config, saved)))
+    if not desc:
+        runs = those(lambda run, saved: not saved.document.options.desc) or runs
+    unchanged = those(
+        lambda _, saved: departures(config, saved.recipe, saved.document.options.settings).keys() <= {"kimg"}
+    )
+    return unchanged or runs
+
+
+def _lies_at(data: Path, saved: Checkpoint) -> bool:
+    places = places_of_dataset(saved.path.parent, saved.document)
+    return os.path.realpath(data) in map(os.path.realpath, places)
+
+
+def _has_contents(config: RunConfig, saved: Checkpoint) -> bool:
+    """Says whether --data, which may have been moved or zipped, holds the images of that checkpoint."""
+    then = saved.document.options
+    try:
+        reading = RunConfig(
+            data=config.data, cond=then.cond, subset=then.subset, resolution=then.resolution, alpha=then.alpha
+        )
+        dataset = open_data(reading, saved.recipe.seed)
+    except InputError:
+        return False
+    return read_contents(dataset).digest == saved.contents.digest

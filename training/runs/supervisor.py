@@ -26,10 +26,11 @@ from training.launch.nodes import Nodes
 from training.launch.task import MOVED, OUT_OF_TIME, Attempt, Placement
 from training.logs.subscribers import lasting_subscribers, usual_subscribers
 from training.planning.planner import Planner
-from training.rundir.checkpoint import Checkpoint, Diverged, newest_checkpoint
+from training.rundir.checkpoint import Checkpoint, newest_checkpoint
 from training.rundir.folder import RESCUED, TIME_RAN_OUT, OpenFolder, RunFolder, writing
 from training.rundir.outdir import describe_run
 from training.rundir.points import last_good_checkpoint, snapshots_of, take_back
+from training.rundir.progress import Diverged
 from training.runs.datasets import check_unchanged
 from training.runs.elastic import ElasticController
 from training.worker.deadline import TimeLimit

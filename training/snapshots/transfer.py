@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dnnlib.errors import InputError
-from dnnlib.lenient_json import as_dict
 from dnnlib.text import first_few
 from training.config.recipe import Recipe
 from training.config.sizes import ImageShape, block_widths
@@ -102,7 +101,8 @@ def stored_architecture(snapshot: Path, shape: ImageShape, usual_base: int) -> d
 
 def stored_dataset(snapshot: Path) -> dict[str, Any]:
     """Returns what the snapshot says of the images that it was trained on."""
-    return as_dict(_stored(snapshot).get("training_set_kwargs"))
+    stored = _stored(snapshot).get("training_set_kwargs")
+    return stored if isinstance(stored, dict) else {}
 
 
 def stored_augment_p(snapshot: Path) -> float:

@@ -1,6 +1,7 @@
 """Rank 0 saves a run here: its checkpoints, its snapshots with their sample grids, and its manifest.
 
-The last save of a run. If its folder has no room, the run is saved elsewhere while that folder is tried again.
+A save that fails during training is only a warning, since the next may work. The last save has no next, so `finish`
+keeps trying, and meanwhile saves a copy of the run elsewhere.
 """
 
 import dataclasses
@@ -11,7 +12,6 @@ import shutil
 import time
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,20 +27,40 @@ from training.inputs import Inputs
 from training.rundir.checkpoint import (
     CHECKSUMS,
     Checkpoint,
-    Progress,
     checkpoint_files,
-    diverged,
+    keep_checksums,
     thin_checkpoints,
     write_checkpoint,
 )
+from training.rundir.codec import decode
 from training.rundir.folder import PARENT_COPY, RESCUED, OpenFolder, writing
 from training.rundir.logs import retire_scores
 from training.rundir.points import move_aside, prune_snapshots, snapshot_name
-from training.rundir.record import data_entry, history, keep_checksums, steps_of_changes, write_manifest
+from training.rundir.progress import Progress, diverged
+from training.rundir.record import (
+    CardPlan,
+    CheckpointDocument,
+    Computing,
+    Counters,
+    DatasetRecord,
+    PlanEntry,
+    Settings,
+    SnapshotEntry,
+    SourceCode,
+    history,
+    steps_of_changes,
+    write_manifest,
+)
 from training.snapshots.writer import write_snapshot
 from training.worker import provenance
 from training.worker.grids import Grid
 from training.worker.setup import Worker
+
+# How long the last save is retried. Slurm and torchrun kill a job 30 s after they have told it to stop, but a run that
+# has no checkpoint anywhere has nothing to lose by trying for longer.
+_TRYING_SECONDS = 20
+_TRYING_SECONDS_WITHOUT_A_COPY = 60
+_PAUSE_SECONDS = 1
 
 
 class Checkpointer:
@@ -57,21 +77,24 @@ class Checkpointer:
         self._labels = {"labels": inputs.dataset.labels.facts} if inputs.dataset.labels.width else {}
         self._grid = Grid(inputs.dataset, inputs.recipe.seed, inputs.config.snap_res)
         place = os.path.relpath(inputs.dataset.archive.path, folder.path.resolve()) if inputs.config.data else None
-        self._settings: dict[str, Any] = {
-            "recipe": inputs.recipe.to_document(),
-            "options": inputs.options,
-            "dataset": {**inputs.contents.document, "from_run_folder": place},
-        }
+        self._settings = Settings(
+            recipe_document=inputs.recipe.to_document(),
+            options=inputs.stored_options,
+            dataset=DatasetRecord.of(inputs.contents, from_run_folder=place),
+        )
         checkpoint = worker.rank.attempt.checkpoint
+        # A branch starts from a copy of its parent's checkpoint, and so has none of its own yet.
         self._own_checkpoint = checkpoint if checkpoint and checkpoint.path.name != PARENT_COPY else None
         self._saved_kimg = self.kimg if self._own_checkpoint else None
         # The reals are read before anything is written, so that a dataset that cannot be read leaves no folder.
         same_reals = self._state.step and self._own_checkpoint and not self._has_other_reals(self._own_checkpoint)
         self._reals = None if same_reals else loader.read(self._grid.indices)
-        self._history = history(self._files, self._state.step)
-        self._history["parent"] = inputs.parent or self._history["parent"]
-        self._history["plans"].append(self._plan_entry(worker.rank.attempt.reason))
-        self._changes = steps_of_changes(self._history["plans"])  # Their checkpoints are kept, to go back to.
+        self._manifest = history(self._files, self._state.step)
+        self._manifest.settings = self._settings
+        self._manifest.parent = inputs.parent or self._manifest.parent
+        self._manifest.plans.append(self._plan_entry(worker.rank.attempt.reason))
+        # The checkpoints from just before each change of settings are never thinned out, so a change can be undone.
+        self._steps_of_changes = steps_of_changes(self._manifest.plans)
 
     @property
     def kimg(self) -> float:
@@ -83,7 +106,7 @@ class Checkpointer:
 
     @property
     def has_snapshot(self) -> bool:
-        return any(entry["step"] == self._state.step for entry in self._history["snapshots"][-1:])
+        return any(entry.step == self._state.step for entry in self._manifest.snapshots[-1:])
 
     @property
     def is_saved(self) -> bool:
@@ -91,7 +114,7 @@ class Checkpointer:
 
     @property
     def has_unsaved_changes(self) -> bool:
-        """Whether what is learned changes from this step on. Its checkpoint then stays as it is, to go back to."""
+        """Whether the recipe or the images change at this step. Its checkpoint is then kept as it is, to go back to."""
         own = self._own_checkpoint
         recipe = self._inputs.recipe
         if not own or not own.step == self._state.step < recipe.steps:
@@ -113,13 +136,12 @@ class Checkpointer:
     def begin(self, progress: Progress) -> None:
         """Writes the files that an attempt starts with, including a checkpoint if the run or its settings are new."""
         checkpoint = self._worker.rank.attempt.checkpoint
-        if checkpoint and checkpoint.contents.digest != self._settings["dataset"]["digest"]:
+        if checkpoint and checkpoint.contents.digest != self._settings.dataset.digest:
             with writing("the earlier dataset's checksums"):
                 keep_checksums(self._files, checkpoint.contents)
         self._save_manifest()
-        settings = json.loads(json.dumps(self._settings))  # as they would be read back
         own = self._own_checkpoint
-        is_new = not own or any(own.document[name] != value for name, value in settings.items())
+        is_new = not own or not own.document.is_same_as(self._settings)
         if is_new and not self.has_unsaved_changes:
             self.save_checkpoint(progress)
         if self._reals is not None:
@@ -130,7 +152,7 @@ class Checkpointer:
             self.save_grid("fakes_init.png")
 
     def record_plan(self, reason: str) -> None:
-        self._history["plans"].append(self._plan_entry(reason))
+        self._manifest.plans.append(self._plan_entry(reason))
         self._save_manifest()
 
     def save_checkpoint(self, progress: Progress) -> None:
@@ -139,14 +161,14 @@ class Checkpointer:
             name = self._write_checkpoint(self._files, progress).name
             self._saved_kimg = self.kimg
             (self._files / PARENT_COPY).unlink(missing_ok=True)
-            thin_checkpoints(self._files, self._inputs.options["keep_checkpoints"], self._changes)
+            thin_checkpoints(self._files, self._inputs.kept_checkpoints, self._steps_of_changes)
             self._worker.rank.emit(CheckpointSaved(self.folder.path / name, self.kimg))
 
     def save_snapshot(self) -> None:
         self.save_grid()
         with writing(self._snapshot_name):
             self._free_the_name()
-            self._history["snapshots"].append(self._write_snapshot(self._files))
+            self._manifest.snapshots.append(self._write_snapshot(self._files))
             self._save_manifest()
             self._worker.rank.emit(SnapshotSaved(self.snapshot_path, self.kimg))
 
@@ -167,8 +189,8 @@ class Checkpointer:
         """Makes another folder from which the run can continue. It raises OSError if it cannot."""
         folder.mkdir()
         self._write_checkpoint(folder, progress)
-        earlier = [entry for entry in self._history["snapshots"] if entry["step"] < self._state.step]
-        write_manifest(folder, self._manifest | {"snapshots": [*earlier, self._write_snapshot(folder)]})
+        earlier = [entry for entry in self._manifest.snapshots if entry.step < self._state.step]
+        write_manifest(folder, dataclasses.replace(self._manifest, snapshots=[*earlier, self._write_snapshot(folder)]))
 
     def prune(self) -> None:
         if self._inputs.config.keep and self.has_snapshot:
@@ -179,81 +201,80 @@ class Checkpointer:
     def _snapshot_name(self) -> str:
         return snapshot_name(self.kimg)
 
-    @property
-    def _manifest(self) -> dict[str, Any]:
-        return {"seed": self._inputs.recipe.seed, **self._settings, **self._history}
-
-    @property
-    def _now(self) -> dict[str, float]:
-        return {"step": self._state.step, "kimg": self.kimg}
-
-    def _plan_entry(self, reason: str) -> dict[str, Any]:
-        """Describes how the ranks work from this step on, for the manifest's "plans"."""
+    def _plan_entry(self, reason: str) -> PlanEntry:
+        """Describes how the ranks work from this step on."""
         placement = self._worker.rank.placement
-        attempt = self._worker.rank.attempt
-        return {
-            **self._now,
-            "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            "reason": reason,
-            "recipe": self._settings["recipe"],
-            "data": data_entry(self._settings["options"], self._settings["dataset"]),
-            "computing": placement.compute_document,
-            "plan": json.loads(plan_json(placement.plan)),
-            "rig_device": "cuda" if placement.plan.simulated and placement.cards else None,
-            "transport": attempt.transport.value,
-            "numerics": self._worker.all_numerics,
-            "kernels": self._worker.has_kernels,
-            "threads": torch.get_num_threads(),
-            "cpu": provenance.cpu_name(),
-            "cpu_instructions": torch.backends.cpu.get_cpu_capability(),  # In a virtual machine the name says little.
-            "versions": provenance.versions(bool(placement.cards)),
-            "source": provenance.source(),
-        }
+        return PlanEntry(
+            step=self._state.step,
+            kimg=self.kimg,
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            reason=reason,
+            recipe_document=self._settings.recipe_document,
+            data=self._settings.data,
+            computing=decode(placement.compute_document, Computing),
+            plan=decode(json.loads(plan_json(placement.plan)), CardPlan),
+            rig_device="cuda" if placement.plan.simulated and placement.cards else None,
+            transport=self._worker.rank.attempt.transport.value,
+            numerics=list(self._worker.all_numerics),
+            kernels=self._worker.has_kernels,
+            threads=torch.get_num_threads(),
+            cpu=provenance.cpu_name(),
+            # In a virtual machine, the processor's name says little about how it rounds.
+            cpu_instructions=torch.backends.cpu.get_cpu_capability(),
+            versions=provenance.versions(bool(placement.cards)),
+            source=decode(provenance.source(), SourceCode),
+        )
 
     def _free_the_name(self) -> None:
         """Deals with an earlier snapshot of the same whole kimg, before the present one takes its name."""
-        entries = self._history["snapshots"]
-        if entries and (last := entries[-1]).get("file") == self._snapshot_name:
+        entries = self._manifest.snapshots
+        if entries and (last := entries[-1]).file == self._snapshot_name:
             # Where a run has ended and gone on, the manifest has a new plan.
-            ended = any(plan["step"] == last["step"] for plan in self._history["plans"])
+            ended = any(plan.step == last.step for plan in self._manifest.plans)
             entries[-1] = move_aside(self._files, last, ended)
             if entries[-1] != last:
-                write_manifest(self._files, self._manifest)  # If this fails, the name must not be taken yet.
+                # This may raise, unlike `_save_manifest`: the name must not be reused until the move is recorded.
+                write_manifest(self._files, self._manifest)
         if (self._files / self._snapshot_name).exists():
             retire_scores(self._files, self._snapshot_name, self.kimg)
 
     def _has_other_reals(self, checkpoint: Checkpoint) -> bool:
-        then, now = (data_entry(each["options"], each["dataset"]) for each in (checkpoint.document, self._settings))
-        return (then["digest"], then["mirror"]) != (now["digest"], now["mirror"])
+        then, now = checkpoint.document.data, self._settings.data
+        return (then.digest, then.mirror) != (now.digest, now.mirror)
 
     def _write_checkpoint(self, folder: Path, progress: Progress) -> Path:
         arrays = {name: tensor.cpu().numpy() for name, tensor in self._state.tensors().items()}
         if not all(np.isfinite(array).all() for name, array in arrays.items() if not name.startswith("adam.")):
             raise diverged("The weights are no longer finite.")
-        document = {**self._settings, "counters": self._state.counters, "progress": dataclasses.asdict(progress)}
+        document = CheckpointDocument(
+            recipe_document=self._settings.recipe_document,
+            options=self._settings.options,
+            dataset=self._settings.dataset,
+            counters=decode(self._state.counters, Counters),
+            progress=progress,
+        )
         return write_checkpoint(folder, document, {**arrays, CHECKSUMS: self._checksums})
 
-    def _write_snapshot(self, folder: Path) -> dict[str, Any]:
+    def _write_snapshot(self, folder: Path) -> SnapshotEntry:
         """Writes the snapshot, and returns its entry for the manifest."""
         path = folder / self._snapshot_name
         networks = {name: getattr(self._state, name) for name in ("G", "D", "G_ema", "augment_pipe")}
         write_snapshot(path, {"training_set_kwargs": self._inputs.training_set_kwargs, **networks, **self._labels})
-        return {**self._now, "file": path.name, "bytes": path.stat().st_size, "digest": self._state.digest()}
+        size = path.stat().st_size
+        return SnapshotEntry(
+            step=self._state.step, kimg=self.kimg, file=path.name, size=size, digest=self._state.digest()
+        )
 
     def _save_manifest(self) -> None:
         with writing("the manifest"):
             write_manifest(self._files, self._manifest)
 
 
-_TRYING_SECONDS = 20  # Slurm and torchrun kill a job 30 s after they have told it to stop.
-_TRYING_SECONDS_WITHOUT_A_COPY = 60
-_PAUSE_SECONDS = 1
-
-
 def finish(checkpointer: Checkpointer, progress: Progress, end: float) -> None:
     """Raises unless the last step has its checkpoint and its snapshot, which the exit status promises.
 
-    It keeps trying for a while, but not past `end`. The copy is made first, since a scheduler may not wait that long.
+    It keeps trying for a while, but not past the monotonic time `end`. Before that it saves a copy elsewhere, since a
+    scheduler may kill the job meanwhile.
     """
     if checkpointer.is_saved:
         return
@@ -275,8 +296,9 @@ def finish(checkpointer: Checkpointer, progress: Progress, end: float) -> None:
     ended = f"The run ended at {checkpointer.kimg:g} kimg, but"
     if checkpointer.has_checkpoint:
         raise RunError(f"{ended} only its checkpoint could be saved. Make room in {folder.path}.")
-    problem = f"{ended} could not be saved in {folder.path}{', which has been removed' * folder.is_gone}."
-    raise RunError(f"{problem}\n{_way_on(copy, checkpointer)}" if copy else f"{problem} Make room there.")
+    where = f"{folder.path}, which has been removed" if folder.is_gone else folder.path
+    problem = f"{ended} could not be saved in {where}."
+    raise RunError(f"{problem}\n{_advice_on_copy(copy, checkpointer)}" if copy else f"{problem} Make room there.")
 
 
 def _save_elsewhere(checkpointer: Checkpointer, progress: Progress) -> Path | None:
@@ -293,11 +315,11 @@ def _save_elsewhere(checkpointer: Checkpointer, progress: Progress) -> Path | No
             RUN_LOG.warning(f"cannot save in {copy.parent} either: {error.strerror}.")
             shutil.rmtree(copy.parent, ignore_errors=True)
             return None
-    RUN_LOG.warning(_way_on(copy, checkpointer))
+    RUN_LOG.warning(_advice_on_copy(copy, checkpointer))
     return copy
 
 
-def _way_on(copy: Path, checkpointer: Checkpointer) -> str:
+def _advice_on_copy(copy: Path, checkpointer: Checkpointer) -> str:
     lead = f"{RESCUED} {copy}, which may not outlast this job or a reboot."
     folder = checkpointer.folder
     if folder.is_gone:

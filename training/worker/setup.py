@@ -155,9 +155,10 @@ def set_up_worker(inputs: Inputs, rank: RankContext, loader: Loader | None) -> W
         has_spare_memory=rank.has_spare_memory,
     )
     if checkpoint:
-        trainer.state.load(checkpoint.arrays_for(inputs.recipe), checkpoint.document["counters"])
+        trainer.state.load(checkpoint.arrays_for(inputs.recipe), checkpoint.counters)
     elif inputs.transfer and trainer.state.augment_pipe:
-        trainer.state.augment_pipe.p.fill_(inputs.transfer.get("augment_p", inputs.recipe.augment_p))
+        p = inputs.transfer.augment_p
+        trainer.state.augment_pipe.p.fill_(inputs.recipe.augment_p if p is None else p)
     trainer.state.copy_from_master(process_group)
     return Worker(
         inputs, rank, loader, budget, process_group, trainer, clock, numerics, all_numerics, kernel_problem, link

@@ -10,7 +10,7 @@ from torch_utils.statistics import Moments, combine
 from training.config.recipe import Recipe
 from training.engine.state import TrainingState
 from training.events import Tick
-from training.rundir.checkpoint import Progress
+from training.rundir.progress import Progress
 from training.worker.device import take_peak_memory
 from training.worker.setup import Worker
 

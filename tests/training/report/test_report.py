@@ -102,7 +102,7 @@ def test_the_time_left_follows_the_recent_speed_and_not_the_first_tick(tmp_path,
 def test_figures_follow_a_card_from_rank_to_rank(tmp_path, updated):
     p40, p100 = card(0, "P40"), card(1, "P100")
     plans = [(0, plan(p40, p100)), (12, plan(card(7, "Undone"))), (8, plan(p100))]
-    write_json(tmp_path / "manifest.json", {"plans": [{"kimg": k, "reason": "why", "plan": p} for k, p in plans]})
+    write_json(tmp_path / "manifest.json", {"plans": [files.plan_entry(*each) for each in plans]})
     add_tick(tmp_path, 4, rank_figures((20, 1), (10, 5)))
     add_tick(tmp_path, 8, rank_figures((21, 2), (15, 4)))
     add_tick(tmp_path, 12, rank_figures((14, 0)))
@@ -173,6 +173,9 @@ def test_a_long_run_of_noise_fits_ten_megabytes_with_its_first_best_and_last_she
     assert (tmp_path / "report.html").stat().st_size < 10e6
 
 
+FULL_PLAN = plan(card(0)) | {"skipped": [card(1) | {"reason": "busy"}], "notes": [""]}
+
+
 def spoilt(value):
     """Copies of a JSON value, each with one part replaced."""
     yield from (None, "text", -1e308, [], {"a": 1})
@@ -185,7 +188,8 @@ def spoilt(value):
 @pytest.mark.parametrize(
     ("name", "document"),
     [
-        ("manifest.json", {"plans": [{"kimg": 0, "plan": {"ranks": [card(0)], "skipped": [{}], "notes": [""]}}]}),
+        ("manifest.json", {"plans": [files.plan_entry(0, FULL_PLAN)]}),
+        ("plan.json", FULL_PLAN),
         ("training_options.json", {"recipe": {"kimg": 1}, "training_set_kwargs": {"resolution": 32, "max_size": 9}}),
         ("stats.jsonl", {"Progress/kimg": {"mean": 1}, "Timing/total_sec": {"mean": 1}, "timestamp": 1}),
         ("metric-fid.jsonl", {"results": {"fid": 1}, "kimg": 1, "snapshot_pkl": "other.pkl"}),

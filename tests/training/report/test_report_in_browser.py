@@ -166,7 +166,7 @@ def test_names_stay_text(show, run):
     name = '</script><!--<img src=x onerror="console.log(1)">{{script}}'
     folder = run.rename(run.with_name(os.fsdecode(b"<img src=x>caf\xe9" + b"W" * 100)))
     files.write_options(folder, dataset="/data/<b>&amp;.zip")
-    write_json(folder / "plan.json", {"ranks": [{"name": f"\udcff{name}"}]})
+    write_json(folder / "plan.json", plan(card(None, f"\udcff{name}")))
     add_score(folder, "<i>", 10, {name: 1})
     page = show(folder, {"<i>": snapshot_name(10)}, **PHONE)
     expect(page.locator("h1")).to_contain_text("<img src=x>caf\\udce9WWW")

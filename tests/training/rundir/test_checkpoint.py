@@ -11,17 +11,22 @@ from hypothesis import strategies as st
 
 from dnnlib.errors import InputError
 from tests.support.ranks import CPU, small_recipe
+from tests.support.run_files import settings
 from training.config.sizes import ImageShape
 from training.engine.state import TrainingState, new_networks
-from training.rundir.checkpoint import CHECKSUMS, newest_checkpoint, write_checkpoint
+from training.rundir import checkpoint
+from training.rundir.checkpoint import CHECKSUMS, newest_checkpoint, unchecked_checkpoints, write_checkpoint
+from training.rundir.codec import decode, encode
+from training.rundir.record import CheckpointDocument
 
 ARRAYS = {"weights": np.arange(9.0), CHECKSUMS: np.array([7], np.uint32)}
 DECOY = f'"sha256":"{"1" * 64}"'
 
 
 def write(folder, step, **more):
-    dataset = {"labels": DECOY, "resolution": 8, "channels": 1}
-    return write_checkpoint(folder, {"counters": {"step": step}, "dataset": dataset, **more}, ARRAYS)
+    counters = {"step": step, "sign_count": 0, "g_updates": 0, "d_updates": 0}
+    document = settings(options={"desc": DECOY}) | {"counters": counters, "progress": {}, **more}
+    return write_checkpoint(folder, decode(document, CheckpointDocument), ARRAYS)
 
 
 def test_the_file_is_plain_safetensors_with_the_checksum_that_the_manual_describes(tmp_path):
@@ -55,6 +60,19 @@ def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
     write(tmp_path, 2, format=2)
     with pytest.raises(InputError, match="needs a newer"):
         newest_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [({"counters": {"step": "two"}}, r"counters\.step"), ({"recipe": {"cfg": "auto"}}, "batch")],
+)
+def test_a_document_that_no_run_wrote_is_refused_by_name_and_left_out_of_lists(tmp_path, monkeypatch, damage, words):
+    write(tmp_path, 1)
+    monkeypatch.setattr(checkpoint, "encode", lambda document: encode(document) | damage)
+    path = write(tmp_path, 2)
+    with pytest.raises(InputError, match=f"{path.name} is damaged.*{words}"):
+        newest_checkpoint(tmp_path)
+    assert [saved.step for saved in unchecked_checkpoints(tmp_path)] == [1]
 
 
 def test_a_state_is_synced_whole_before_it_gets_its_name_and_the_name_after(tmp_path, monkeypatch):

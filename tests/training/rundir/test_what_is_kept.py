@@ -5,11 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import training
 from dnnlib.errors import InputError, ReportedError
 from tests.support.commands import going_on, last_digest, manifest, python, write_images
-from training.rundir.checkpoint import Diverged, checkpoint_files, newest_checkpoint, step_of, write_checkpoint
+from training.rundir.checkpoint import checkpoint_files, newest_checkpoint, step_of, write_checkpoint
 from training.rundir.folder import RunFolder
 from training.rundir.points import (
     last_good_checkpoint,
@@ -19,7 +20,8 @@ from training.rundir.points import (
     snapshots_of,
     take_back,
 )
-from training.rundir.record import history
+from training.rundir.progress import Diverged
+from training.rundir.record import history, read_manifest
 from training.runs.reproduce import _first_weights
 from training.runs.supervisor import announce_stop
 
@@ -71,7 +73,9 @@ def test_a_bad_change_takes_the_run_back_to_before_it_and_the_advice_works(run, 
 def test_a_run_goes_back_to_the_newest_checkpoint_that_it_outlived_and_never_further(run, diverged_at, sound):
     saved, _ = newest_checkpoint(run)
     for step in (1000, 2000, 3000):
-        write_checkpoint(run, saved.document | {"counters": {"step": step}}, saved.arrays())
+        write_checkpoint(
+            run, replace(saved.document, counters=replace(saved.document.counters, step=step)), saved.arrays()
+        )
     for step in (diverged_at, sound + 16, sound + 16):  # It diverges at once whenever it is continued.
         take_back(run, last_good_checkpoint(run, step), kimg=99)
         assert steps(run)[0] == sound
@@ -112,28 +116,28 @@ def test_the_snapshot_that_ended_a_run_is_kept_and_the_plain_name_is_the_latest(
 
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_a_scored_snapshot_moves_aside_with_its_score(run, interrupted):
-    entry = manifest(run)["snapshots"][-1]
+    entry = read_manifest(run).snapshots[-1]
     assert move_aside(run, entry, ended_a_run=False) == entry
     score = {"results": {"fid50k_full": 3}, "snapshot_pkl": PLAIN}
     earlier = score | {"results": {"fid50k_full": 1}, "replaced": True}
     (run / "metric-fid50k_full.jsonl").write_text(f"{json.dumps(earlier)}\n{json.dumps(score)}\n")
     if interrupted:
         (run / PLAIN).rename(run / FINISHED)
-    assert move_aside(run, entry, ended_a_run=False) == entry | {"file": FINISHED}
+    assert move_aside(run, entry, ended_a_run=False) == replace(entry, file=FINISHED)
     assert snapshot_at(run, "best") == run / FINISHED
     assert training.Run(run).metrics == [earlier, score | {"snapshot_pkl": FINISHED}]
 
 
 def test_a_file_that_holds_later_weights_does_not_pass_for_an_earlier_snapshot(run):
     assert [(entry["step"], entry["file"]) for entry in manifest(run)["snapshots"]] == [(1, PLAIN), (3, PLAIN)]
-    assert history(run, 1)["snapshots"] == [] and history(run, 2)["snapshots"][0]["file"] is None
+    assert history(run, 1).snapshots == [] and history(run, 2).snapshots[0].file is None
 
 
 def test_a_transfer_is_reproduced_wherever_its_first_snapshot_has_gone(run, tmp_path):
     transfer = train(resume=run / PLAIN, outdir=tmp_path, name="transfer", kimg=0.008, batch=4, metrics="none").folder
-    recorded = manifest(transfer)["options"]["transfer"]
+    recorded = read_manifest(transfer).settings.options.transfer
     train(resume=run, kimg=0.016)
-    assert _first_weights(recorded, None, transfer)["path"] == str(run / FINISHED)
+    assert _first_weights(recorded, None, transfer).path == str(run / FINISHED)
     moved = (run / FINISHED).rename(tmp_path / "elsewhere.pkl")
     for source, words in {None: "present place with --resume", str(run / PLAIN): "is another file"}.items():
         with pytest.raises(InputError, match=words):

@@ -15,7 +15,6 @@ from tests.support.commands import (
     SPECK,
     assert_refused,
     config_for,
-    manifest,
     python,
     statistics,
     train,
@@ -30,6 +29,7 @@ from training.data.loader import batch_indices
 from training.engine.state import TrainingState, new_networks
 from training.report.charts import changes_of
 from training.rundir.checkpoint import checkpoint_at
+from training.rundir.record import read_manifest
 
 
 def test_each_change_is_logged_marked_and_reproduced(tmp_path):
@@ -47,7 +47,7 @@ def test_each_change_is_logged_marked_and_reproduced(tmp_path):
     assert ticks == [(1.004, 0.25), (1.03, 0.25), (1.042, 0.25)]
     before, after = (checkpoint_at(folder / f"training-state-{step:09}.safetensors").recipe for step in (3, 4))
     assert (before.batch, before.frozen_layers, after.batch) == (4, 2, 6)
-    (change,) = changes_of(manifest(folder))
+    (change,) = changes_of(read_manifest(folder))
     assert change["kimg"] == 1.012 and change["text"] == (
         "--batch changes from 4 to 6. --mirror changes from 0 to 1. --aug changes from ada to fixed. --p is 0.25. "
         "--augpipe changes from bgc to bg. --freezed changes from 2 to 0. --ema-kimg changes from 1.25 to 0.01. "

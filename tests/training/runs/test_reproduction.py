@@ -24,6 +24,7 @@ from torch_utils.ops.reflect import reflect
 from training.launch.rank import rank_environment
 from training.launch.task import Attempt
 from training.planning import trial_steps
+from training.rundir.record import SnapshotEntry
 from training.runs.reproduce import _snapshot_steps
 
 
@@ -57,8 +58,8 @@ def test_a_run_reproduces_on_its_own_plan_and_says_what_differs_on_another(tmp_p
     ("kimg", "steps"), [(200, [1, 6251]), (199, [1]), (200.03, [1, 6251]), (9999, [1, 6251, 6300])]
 )
 def test_kimg_takes_in_the_snapshot_of_that_name(kimg, steps):
-    snapshots = [{"step": step, "kimg": step * 32 / 1000} for step in (1, 6251, 6300)]
-    assert _snapshot_steps({"snapshots": snapshots}, small_recipe(32, kimg=kimg), None) == steps
+    snapshots = [SnapshotEntry(step=step, kimg=step * 32 / 1000, file=None, digest="") for step in (1, 6251, 6300)]
+    assert _snapshot_steps(snapshots, small_recipe(32, kimg=kimg), None) == steps
 
 
 def test_on_cards_nothing_depends_on_timing_or_on_other_users(monkeypatch):

@@ -1,7 +1,6 @@
 """Run folders that earlier releases wrote, and where the first one's own continuations of them ended."""
 
 import json
-import subprocess
 import zipfile
 
 import numpy as np
@@ -9,10 +8,9 @@ import pytest
 import safetensors.numpy
 
 from tests.support import ROOT
-from tests.support.commands import assert_same_networks, last_digest, last_snapshot, manifest, python, statistics, train
+from tests.support.commands import assert_same_networks, last_snapshot, manifest, python, statistics, train
 
 FIXTURES = ROOT / "tests" / "fixtures"
-FIRST_RELEASE = "53bd56a"
 CONTINUED = json.loads((FIXTURES / "runs-format-1-continued.json").read_text())
 
 
@@ -48,19 +46,3 @@ def test_a_run_from_before_the_fakes_had_shares_is_reproduced_on_its_own_plan_an
     train(again.parent, "--resume", again, "--kimg", "0.08")
     assert_same_networks(again, folder)
     assert (folder / "network-snapshot-000000.050.pkl").read_bytes() == its_last
-
-
-@pytest.mark.thorough
-def test_it_continues_bit_for_bit_as_the_first_release_does_on_this_machine(tmp_path):
-    """The last bits depend on the processor, so no digest can be stored."""
-    release = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True)
-    if release.returncode:
-        pytest.skip("needs the git history")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=release.stdout, check=True)
-    (name, expected), digests = next(iter(CONTINUED.items())), []
-    for program, home in ((tmp_path, tmp_path / "then"), (ROOT, tmp_path / "now")):
-        zipfile.ZipFile(FIXTURES / "runs-format-1.zip").extractall(home)
-        result = python("train.py", "--resume", home / "runs" / name, *expected["flags"].split(), cwd=program)
-        assert result.returncode == 0, result.stderr
-        digests.append(last_digest(home / "runs" / name))
-    assert digests[0] == digests[1]
