@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 import training
 from dnnlib.errors import InputError
@@ -50,9 +51,10 @@ def sibling(parent, name, **settings):
     """A copy that passes for a run with other options, or another recipe."""
     folder = shutil.copytree(parent, parent.with_name(name))
     saved, _ = newest_checkpoint(folder)
-    for name, value in settings.items():
-        saved.document["recipe" if name in saved.document["recipe"] else "options"][name] = value
-    write_checkpoint(folder, saved.document, saved.arrays())
+    recipe = {name: settings.pop(name) for name in list(settings) if name in saved.document.recipe_document}
+    saved.document.recipe_document.update(recipe)
+    options = replace(saved.document.options, **settings)
+    write_checkpoint(folder, replace(saved.document, options=options), saved.arrays())
     return folder
 
 
@@ -164,7 +166,7 @@ def test_latest_is_the_commands_own_run_and_never_a_copy_of_it(original, parent,
         shutil.rmtree(folder)
     assert latest() == parent
     saved, _ = newest_checkpoint(parent)
-    saved.document["recipe"]["gamma"] = 5
+    saved.document.recipe_document["gamma"] = 5
     write_checkpoint(parent, saved.document, saved.arrays())
     assert latest("--data", data, *FLAGS) == parent  # though only its copy still has that gamma
     checkpoint_files(parent)[0].unlink()
