@@ -34,6 +34,7 @@ class Deadline:
     """Keeps the stop flag's deadline ahead of the limit by a margin, and twice the time of a step and a save."""
 
     def __init__(self, limit: TimeLimit, stop: StopFlag) -> None:
+        self.limit = limit
         self._stop = stop
         self._latest = limit.latest
         self._recent: dict[str, collections.deque[float]] = {}  # the seconds of each kind of work

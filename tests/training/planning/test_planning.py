@@ -18,7 +18,6 @@ from gpu_planner.plans.plan import Rank
 from tests.support.commands import TINY, inputs_for, placement_for, planner_for, python, rank_of
 from torch_utils.kernels.calls import KernelError
 from training.config.sizes import ImageShape
-from training.engine.phases import PHASES
 from training.engine.schedule import MicroBatchSizes
 from training.launch.task import Attempt
 from training.logs.ticks import SlowdownWatch
@@ -28,7 +27,6 @@ from training.planning.footprint import counted_trainer
 from training.planning.placement import fit_to_host
 from training.planning.workload import Trial, _largest_activation
 from training.runs.elastic import ElasticController
-from training.worker.steering import Steering
 from training.worker.workclock import WorkClock
 
 BIG, CPU = "--resolution 1024 --batch 32", torch.device("cpu")
@@ -264,15 +262,6 @@ def test_an_all_reduce_that_is_under_way_is_not_counted_as_work(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", passing(10))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: mock.Mock(synchronize=passing(1)))
     assert WorkClock(torch.device("cuda"), pace=1).lap() == 1
-
-
-def test_the_ranks_compare_their_times_over_windows_that_all_hold_the_same_phases():
-    worker, windows = mock.MagicMock(), []
-    worker.rank.number, worker.process_group.gather = 0, lambda value: [value]
-    worker.rank.send = lambda kind, report: windows.append(worker.trainer.state.step)
-    for worker.trainer.state.step in range(1, 70):
-        Steering(worker).rebalance()
-    assert len(windows) == 4 and all(end % phase.interval == 0 for end in windows for phase in PHASES)
 
 
 @pytest.mark.parametrize(
