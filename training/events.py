@@ -50,14 +50,16 @@ class MetricComputed:
     metric: str
     results: dict[str, float] = field(hash=False)
     snapshot: Path
-    kimg: float | None  # None outside a run, as in calc_metrics.py
+    # This is None outside a run, as in calc_metrics.py.
+    kimg: float | None
     seconds: float
 
 
 class ProgressUpdate(NamedTuple):
     """A progress report of long work. Only progress bars get it, and training does not wait for them."""
 
-    work: str  # TRAINING, or the name of a metric
+    # This is TRAINING, or the name of a metric.
+    work: str
     images: int
     total: int
 

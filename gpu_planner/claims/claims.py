@@ -1,12 +1,12 @@
 """Claims on cards, so that runs that start together take different ones.
 
-A claim is one file that lists all of a run's cards, and counts for as long as its holder has it locked. So it is all or
-none, and the system ends it when the holder dies. Others only ever read it, which works between users. A job
-that is waiting has a claim too, which holds no card and lists those that it is waiting for.
+A machine's jobs leave notices for each other in one folder. A notice is a JSON file, and is live for as long as its
+writer has it locked, so the system ends it when the writer dies. Others only ever read it, which works between users.
+Anyone may have put anything in the folder, so nothing that is read from it is trusted.
 
-The folder in which a machine's jobs leave notices for each other: claims on cards, and requests to give one up.
-
-A notice is a JSON file. It is live for as long as its writer has it locked. Anyone may have put anything in the folder.
+A claim is one notice that lists all of a job's cards, so a job gets all of them or none. A job that is waiting has a
+claim too, which holds no card and lists those that it is waiting for. The other kind of notice is a request to give a
+card back, which is in gpu_planner/claims/elastic.py.
 """
 
 import dataclasses
@@ -30,22 +30,31 @@ from dnnlib.files import try_lock
 from gpu_planner.cards.card import Card, Holder, Inventory
 
 FOLDER_VARIABLE = "GPU_PLANNER_LOCK_DIR"
+# This names a claim whose cards count as this process's own, as those of `python -m gpu_planner run` do for its
+# command.
+INHERITED_VARIABLE = "GPU_PLANNER_CLAIM"
 
-_DEFAULT_FOLDER = "/tmp/gpu-planner-claims"  # not TMPDIR, which differs between users
-_LOCK_SECONDS = 30
-_MAX_BYTES = 1 << 20
+# The folder does not follow TMPDIR, which differs between users.
+_DEFAULT_FOLDER = "/tmp/gpu-planner-claims"
+_LOCK_TIMEOUT_SECONDS = 30
+_MAX_NOTICE_BYTES = 1 << 20
+_MAX_TEXT_LENGTH = 80
 
 
 class Posted(NamedTuple):
+    """A notice of this process. It is live until its file is closed."""
+
     path: Path
-    file: BinaryIO  # open, and so locked
+    file: BinaryIO
 
 
 class Notice(NamedTuple):
+    """A notice as read from the folder, with its file's user id and modification time."""
+
     document: dict[str, Any]
     live: bool
-    owner: int  # a user id
-    changed: float  # as time.time gives it
+    owner: int
+    changed: float
 
 
 def claims_folder() -> Path:
@@ -56,7 +65,7 @@ def claims_folder() -> Path:
 def exclusive_access() -> Iterator[None]:
     """Lets one process at a time post notices. The lock is on the folder, which every user can open."""
     folder = claims_folder()
-    deadline = time.monotonic() + _LOCK_SECONDS
+    deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
     try:
         with suppress(FileExistsError):
             folder.mkdir(parents=True)
@@ -65,7 +74,9 @@ def exclusive_access() -> Iterator[None]:
         try:
             while not try_lock(descriptor, fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
-                    raise ReportedError(f"Some process has kept {folder} locked for {_LOCK_SECONDS} s. Is it stopped?")
+                    raise ReportedError(
+                        f"Some process has kept {folder} locked for {_LOCK_TIMEOUT_SECONDS} s. Is it stopped?"
+                    )
                 time.sleep(0.01)
             yield
         finally:
@@ -81,7 +92,8 @@ def post(suffix: str, document: Mapping[str, object]) -> Posted:
     """Writes a live notice. Call it with `exclusive_access`."""
     path = claims_folder() / f"{os.getpid()}-{secrets.token_hex(4)}{suffix}"
     file = path.open("xb", buffering=0)
-    os.fchmod(file.fileno(), 0o644)  # whatever the umask
+    # Other users must be able to read it, whatever the umask.
+    os.fchmod(file.fileno(), 0o644)
     fcntl.flock(file, fcntl.LOCK_EX)
     file.write(json.dumps(document).encode())
     return Posted(path, file)
@@ -99,34 +111,18 @@ def read_notice(path: Path) -> Notice | None:
         with _opened(path) as file:
             status = os.fstat(file.fileno())
             live = _is_locked(file)
-            document = json.loads(file.read(_MAX_BYTES))
+            document = json.loads(file.read(_MAX_NOTICE_BYTES))
     except (OSError, ValueError, TypeError, RecursionError):
         return None
     return Notice(document, live, status.st_uid, status.st_mtime) if isinstance(document, dict) else None
 
 
 def remove_ended(suffix: str, older_than: float = 0) -> None:
-    """Deletes the notices that are not live, and are so many seconds old. Those of other users stay."""
+    """Deletes the notices that are not live, and are `older_than` seconds old. Those of other users stay."""
     for path in files_named(suffix):
         with suppress(OSError), _opened(path) as file:
             if not _is_locked(file) and (not older_than or time.time() - os.fstat(file.fileno()).st_mtime > older_than):
                 path.unlink()
-
-
-def _opened(path: Path) -> BinaryIO:
-    """Opens a file without following a link or waiting on a pipe."""
-    return open(
-        path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
-    )
-
-
-def _is_locked(file: BinaryIO) -> bool:
-    return not try_lock(file.fileno(), fcntl.LOCK_SH)
-
-
-INHERITED_VARIABLE = "GPU_PLANNER_CLAIM"  # names a claim whose cards are this process's own
-
-_MAX_COMMAND = 80
 
 
 def with_holders(inventory: Inventory, own: "Claim | None" = None) -> Inventory:
@@ -145,7 +141,7 @@ def with_holders(inventory: Inventory, own: "Claim | None" = None) -> Inventory:
 def awaited_cards(inventory: Inventory) -> set[str]:
     """Returns the UUIDs of the cards that some job is waiting for."""
     scope = scope_of(inventory)
-    lists = (_document(path, scope).get("awaits") for path in files_named(".claim"))
+    lists = (_live_claim(path, scope).get("awaits") for path in files_named(".claim"))
     return {str(uuid) for uuids in lists if isinstance(uuids, list) for uuid in uuids}
 
 
@@ -155,11 +151,12 @@ class Claim:
     def __init__(self, command: Iterable[str] = ()) -> None:
         words = list(command) or [os.path.basename(sys.argv[0]), *sys.argv[1:]]
         line = shlex.join(words)
-        self._command = line if len(line) <= _MAX_COMMAND else f"{line[: _MAX_COMMAND - 3]}..."
+        self._command = line if len(line) <= _MAX_TEXT_LENGTH else f"{line[: _MAX_TEXT_LENGTH - 3]}..."
         self._scope = ""
         self._held: Posted | None = None
         self._awaited: list[str] = []
-        self.releases = False  # Set this before taking cards, in a process that will answer `release`.
+        # A process that will give a card back on request sets this before it takes any.
+        self.releases = False
 
     @property
     def name(self) -> str | None:
@@ -187,13 +184,13 @@ class Claim:
         return True
 
     def keep(self, ranks: Mapping[Card, int]) -> None:
-        """Gives up all cards but these, and records which rank is on each."""
+        """Gives back all cards but these, and records which rank is on each."""
         if self._held:
             with exclusive_access():
                 self._write(ranks)
 
     def wait_for(self, inventory: Inventory, cards: Iterable[Card]) -> None:
-        """Gives up all cards, and keeps the runs that only want to grow off those."""
+        """Gives back all cards, and lists those that it waits for, so that no running job grows onto them."""
         awaited = [str(card.uuid) for card in cards]
         if not self._held or awaited != self._awaited:
             self._scope = scope_of(inventory)
@@ -218,6 +215,7 @@ class Claim:
     def _write(self, ranks: Mapping[Card, int], awaited: Sequence[str] = ()) -> None:
         document = {"user": user_name(), "pid": os.getpid(), "command": self._command, "scope": self._scope}
         cards = {"ranks": {card.uuid: rank for card, rank in ranks.items()}, "awaits": awaited}
+        # The new claim is posted before the old one ends, so that the cards that stay are never seen to be free.
         held = post(".claim", {**document, **cards, "releases": self.releases})
         self.release()
         self._held = held
@@ -233,22 +231,34 @@ def scope_of(inventory: Inventory) -> str:
     return hashlib.sha256(repr(cards).encode()).hexdigest()[:16]
 
 
-def _document(path: Path, scope: str) -> dict[str, Any]:
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        # In a container the user may have no name.
+        return f"user {os.getuid()}"
+
+
+def _live_claim(path: Path, scope: str) -> dict[str, Any]:
     notice = read_notice(path)
     return notice.document if notice and notice.live and notice.document.get("scope") == scope else {}
 
 
 def _holders(path: Path, scope: str) -> list[tuple[str, Holder]]:
-    claim = _document(path, scope)
+    claim = _live_claim(path, scope)
     try:
-        who = str(claim["user"])[:_MAX_COMMAND], int(claim["pid"]), str(claim["command"])[:_MAX_COMMAND]
+        who = str(claim["user"])[:_MAX_TEXT_LENGTH], int(claim["pid"]), str(claim["command"])[:_MAX_TEXT_LENGTH]
         return [(uuid, Holder(*who, int(rank), bool(claim.get("releases")))) for uuid, rank in claim["ranks"].items()]
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return []
 
 
-def user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # in a container the user may have no name
-        return f"user {os.getuid()}"
+def _opened(path: Path) -> BinaryIO:
+    """Opens a file unless it is a symbolic link, and without waiting on a pipe."""
+    return open(
+        path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+    )
+
+
+def _is_locked(file: BinaryIO) -> bool:
+    return not try_lock(file.fileno(), fcntl.LOCK_SH)

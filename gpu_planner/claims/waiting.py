@@ -1,7 +1,4 @@
-"""Looks at the cards, chooses and claims some, and waits for them if asked to.
-
-Finds a place for a short job while longer ones hold every card.
-"""
+"""Gets cards for a job: chooses and claims some, and if none is free, waits or borrows spare memory on one."""
 
 import logging
 import time
@@ -18,7 +15,10 @@ from gpu_planner.plans.selection import Shortlist, card_named, shortlist
 from gpu_planner.plans.workload import Workload
 
 _POLL_SECONDS = 1.0
-_REMINDER_SECONDS = 60  # at most one line in so long, and only when the reason has changed
+# A waiting job says why at most this often, and only if the reason has changed.
+_REMINDER_SECONDS = 60
+# Borrowed memory must hold a CUDA context, a generator and an image of 1024 px.
+_MIN_LOAN_MIB = 1536
 
 _log = logging.getLogger(__name__)
 
@@ -26,11 +26,11 @@ _log = logging.getLogger(__name__)
 def book(look: Callable[[], Inventory], request: Request, workload: Workload, claim: Claim | None) -> Shortlist:
     """Chooses cards and claims them, waiting if the request allows.
 
-    `look` reads the cards afresh. Without `claim` nothing is claimed.
+    `look` takes a new reading of the cards. Without `claim` nothing is claimed.
     """
     started = time.monotonic()
-    said = ""
-    said_at = -float("inf")
+    last_reason = ""
+    last_reminder = -float("inf")
     while True:
         inventory = with_holders(look(), claim)
         try:
@@ -42,30 +42,13 @@ def book(look: Callable[[], Inventory], request: Request, workload: Workload, cl
             if waited >= request.wait:
                 raise NoCardError(f"After waiting {duration(waited)}: {error}") from None
             if claim:
-                # It keeps none meanwhile: two runs that each held some cards could wait for ever.
-                claim.wait_for(inventory, _of_use(inventory, request))
-            if str(error) != said and waited - said_at >= _REMINDER_SECONDS:
-                said = str(error)
-                said_at = waited
-                _log.warning(f"Waiting for cards. {said}", extra=AS_IT_IS)
+                # A waiting job holds no card, because two jobs that each held some could wait for each other for ever.
+                claim.wait_for(inventory, _cards_to_wait_for(inventory, request))
+            if str(error) != last_reason and waited - last_reminder >= _REMINDER_SECONDS:
+                last_reason = str(error)
+                last_reminder = waited
+                _log.warning(f"Waiting for cards. {last_reason}", extra=AS_IT_IS)
             time.sleep(min(_POLL_SECONDS, request.wait - waited))
-
-
-def _of_use(inventory: Inventory, request: Request) -> list[Card]:
-    if isinstance(request.gpus, tuple):
-        return [card_named(inventory, name, "--gpus") for name in request.gpus]
-    return [card for card in inventory.visible if card.best_free_mib >= (request.min_free_mib or 0)]
-
-
-def _choose_and_claim(inventory: Inventory, request: Request, workload: Workload, claim: Claim | None) -> Shortlist:
-    while True:
-        chosen = shortlist(inventory, request, workload)
-        if claim is None or not chosen.cards or claim.take(inventory, chosen.cards, request.share_gpus):
-            return chosen
-        inventory = with_holders(inventory, claim)
-
-
-_LEAST_LOAN_MIB = 1536  # for a context, a generator and an image of 1024 px
 
 
 def book_or_borrow(look: Callable[[], Inventory], request: Request, workload: Workload, claim: Claim) -> Shortlist:
@@ -80,8 +63,10 @@ def book_or_borrow(look: Callable[[], Inventory], request: Request, workload: Wo
         if request.gpus != "auto" or request.master is not None or request.wait or request.min_free_mib:
             raise
     inventory = with_holders(look(), claim)
-    loans = [replace(card, free_mib=card.free_mib // 2) for card in inventory.visible if _is_the_users(card)]
-    loans = [card for card in loans if card.free_mib >= _LEAST_LOAN_MIB and workload.fits(card, 1, 1, master=True)]
+    loans = [
+        replace(card, free_mib=card.free_mib // 2) for card in inventory.visible if _is_held_only_by_this_user(card)
+    ]
+    loans = [card for card in loans if card.free_mib >= _MIN_LOAN_MIB and workload.fits(card, 1, 1, master=True)]
     if not loans:
         return Shortlist((), notes=("Using the CPU: no card is free. --wait would wait for one.",))
     card = max(loans, key=lambda card: card.free_mib)
@@ -90,5 +75,20 @@ def book_or_borrow(look: Callable[[], Inventory], request: Request, workload: Wo
     return Shortlist((card,), notes=(note,), simulated=inventory.simulated)
 
 
-def _is_the_users(card: Card) -> bool:
+def _cards_to_wait_for(inventory: Inventory, request: Request) -> list[Card]:
+    if isinstance(request.gpus, tuple):
+        return [card_named(inventory, name, "--gpus") for name in request.gpus]
+    return [card for card in inventory.visible if card.best_free_mib >= (request.min_free_mib or 0)]
+
+
+def _choose_and_claim(inventory: Inventory, request: Request, workload: Workload, claim: Claim | None) -> Shortlist:
+    """Chooses cards, and chooses again whenever another job has claimed one of them first."""
+    while True:
+        chosen = shortlist(inventory, request, workload)
+        if claim is None or not chosen.cards or claim.take(inventory, chosen.cards, request.share_gpus):
+            return chosen
+        inventory = with_holders(inventory, claim)
+
+
+def _is_held_only_by_this_user(card: Card) -> bool:
     return not card.problem and {holder.user for holder in card.holders} == {user_name()}

@@ -1,6 +1,7 @@
-"""Heartbeats of the ranks, by which the launcher tells a hung run from a slow one.
+"""Tells whether the ranks are well, and if not, why.
 
-Why the ranks ended early.
+Each rank writes a heartbeat, by which the launcher tells a hung run from a slow one. A rank that raises an error turns
+it into a `Failure`. One failure soon brings about others, so the launcher picks the root cause from among them.
 """
 
 import enum
@@ -18,21 +19,29 @@ from typing import NamedTuple
 from dnnlib.errors import NO_ENGINE, InputError, KernelFault, ReportedError, RunError, first_line, ran_out_of_memory
 from training.rundir.progress import Diverged
 
-_LAYOUT = struct.Struct("<QQ?q")
-# By default a run has hung after this long without progress, or `_SLOWER` times its longest wait if that is more.
+# By default a run has hung after this long without progress, or after `_HANG_FACTOR` times its longest wait so far if
+# that is more.
 HANG_SECONDS = 300
-_SLOWER = 5
-_PATIENT_SECONDS = 1500  # the least limit while a rank is starting or writing files
-_FROZEN_SECONDS = 30  # the limit while a process is known to be suspended
+_HANG_FACTOR = 5
+# The limit is at least this long while any rank is doing slow work, such as starting or writing files.
+_PATIENT_HANG_SECONDS = 1500
+# The limit is at most this long while a rank's process is known to be suspended.
+_SUSPENDED_HANG_SECONDS = 30
+
+_READING_FORMAT = struct.Struct("<QQ?q")
+_CUDNN_HINT = "cuDNN failed with memory to spare. CUDNN_LOGLEVEL_DBG=2 CUDNN_LOGDEST_DBG=stderr makes it say why."
 
 
 class Reading(NamedTuple):
     """The contents of a rank's heartbeat file."""
 
-    arrivals: int = 0  # how many sums over all ranks it has reached
+    # The rank has reached this many all-reduces.
+    arrivals: int = 0
     beats: int = 0
-    patient: bool = True  # it is starting, or writing files, which may take minutes
-    step: int = -1  # the last that it has begun
+    # Whether the rank is doing work that may take minutes, such as starting or writing files.
+    patient: bool = True
+    # The last step that the rank has begun, or -1 before the first.
+    step: int = -1
 
 
 class Heartbeat:
@@ -50,13 +59,14 @@ class Heartbeat:
 
     def arrive(self) -> None:
         """Records that the rank has reached a collective."""
-        self._post(arrivals=self._reading.arrivals + 1)
+        self._write(arrivals=self._reading.arrivals + 1)
 
     def begin_step(self, step: int) -> None:
-        self._post(step=step)
+        self._write(step=step)
 
     def beat(self, patient: bool = False) -> None:
-        self._post(beats=self._reading.beats + 1, patient=patient)
+        """Records progress. With `patient`, the next beat may take minutes to come."""
+        self._write(beats=self._reading.beats + 1, patient=patient)
 
     @contextmanager
     def patience(self) -> Iterator[None]:
@@ -66,10 +76,10 @@ class Heartbeat:
         yield
         self.beat(before)
 
-    def _post(self, **changes: int) -> None:
+    def _write(self, **changes: int) -> None:
         self._reading = self._reading._replace(**changes)  # type: ignore[arg-type]
         with suppress(OSError):
-            os.pwrite(self._file, _LAYOUT.pack(*self._reading), 0)
+            os.pwrite(self._file, _READING_FORMAT.pack(*self._reading), 0)
 
 
 def heartbeat_file(folder: Path, rank: int) -> Path:
@@ -78,42 +88,40 @@ def heartbeat_file(folder: Path, rank: int) -> Path:
 
 def read_heartbeat(path: Path) -> Reading:
     try:
-        return Reading(*_LAYOUT.unpack(path.read_bytes()))
+        return Reading(*_READING_FORMAT.unpack(path.read_bytes()))
     except (OSError, struct.error):
         return Reading()
 
 
 class HangWatch:
-    """Detects a hang. All ranks soon stand still, and the one to blame has not arrived where the others wait."""
+    """Detects a hang. When one rank hangs, all soon stand still, and the culprit has reached the fewest all-reduces."""
 
     def __init__(self, limit: float | None) -> None:
         self._limit = limit
-        self._looked = time.monotonic()
+        self._last_check = time.monotonic()
         self._readings: dict[int, Reading] = {}
-        self._longest = self.quiet_seconds = 0.0
+        self._longest_wait = self.quiet_seconds = 0.0
 
-    def hung(self, readings: dict[int, Reading], frozen: Sequence[int]) -> list[int]:
+    def hung(self, readings: dict[int, Reading], suspended: Sequence[int]) -> list[int]:
         """Returns the ranks that may be to blame for a hang, or none until the limit has passed."""
         now = time.monotonic()
-        self.quiet_seconds += min(now - self._looked, 1)  # time in which the launcher too was stopped does not count
-        self._looked = now
+        # A long gap between checks means that the launcher was suspended too, as by Ctrl-Z, so it does not count.
+        self.quiet_seconds += min(now - self._last_check, 1)
+        self._last_check = now
         if readings != self._readings:
             if any(reading.arrivals for reading in self._readings.values()):
-                self._longest = max(self._longest, self.quiet_seconds)
+                self._longest_wait = max(self._longest_wait, self.quiet_seconds)
             self._readings = readings
             self.quiet_seconds = 0
-        limit = self._limit or max(HANG_SECONDS, _SLOWER * self._longest)
-        if frozen:
-            return list(frozen) if self.quiet_seconds > min(limit, _FROZEN_SECONDS) else []
+        limit = self._limit or max(HANG_SECONDS, _HANG_FACTOR * self._longest_wait)
+        if suspended:
+            return list(suspended) if self.quiet_seconds > min(limit, _SUSPENDED_HANG_SECONDS) else []
         if any(reading.patient for reading in readings.values()):
-            limit = max(limit, _PATIENT_SECONDS)
+            limit = max(limit, _PATIENT_HANG_SECONDS)
         if self.quiet_seconds <= limit:
             return []
         least = min(reading.arrivals for reading in readings.values())
         return [rank for rank, reading in readings.items() if reading.arrivals == least]
-
-
-_CUDNN_HINT = "cuDNN failed with memory to spare. CUDNN_LOGLEVEL_DBG=2 CUDNN_LOGDEST_DBG=stderr makes it say why."
 
 
 class Cause(enum.IntEnum):
@@ -121,10 +129,13 @@ class Cause(enum.IntEnum):
 
     BAD_INPUT = enum.auto()
     DIVERGED = enum.auto()
-    FINAL = enum.auto()  # a restart would only meet it again
-    KERNEL_FAULT = enum.auto()  # while the project's kernels were being checked
+    # A restart would only meet this failure again. The same holds for the kinds above.
+    FINAL = enum.auto()
+    # The project's kernels crashed while they were being checked.
+    KERNEL_FAULT = enum.auto()
     OUT_OF_MEMORY = enum.auto()
-    NCCL_UNUSABLE = enum.auto()  # with or without peer-to-peer copies
+    # NCCL cannot work on this machine, with or without peer-to-peer copies.
+    NCCL_UNUSABLE = enum.auto()
     DIED = enum.auto()
     HUNG = enum.auto()
     FAULT = enum.auto()
@@ -138,12 +149,16 @@ class Failure:
     cause: Cause
     text: str
     rank: int | None = None
-    linking: bool = False  # the ranks had met, and were checking their links
-    gist: str = ""  # The error in one line, the same on every rank. Set only if it may be a bug.
-    step: int = -1  # the last that the rank had begun, if any
+    # Whether it came after the ranks had met, while they were checking their links.
+    linking: bool = False
+    # If the error may be a bug, this is its first line, less what differs between ranks and between attempts.
+    gist: str = ""
+    # The last step that the rank had begun, or -1 before the first.
+    step: int = -1
     time: float = field(default_factory=time.time)
 
     def error(self, more: str = "") -> ReportedError:
+        """Returns the error to raise for this failure, with `more` added to its text."""
         gap = "\n" if "\n" in self.text else " "
         kind = {Cause.BAD_INPUT: InputError, Cause.DIVERGED: Diverged}.get(self.cause, ReportedError)
         error = kind(f"{self.text}{gap}{more}".strip())
@@ -162,10 +177,11 @@ def root_of(failures: Iterable[Failure | None]) -> Failure | None:
 
 
 def failure_from(error: Exception, rank: int, name: str) -> Failure:
+    """Describes an error that a rank has raised. `name` is what the message calls the rank."""
     cause, text = _classify(error)
     # Torch and the driver raise RuntimeError for a failing card and for a caller's mistake alike.
-    doubtful = cause is Cause.FAULT and isinstance(error, RuntimeError) and "NCCL" not in str(error)
-    gist = re.sub(r"0x[0-9a-f]+|cuda:\d+", "...", first_line(error)) if doubtful else ""
+    may_be_a_bug = cause is Cause.FAULT and isinstance(error, RuntimeError) and "NCCL" not in str(error)
+    gist = re.sub(r"0x[0-9a-f]+|cuda:\d+", "...", first_line(error)) if may_be_a_bug else ""
     text = text if isinstance(error, InputError | RunError) else f"{name} failed: {text}"
     return Failure(cause, text, rank, gist=gist)
 
@@ -180,13 +196,15 @@ def _classify(error: Exception) -> tuple[Cause, str]:
         return Cause.KERNEL_FAULT, text
     if isinstance(error, ReportedError) and not error.transient:
         return Cause.FINAL, text
-    if "NCCL" in text:  # its "out of memory" is seldom about the batch
+    # This comes before the check for memory, because NCCL's "out of memory" is seldom about the batch.
+    if "NCCL" in text:
         return _classify_nccl(text)
     if ran_out_of_memory(error):
         return Cause.OUT_OF_MEMORY, f"it ran out of memory ({first_line(error).partition('. ')[0][:200]})."
     if isinstance(error, ReportedError):
         return Cause.FAULT, text
-    if "Connection" in text and "peer" in text:  # Gloo's words
+    # Gloo uses these words when another rank has gone.
+    if "Connection" in text and "peer" in text:
         return Cause.LOST_PEER, "it lost contact with another rank."
     if isinstance(error, OSError) and error.strerror:
         return Cause.FAULT, f"{error.strerror}{f': {error.filename}' if error.filename else ''}."

@@ -21,12 +21,20 @@ from dnnlib.imports import lasting_imports
 from dnnlib.text import first_few
 
 _T = TypeVar("_T")
+
+# The machines wait this long for each other to start.
 _MEETING_SECONDS = 600
-_MEETING_SECONDS_AFTER_A_STOP = 15  # If torchrun restarts all the nodes, it does so at once.
-_CONNECTING_SECONDS = 10  # to a store that has just answered, but may have gone since
-_PIECE_BYTES = 1 << 22  # the store takes values of 8 MiB at most
-_FAREWELL_SECONDS = _PATIENCE_SECONDS = 5
-_BEAT_SECONDS = 1
+# After a stop they wait less, because if torchrun restarts all of them, it does so at once.
+_MEETING_SECONDS_AFTER_A_STOP = 15
+# The store has just answered when a launcher connects to it, so a longer wait means that it has gone since.
+_CONNECTING_SECONDS = 10
+# Large values are sent in pieces, because the store takes 8 MiB at most.
+_PIECE_BYTES = 1 << 22
+_EXIT_TIMEOUT_SECONDS = 5
+# A launcher that has waited this long for another says so.
+_WAIT_NOTICE_SECONDS = 5
+_HEARTBEAT_SECONDS = 1
+# A machine counts as lost after this long without a heartbeat.
 _SILENCE_SECONDS = 90
 
 _log = logging.getLogger(__name__)
@@ -38,12 +46,14 @@ class Address(NamedTuple):
     host: str
     port: int
     prefix: str
-    loopback: bool = False  # all the nodes are on this machine
+    # Whether all the nodes are on this machine.
+    loopback: bool = False
 
     def open(self, serve: bool = False, seconds: float = _MEETING_SECONDS) -> Any:
         """Returns the store. Torch tries to connect for `seconds`, and no signal can interrupt that."""
+        # The launcher imports torch only for a run on several machines.
         with lasting_imports():
-            import torch.distributed  # only a run on several machines needs it in the launcher
+            import torch.distributed
 
         dist: Any = torch.distributed
         timeout = timedelta(seconds=seconds)
@@ -63,10 +73,11 @@ class Address(NamedTuple):
                         f"Nothing answers at {self.host}:{self.port} ({error.strerror or error}). "
                         "The first node has been stopped, or cannot be reached."
                     ) from None
-            time.sleep(_BEAT_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)
 
 
 def torchrun_setting(name: str, default: int) -> int:
+    """Reads one of torchrun's variables. Other programs use the same names, so it counts only under torchrun."""
     return int(os.environ.get(name, default)) if "TORCHELASTIC_RUN_ID" in os.environ else default
 
 
@@ -81,16 +92,18 @@ class Nodes:
         if self.count > 1:
             self._launches = 0
             self.address = Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), "stylegan2-hetero")
-            with _in_contact():
+            with _reporting_lost_contact():
                 torchrun_serves = os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
                 serves = self.number == 0 and not torchrun_serves
-                if not serves:  # Torchrun opens its store before it starts anything, so that one is not waited for.
+                # Torchrun opens its own store before it starts anything, so that one is tried only once.
+                if not serves:
                     self.address.wait_for_store(0 if torchrun_serves else _MEETING_SECONDS)
                 self._server = self.address.open(serves, _CONNECTING_SECONDS)
                 self._tokens = self._meet(self._server)
                 self.address = self.address._replace(prefix=f"{self.address.prefix}/{b''.join(self._tokens).decode()}")
                 self._store = self.address.open(seconds=_CONNECTING_SECONDS)
-            self._beats: dict[int, tuple[int, float]] = {}  # each node's heartbeat count, and when it last changed
+            # This holds each node's count of heartbeats, and when that last changed.
+            self._beats: dict[int, tuple[int, float]] = {}
             self._left = threading.Event()
             self._heartbeat_thread = threading.Thread(target=self._beat, daemon=True)
             self._heartbeat_thread.start()
@@ -103,10 +116,12 @@ class Nodes:
         if self.count > 1:
             self._left.set()
             # A thread that is inside torch when Python exits aborts the process.
-            self._heartbeat_thread.join(_FAREWELL_SECONDS)
-            with suppress(RuntimeError, ReportedError):  # the store has gone, and so have they
+            self._heartbeat_thread.join(_EXIT_TIMEOUT_SECONDS)
+            # If the store or another machine has gone, there is nobody to tell or to wait for.
+            with suppress(RuntimeError, ReportedError):
                 self._store.set(f"left/{self.number}", "")
-                while not (kind or self.number or self._store.check([f"left/{node}" for node in range(self.count)])):
+                waits_for_others = self.number == 0 and kind is None
+                while waits_for_others and not self._store.check([f"left/{node}" for node in range(self.count)]):
                     self.check()
                     time.sleep(0.05)
 
@@ -120,7 +135,7 @@ class Nodes:
     def signal(self, event: Literal["failure", "stop"]) -> None:
         """Tells the other machines of something that has happened in this launch."""
         if self.count > 1:
-            with _in_contact():
+            with _reporting_lost_contact():
                 self._store.set(f"{event} {self._launches}", "")
 
     def note_stop(self) -> None:
@@ -131,7 +146,7 @@ class Nodes:
 
     def signalled(self, event: Literal["failure", "stop"]) -> bool:
         self.check()
-        with _in_contact():
+        with _reporting_lost_contact():
             return self.count > 1 and self._store.check([f"{event} {self._launches}"])
 
     def gather(self, value: _T, meanwhile: Callable[[], None] = lambda: None) -> list[_T]:
@@ -140,8 +155,8 @@ class Nodes:
             return [value]
         self._calls += 1
         keys = [f"{self._calls}/{node}" for node in range(self.count)]
-        speak_at = time.monotonic() + _PATIENCE_SECONDS
-        with _in_contact():
+        notice_at = time.monotonic() + _WAIT_NOTICE_SECONDS
+        with _reporting_lost_contact():
             data = pickle.dumps(value)
             for start in range(0, len(data), _PIECE_BYTES):
                 self._store.set(f"{keys[self.number or 0]}/{start}", data[start : start + _PIECE_BYTES])
@@ -149,10 +164,10 @@ class Nodes:
             while not self._store.check(keys):
                 self.check()
                 meanwhile()
-                if time.monotonic() > speak_at:
+                if time.monotonic() > notice_at:
                     absent = [str(node) for node, key in enumerate(keys) if not self._store.check([key])]
                     _log.info(f"Waiting for node {first_few(absent)}.")
-                    speak_at = float("inf")
+                    notice_at = float("inf")
                 time.sleep(0.05)
             return list(map(self._fetch, keys))
 
@@ -175,7 +190,7 @@ class Nodes:
         """Raises the error that another machine has given up with, or says that one has fallen silent."""
         if self.count == 1:
             return
-        with _in_contact():
+        with _reporting_lost_contact():
             if self._store.check(["failure"]):
                 node, text, status = pickle.loads(self._store.get("failure"))
                 error = ReportedError(f"On node {node}: {text}")
@@ -223,7 +238,8 @@ class Nodes:
 
         def values(kind: str) -> list[bytes]:
             keys = [f"{kind}/{node}" for node in range(self.count)]
-            return list(map(store.get, keys)) if store.check(keys) else []  # No signal can interrupt a waiting `get`.
+            # The keys are checked first, because no signal can interrupt a `get` that waits.
+            return list(map(store.get, keys)) if store.check(keys) else []
 
         while time.monotonic() < deadline and not store.check(["abandoned"]):
             if tokens := values("token"):
@@ -241,21 +257,23 @@ class Nodes:
         with suppress(RuntimeError):
             while not self._left.is_set():
                 self._store.add(f"alive/{self.number}", 1)
-                self._left.wait(_BEAT_SECONDS)
+                self._left.wait(_HEARTBEAT_SECONDS)
 
     def _give_up(self, text: str, status: object) -> None:
+        """Leaves a message and an exit status for the other machines. Only the first machine to give up does so."""
         if self.count == 1:
             return
         with suppress(RuntimeError):
             if self._store.add("giving up", 1) == 1:
                 self._store.set("failure", pickle.dumps((self.number, text, status)))
-            deadline = time.monotonic() + _FAREWELL_SECONDS  # the store may end with this process
+            # The store may end with this process, so the others get a moment to read the message.
+            deadline = time.monotonic() + _EXIT_TIMEOUT_SECONDS
             while self._store.add("giving up", 0) < self.count and time.monotonic() < deadline:
                 time.sleep(0.05)
 
 
 @contextmanager
-def _in_contact() -> Iterator[None]:
+def _reporting_lost_contact() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

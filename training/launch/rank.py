@@ -1,7 +1,4 @@
-"""Runs a task as one rank: in a process that the launcher has started for it, or in the launcher's own.
-
-The environment variables of the rank processes.
-"""
+"""Runs a task as one rank, with the environment that it needs: in a process of its own, or in the launcher's."""
 
 import gc
 import multiprocessing
@@ -22,29 +19,25 @@ from gpu_planner.cards.cuda import ask_cuda
 from training.launch.health import Heartbeat, failure_from, heartbeat_file
 from training.launch.task import Attempt, Placement, RankContext, Task, Transport
 
+# The launcher pickles the task, the placement and the attempt into this file of the launch's private folder.
+TASK_FILE = "task"
+# This variable caps the workspace of cuDNN's convolutions, in MiB.
 WORKSPACE_VARIABLE = "CUDNN_CONV_WSCAP_DBG"
-
-_LEAST_WORKSPACE_MIB = 256
-
-# For the CPU. glibc would hand each large tensor back to the system, and the next would start with page faults.
+# Ranks on the CPU get these settings. Without them glibc hands each large tensor's memory back to the system, and the
+# next tensor starts with page faults.
 ALLOCATOR_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
-
-def visible_cards(placement: Placement, attempt: Attempt, rank: int) -> tuple[Card, ...]:
-    """Returns the cards that CUDA shows a rank, in order. NCCL needs to see all of the machine's that the run uses.
-
-    Under Gloo a rank sees only its own, since Gloo's threads would each open a context on the first.
-    """
-    own = placement.card_of(rank)
-    return (own,) if own and attempt.transport is Transport.GLOO else placement.cards
+_MIN_WORKSPACE_MIB = 256
 
 
 def rank_environment(placement: Placement, attempt: Attempt, rank: int, inherited: Mapping[str, str]) -> dict[str, str]:
     """Returns a rank's environment. The user's own variables take precedence, except for CUDA_VISIBLE_DEVICES."""
     defaults = {
         "OMP_NUM_THREADS": str(placement.threads),
-        "OPENBLAS_NUM_THREADS": "1",  # NumPy only multiplies 3x3 matrices here
-        # This path crashes between cards without peer access, on drivers before CUDA 13. /dev/shm serves instead.
+        # A rank uses NumPy only for 3x3 matrices, which gain nothing by threads.
+        "OPENBLAS_NUM_THREADS": "1",
+        # On drivers before CUDA 13, NCCL's cuMem host memory crashes between cards without peer access. With it off,
+        # NCCL uses /dev/shm.
         "NCCL_CUMEM_HOST_ENABLE": "0",
         # From 2.13 torch hands some ops to Triton, which needs capability 7.0, a C compiler and Python's headers.
         "TORCH_DISABLE_NATIVE_JIT": "1",
@@ -57,31 +50,30 @@ def rank_environment(placement: Placement, attempt: Attempt, rank: int, inherite
     if placement.compute.deterministic:
         defaults |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring"}
     if placement.cards and (own := placement.plan.ranks[rank].card):
-        # In MiB. Left alone, cuDNN's autotuner tries workspaces several times as large as the step's own peak.
-        # The cap bears on which algorithm is chosen, so in a deterministic run it ignores other users.
+        # Left alone, cuDNN's autotuner tries workspaces several times as large as the step's own peak.
+        # The cap bears on which algorithm is chosen, so in a deterministic run it must not depend on free memory.
         memory_mib = own.memory_mib if placement.compute.deterministic else own.free_mib
-        defaults[WORKSPACE_VARIABLE] = str(max(memory_mib // 8, _LEAST_WORKSPACE_MIB))
+        defaults[WORKSPACE_VARIABLE] = str(max(memory_mib // 8, _MIN_WORKSPACE_MIB))
     else:
         defaults |= ALLOCATOR_SETTINGS
-    return {**defaults, **inherited, "CUDA_VISIBLE_DEVICES": visible_devices(visible_cards(placement, attempt, rank))}
-
-
-TASK_FILE = "task"  # in a launch's private folder, with the pickled task, placement and attempt
+    return {**defaults, **inherited, "CUDA_VISIBLE_DEVICES": visible_devices(_visible_cards(placement, attempt, rank))}
 
 
 def main(link: str, folder: str, number_text: str) -> None:
+    """Is the whole life of a rank's process. `link` names its connection to the launcher."""
     number = int(number_text)
     with linked_to_parent(link) as send:
         task, placement, attempt = pickle.loads(Path(folder, TASK_FILE).read_bytes())
         try:
             card = placement.card_of(number)
-            ordinal = visible_cards(placement, attempt, number).index(card) if card else None
+            ordinal = _visible_cards(placement, attempt, number).index(card) if card else None
             _run(task, placement, attempt, number, ordinal, Path(folder), send)
         except Exception as error:
             # This is sent while the connections are still open, so that it is older than the reports of the peers.
             send("failure", failure_from(error, number, placement.name_rank(number, task.title)))
             sys.stdout.flush()
-            os._exit(1)  # An orderly exit could wait for ever on a collective.
+            # An orderly exit could wait for ever on a collective.
+            os._exit(1)
         # An orderly exit would also wait for a loader worker that is stuck so that not even SIGKILL has ended it.
         if multiprocessing.active_children():
             sys.stdout.flush()
@@ -97,7 +89,8 @@ def run_in_process(task: Task, placement: Placement, attempt: Attempt, receive: 
             f"--in-process runs one rank, and the plan has {len(plan.ranks)}. Add --gpus 1 --batch {plan.batch}."
         )
     ordinal = None
-    if card := placement.card_of(0):  # This process may have started CUDA already, so all its cards stay visible.
+    # This process may have started CUDA already, so all its cards stay visible.
+    if card := placement.card_of(0):
         ordinal = list(ask_cuda(os.environ, os.environ.get("CUDA_VISIBLE_DEVICES")).cards).index(str(card.uuid))
     added = {
         name: value for name, value in rank_environment(placement, attempt, 0, {}).items() if name not in os.environ
@@ -105,6 +98,15 @@ def run_in_process(task: Task, placement: Placement, attempt: Attempt, receive: 
     added.pop("CUDA_VISIBLE_DEVICES", None)
     with _borrowing_process(added), private_folder("sg2-run-") as folder:
         _run(task, placement, attempt, 0, ordinal, folder, receive, own_process=False)
+
+
+def _visible_cards(placement: Placement, attempt: Attempt, rank: int) -> tuple[Card, ...]:
+    """Returns the cards that CUDA shows a rank, in order. NCCL needs to see all of the machine's that the run uses.
+
+    Under Gloo a rank sees only its own, since Gloo's threads would each open a context on the first.
+    """
+    own = placement.card_of(rank)
+    return (own,) if own and attempt.transport is Transport.GLOO else placement.cards
 
 
 def _run(
@@ -128,10 +130,12 @@ def _run(
             send=send,
             own_process=own_process,
         )
-        with handling(exiting_stop_signals(), lambda signal: rank.stop.set(128 + signal)):  # under --in-process
+        # Under --in-process, a signal that would have ended the launcher stops the rank in order instead.
+        with handling(exiting_stop_signals(), lambda signal: rank.stop.set(128 + signal)):
             result = task.run(rank)
     if own_process:
-        ignore_stop_signals()  # Python drops its handlers on the way out.
+        # Python drops its handlers as it exits, and a late signal would then make a finished rank look killed.
+        ignore_stop_signals()
     if number == 0:
         send("result", result)
     if rank.stop.status:
@@ -140,12 +144,14 @@ def _run(
 
 @contextmanager
 def _borrowing_process(variables: dict[str, str]) -> Iterator[None]:
-    """Sets those variables for the block. Afterwards the environment and torch's settings are as they were."""
+    """Sets the variables for the block. Afterwards the environment and torch's settings are as they were."""
     with ExitStack() as undo:
-        for name in {*variables, "TORCHINDUCTOR_CACHE_DIR"} - set(os.environ):  # Torch sets that one by itself.
+        # Torch sets TORCHINDUCTOR_CACHE_DIR by itself when it is imported.
+        for name in {*variables, "TORCHINDUCTOR_CACHE_DIR"} - set(os.environ):
             undo.callback(os.environ.pop, name, None)
+        # The rank imports torch within `lasting_imports`, which freezes the garbage collector's objects.
         if not gc.get_freeze_count():
-            undo.callback(gc.unfreeze)  # See lasting_imports.
+            undo.callback(gc.unfreeze)
         os.environ.update(variables)
         from torch_utils.settings import restoring_settings
 

@@ -1,6 +1,8 @@
-"""What the launcher is given: a task, which says what the ranks do, and a placement, which says where.
+"""What passes between the launcher and its ranks.
 
-What rank 0 asks the launcher between steps, so that a run can follow its cards.
+The launcher is given a `Task`, which says what the ranks do, a `Placement`, which says where, and an `Attempt`. Each
+rank gets these in a `RankContext`. The messages at the end of this file are those with which a run changes its shares
+or cards, as training/runs/elastic.py describes.
 """
 
 import dataclasses
@@ -23,16 +25,21 @@ from training.launch.health import Heartbeat
 from training.launch.nodes import Address
 from training.rundir.checkpoint import Checkpoint
 
-CONTEXT_MIB = 600  # an allowance for each rank's CUDA context
-OUT_OF_TIME = 124  # the exit status after --max-time, as timeout(1) has it
+# This much of a card's memory is allowed for each rank's CUDA context.
+CONTEXT_MIB = 600
+# A run that --max-time has stopped exits with this status, as a command under timeout(1) does.
+OUT_OF_TIME = 124
 
 
 class StopFlag:
-    """Says whether a rank is to stop: since it was asked to, or since its deadline has come."""
+    """Says whether a rank is to stop, either because it was asked to or because its deadline has come.
+
+    `status` is the exit status that the first reason calls for, and `deadline` is by time.monotonic.
+    """
 
     def __init__(self) -> None:
-        self.status = 0  # the exit status that the first reason calls for
-        self.deadline = math.inf  # by time.monotonic
+        self.status = 0
+        self.deadline = math.inf
 
     def set(self, status: int = 128 + signal.SIGTERM) -> None:
         self.status = self.status or status
@@ -55,18 +62,28 @@ class Transport(enum.Enum):
 class Placement:
     """Where the ranks run, and with which resources. The planner makes it."""
 
-    plan: Plan  # each rank's card, share and micro-batch
-    node: int | None  # this machine, among several
-    cards: tuple[Card, ...]  # its real cards: one for each of its ranks, one that simulated GPUs share, or none
+    plan: Plan
+    # This machine's number, or None if the run has only one.
+    node: int | None
+    # This machine's real cards: one for each of its ranks, one that simulated GPUs share, or none on the CPU.
+    cards: tuple[Card, ...]
     compute: ComputeSettings
-    precisions: tuple[str, ...]  # each rank's --precision, which a trial may have chosen
-    paces: tuple[float, ...]  # Each rank's relative speed: 1, unless it is a simulated GPU that is slowed down.
-    threads: int  # of each rank
-    workers: int  # the processes that decode this machine's images
-    ranks_with_spare_memory: frozenset[int] = frozenset()  # the ranks whose cards have memory to spare for speed
-    graphed: frozenset[int] = frozenset()  # the ranks that replay CUDA graphs
-    kernel_fault: str = ""  # says how the kernels crashed a trial, if they did
-    notes: tuple[str, ...] = ()  # warnings about this machine's resources
+    # Each rank's --precision, which a trial may have chosen.
+    precisions: tuple[str, ...]
+    # Each rank's relative speed. It is 1, except for a simulated GPU that is slowed down.
+    paces: tuple[float, ...]
+    # Each rank computes with this many threads.
+    threads: int
+    # This many processes decode this machine's images.
+    workers: int
+    # These ranks have enough memory to trade some of it for speed.
+    ranks_with_spare_memory: frozenset[int] = frozenset()
+    # These ranks replay CUDA graphs.
+    graphed: frozenset[int] = frozenset()
+    # If the kernels crashed a trial, this says how.
+    kernel_fault: str = ""
+    # These are warnings about this machine's resources.
+    notes: tuple[str, ...] = ()
 
     @property
     def local_ranks(self) -> list[int]:
@@ -99,9 +116,10 @@ class Placement:
         return self.cards[0 if self.plan.simulated else self.local_ranks.index(rank)]
 
     def name_rank(self, rank: int, title: str | None = None) -> str:
-        return (
-            f"{title or f'Rank {rank}'} on {'simulated ' if self.plan.simulated else ''}{self.plan.ranks[rank].place}"
-        )
+        """Names a rank and its card for a message. `title` takes the place of "Rank N"."""
+        who = title or f"Rank {rank}"
+        place = self.plan.ranks[rank].place
+        return f"{who} on simulated {place}" if self.plan.simulated else f"{who} on {place}"
 
 
 class Sharing(NamedTuple):
@@ -116,14 +134,20 @@ class Sharing(NamedTuple):
 class Attempt:
     """What differs from one start of a task's ranks to the next."""
 
-    checkpoint: Checkpoint | None = None  # to start from
+    # The ranks start from this checkpoint, or else from the beginning.
+    checkpoint: Checkpoint | None = None
     reason: str = "Started."
-    restarted: bool = False  # after a failure
-    rebalances: bool = False  # Rank 0 reports the ranks' times, and may be given new shares.
-    may_move: bool = False  # Rank 0 asks whether to save and leave, so that the run can go on with other cards.
+    # Whether the attempt before this one failed.
+    restarted: bool = False
+    # Whether rank 0 reports the ranks' times, and may be given new shares.
+    rebalances: bool = False
+    # Whether rank 0 asks if the ranks should save and exit, so that the run can go on with other cards.
+    may_move: bool = False
     transport: Transport = Transport.GLOO
-    address: Address | None = None  # where the ranks of several machines meet
-    kernel_fault: str = ""  # says how the kernels ended an earlier process, in which case they are not used
+    # The ranks of several machines meet at this address.
+    address: Address | None = None
+    # If the kernels crashed an earlier process, this says how, and they are not used.
+    kernel_fault: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,10 +157,14 @@ class RankContext:
     number: int
     placement: Placement
     attempt: Attempt
-    cuda_ordinal: int | None  # CUDA's number for the rank's card in this process
-    meeting_file: Path  # through which the ranks of one machine find each other
+    # CUDA's number for the rank's card in this process, or None on the CPU.
+    cuda_ordinal: int | None
+    # The ranks of one machine find each other through this file.
+    meeting_file: Path
     heartbeat: Heartbeat
-    send: Callable[[str, Any], Any]  # sends a kind of message, and its value, to the launcher
+    # This sends the launcher a kind of message and its value, and returns the answer.
+    send: Callable[[str, Any], Any]
+    # Under --in-process this is False, and the rank shares the launcher's process.
     own_process: bool = True
     stop: StopFlag = field(default_factory=StopFlag)
 
@@ -160,7 +188,7 @@ class RankContext:
             self.stop.set()
 
     def stop_gracefully(self) -> None:
-        """Makes a stop signal set `stop` from now on. Before, SIGTERM ends the process, which has nothing to save."""
+        """Makes a stop signal set `stop` from now on. Until then it ends the process, which has nothing to save."""
         if self.own_process:
             for number in stop_signals():
                 signal.signal(number, lambda number, frame: self.stop.set(128 + number))
@@ -170,24 +198,28 @@ class RankContext:
 class Task:
     """Work for the ranks. It is pickled for each, and its module must not import torch, since the launcher does not."""
 
-    sums_on_cards: ClassVar[bool] = True  # False if the ranks exchange only data in host memory
-    replaces_faulty_kernels: ClassVar[bool] = True  # If they fault, new processes use plain PyTorch.
+    # Ranks that exchange only data in host memory set this to False, and so do without NCCL.
+    sums_on_cards: ClassVar[bool] = True
+    # Whether the ranks are started again with plain PyTorch if the kernels crash them.
+    replaces_faulty_kernels: ClassVar[bool] = True
     saves_when_stopped: ClassVar[bool] = False
-    title: ClassVar[str | None] = None  # names its rank in messages, in place of "Rank N"
+    # Messages call the task's rank by this title, in place of "Rank N".
+    title: ClassVar[str | None] = None
 
     def run(self, rank: RankContext) -> Any:
         """Does the work of one rank. What rank 0 returns is the launch's result."""
         raise NotImplementedError
 
 
-MOVED = "moved"  # the result of ranks that have saved the run and left, for it to go on with other cards
+# Ranks return this when they have saved the run and exit so that it can go on with other cards.
+MOVED = "moved"
 
 
 class ShouldMove(NamedTuple):
     """Asks whether the run's cards are to change. The answer is a bool."""
 
 
-class Linked(NamedTuple):
+class LinkTiming(NamedTuple):
     """Reports the link that the ranks have timed. There is no answer."""
 
     link: Link
@@ -201,5 +233,7 @@ class RankTiming(NamedTuple):
 
 
 class Rebalancing(NamedTuple):
+    """Tells the ranks to take up new shares. The reason is for the run's manifest."""
+
     sharing: Sharing
     reason: str

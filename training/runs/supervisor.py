@@ -1,6 +1,6 @@
 """Sees a run through: when its ranks fail or its cards change, it starts them again from the last checkpoint.
 
-What the launcher says of a run whose ranks could not say it: where it is saved, and how to go on.
+If the run ends while no rank can say so, the supervisor tells the user where it is saved and how to continue it.
 """
 
 import dataclasses
@@ -36,44 +36,9 @@ from training.runs.elastic import ElasticController
 from training.worker.deadline import TimeLimit
 from training.worker.tasks import TrainingTask
 
-
-def announce_stop(folder: OpenFolder, inputs: Inputs, node: int | None) -> None:
-    """Reports a stop that came while no rank was training."""
-    if saved := _newest(folder):
-        file = snapshots_of(folder.handle).get(saved.kimg, saved.path)
-        RUN_LOG.info(f"\nStopped at {saved.kimg:g} kimg: {folder.path / file.name}")
-        command = resume_command(folder.path, inputs.config, inputs.visible_devices)
-        is_unchanged = inputs.checkpoint and saved.document == inputs.checkpoint.document
-        RUN_LOG.info(to_continue(command, node, bool(inputs.changes and is_unchanged)))
-
-
-def way_on_after(error: ReportedError, folder: OpenFolder, inputs: Inputs) -> str:
-    """Returns advice on going on, or "" if there is none. A run that has diverged is first taken back."""
-    if RESCUED in str(error) or not (newest := _newest(folder)):
-        return ""
-    command = resume_command(folder.path, inputs.config, inputs.visible_devices)
-    last = folder.path / newest.path.name
-    if not isinstance(error, Diverged):
-        return f"The last good checkpoint is {last}. To continue from it: {command}"
-    if not (sound := last_good_checkpoint(folder.handle, error.step)):
-        return f"No checkpoint is left from well before that. The last is {last}. To try going on from it: {command}"
-    words = [f"The last good checkpoint is {folder.path / sound.path.name}."]
-    with writing("the folder"):
-        if count := take_back(folder.handle, sound, inputs.recipe.kimg):
-            words.append(f"The run is back there, with {counted(count, 'later file')} renamed to *.diverged.")
-    if dataclasses.replace(sound.recipe, kimg=inputs.recipe.kimg) == inputs.recipe:
-        return " ".join([*words, f"To continue from it, add other settings to this command: {command}"])
-    return " ".join([*words, f"To continue from it, with the settings that it had: {command}"])
-
-
-def _newest(folder: OpenFolder) -> Checkpoint | None:
-    with suppress(InputError, OSError):
-        return newest_checkpoint(folder.handle)[0]
-    return None
-
-
-_DAY_SECONDS = 86400  # A run of months may meet many faults, and should survive those that are rare.
-_LESS_MEMORY = "A smaller --batch-gpu needs less and gives the same result; so may --nobench 1."
+# --restarts counts only those of the last day. A run of months may meet many faults, and should survive rare ones.
+_RESTART_WINDOW_SECONDS = 86400
+_MEMORY_ADVICE = "A smaller --batch-gpu needs less and gives the same result; so may --nobench 1."
 _NO_LIMIT = TimeLimit()
 
 _log = logging.getLogger(__name__)
@@ -86,11 +51,15 @@ def summary(inputs: Inputs, placement: Placement, notes: Sequence[str] = ()) -> 
 
 
 def memory_advice(failure: Failure) -> str:
-    return _LESS_MEMORY if failure.cause is Cause.OUT_OF_MEMORY else ""
+    return _MEMORY_ADVICE if failure.cause is Cause.OUT_OF_MEMORY else ""
 
 
 class Supervisor:
-    """Runs and restarts the ranks. Only rank 0's machine holds `folder`. `callback` is the last to get each event."""
+    """Runs and restarts the ranks.
+
+    Only rank 0's machine holds `folder`. `callback` is the last to get each event. `claim` is given if the run's cards
+    may change.
+    """
 
     def __init__(
         self,
@@ -99,18 +68,20 @@ class Supervisor:
         folder: RunFolder,
         callback: Subscriber | None = None,
         limit: TimeLimit = _NO_LIMIT,
-        claim: Claim | None = None,  # is given if the run's cards may change
+        claim: Claim | None = None,
     ) -> None:
         self._claim = claim
         self._nodes = nodes
         self._folder = folder
         self._callback = callback
         self._limit = limit
-        self._allowed = inputs.config.restarts
+        self._max_restarts = inputs.config.restarts
         self._launcher = Launcher(nodes, inputs.config)
-        self._restarts: list[float] = []  # their times
-        self._last_failure: Failure | None = None  # on the present plan
-        self._unsaved = False  # Ranks have begun to train, and none have ended in order since.
+        self._restart_times: list[float] = []
+        # This is forgotten when the plan changes, since the same failure may then be overcome.
+        self._last_failure: Failure | None = None
+        # This is true from when ranks begin to train until some end in order, which saves the run.
+        self._has_unsaved_steps = False
 
     def make_folder(self, inputs: Inputs) -> None:
         """Makes the run's folder on this machine, unless it has one."""
@@ -143,14 +114,15 @@ class Supervisor:
                 status = self._until_ended(task, planner, placement, attempt, lasting)
             except ReportedError as error:
                 folder.record("failed", str(error))
-                if folder.opened and (advice := way_on_after(error, folder.opened, inputs)):
+                if folder.opened and (advice := _advice_after(error, folder.opened, inputs)):
                     error.args = (f"{error}\n{advice}",)
                 folder.log(f"Error: {error}")
                 raise
             except BaseException as error:
                 stopped = isinstance(error, SystemExit | KeyboardInterrupt)
                 folder.record("stopped" if stopped else "failed", "" if stopped else first_line(error))
-                if stopped and folder.opened and not self._unsaved:  # The ranks were starting, or changing cards.
+                # The stop came while the ranks were starting or changing cards, so none of them has reported it.
+                if stopped and folder.opened and not self._has_unsaved_steps:
                     announce_stop(folder.opened, inputs, self._nodes.number)
                 raise
             if status:
@@ -165,29 +137,32 @@ class Supervisor:
     def _until_ended(
         self, task: TrainingTask, planner: Planner, placement: Placement, attempt: Attempt, lasting: list[Subscriber]
     ) -> int:
-        pilot = ElasticController(planner, placement, self._claim, self._folder, self._limit.end)
+        """Launches the ranks again after each failure or move. Returns the exit status of those that end the run."""
+        elastic = ElasticController(planner, placement, self._claim, self._folder, self._limit.end)
         try:
             while True:
-                outcome = self._launch(task, placement, pilot.begin(placement, attempt), lasting, pilot)
+                outcome = self._launch(task, placement, elastic.begin(placement, attempt), lasting, elastic)
                 if not isinstance(outcome, Failure):
                     if self._launcher.result != MOVED:
                         return outcome
-                    if outcome:  # The stop came when the ranks had saved the run and were leaving.
+                    # A stop came when the ranks had already saved the run and were exiting for the move.
+                    if outcome:
                         raise SystemExit(outcome)
                 with self._nodes.together():
                     if isinstance(outcome, Failure):
                         # Only rank 0's machine has heard of any rebalancing.
-                        sharing = self._nodes.gather(pilot.placement.sharing)[placement.plan.ranks[0].node or 0]
+                        sharing = self._nodes.gather(elastic.placement.sharing)[placement.plan.ranks[0].node or 0]
                         placement = placement.with_sharing(sharing)
                         placement, attempt = self._restart(outcome, task.inputs, planner, placement, attempt)
                     else:
-                        placement, attempt = self._move(task.inputs, pilot)
+                        placement, attempt = self._move(task.inputs, elastic)
         except (SystemExit, KeyboardInterrupt):
-            if self._unsaved and not task.inputs.config.in_process:  # The signal's status would promise a saved run.
+            # Exiting with the signal's status would promise a saved run.
+            if self._has_unsaved_steps and not task.inputs.config.in_process:
                 raise ReportedError("The run was stopped after a failure, before it had recovered.") from None
             raise
         finally:
-            pilot.close()
+            elastic.close()
 
     def _launch(
         self,
@@ -195,11 +170,11 @@ class Supervisor:
         placement: Placement,
         attempt: Attempt,
         lasting: list[Subscriber],
-        pilot: ElasticController,
+        elastic: ElasticController,
     ) -> int | Failure:
         def note_start(event: Event | ProgressUpdate) -> None:
             if isinstance(event, Started):
-                self._unsaved = True
+                self._has_unsaved_steps = True
                 self._folder.record("running")
 
         with ExitStack() as stack:
@@ -212,19 +187,20 @@ class Supervisor:
             publish = publishing(*subscribers, *lasting, *filter(None, [self._callback]))
 
             def listener(kind: str, value: Any) -> Any:
-                return pilot.answer(value) if kind == "question" else publish(kind, value)
+                return elastic.answer(value) if kind == "question" else publish(kind, value)
 
             outcome = self._launcher.launch(task, placement, attempt, listener, self._folder.descriptors)
-            self._unsaved &= isinstance(outcome, Failure)
+            if not isinstance(outcome, Failure):
+                self._has_unsaved_steps = False
             return outcome
 
-    def _move(self, inputs: Inputs, pilot: ElasticController) -> tuple[Placement, Attempt]:
+    def _move(self, inputs: Inputs, elastic: ElasticController) -> tuple[Placement, Attempt]:
         """Returns the next placement and attempt, after the ranks have saved the run and left for other cards."""
         opened = self._folder.opened
         checkpoint = newest_checkpoint(opened.handle)[0] if opened else None
         if checkpoint is None:
             raise ReportedError("The checkpoint from which the run was to go on with other cards has gone.")
-        placement, reason = pilot.move(checkpoint.step)
+        placement, reason = elastic.change_cards(checkpoint.step)
         self._last_failure = None
         if inputs.contents:
             check_unchanged(inputs.dataset, inputs.contents, checkpoint)
@@ -236,14 +212,15 @@ class Supervisor:
     ) -> tuple[Placement, Attempt]:
         """Returns the next placement and attempt, or raises the failure if a restart is of no use or not allowed."""
         now = self._nodes.decide(time.time)
-        self._restarts = [*(moment for moment in self._restarts if now - moment < _DAY_SECONDS), now]
+        recent = [moment for moment in self._restart_times if now - moment < _RESTART_WINDOW_SECONDS]
+        self._restart_times = [*recent, now]
         advice = memory_advice(failure)
-        if failure.cause <= Cause.FINAL or not self._allowed:
+        if failure.cause <= Cause.FINAL or not self._max_restarts:
             raise failure.error(advice)
         if failure.repeats(self._last_failure):
-            raise failure.error(_no_use_restarting(failure, placement))
-        if len(self._restarts) > self._allowed:
-            raise failure.error(f"Giving up after {counted(self._allowed, 'restart')} (--restarts). {advice}")
+            raise failure.error(_why_restarting_is_useless(failure, placement))
+        if len(self._restart_times) > self._max_restarts:
+            raise failure.error(f"Giving up after {counted(self._max_restarts, 'restart')} (--restarts). {advice}")
         if any(self._nodes.gather(time.monotonic() > self._limit.end)):
             raise failure.error("--max-time leaves no time for a restart.")
         opened = self._folder.opened
@@ -259,11 +236,46 @@ class Supervisor:
         if inputs.contents:
             check_unchanged(inputs.dataset, inputs.contents, checkpoint)
         start = f"{checkpoint.kimg:g} kimg" if checkpoint else "the beginning"
-        restart = f"Restart {len(self._restarts)} of {self._allowed}, from {start}."
+        restart = f"Restart {len(self._restart_times)} of {self._max_restarts}, from {start}."
         _log.info("\n".join([*warnings, " ".join([*changes, restart])]))
         if changes:
             RUN_LOG.info(f"\n{plan_table(placement.plan)}\n")
         return placement, Attempt(checkpoint=checkpoint, reason=" ".join([failure.text, *changes]), restarted=True)
+
+
+def announce_stop(folder: OpenFolder, inputs: Inputs, node: int | None) -> None:
+    """Reports a stop that came while no rank was training."""
+    if saved := _newest_if_readable(folder):
+        file = snapshots_of(folder.handle).get(saved.kimg, saved.path)
+        RUN_LOG.info(f"\nStopped at {saved.kimg:g} kimg: {folder.path / file.name}")
+        command = resume_command(folder.path, inputs.config, inputs.visible_devices)
+        is_unchanged = inputs.checkpoint and saved.document == inputs.checkpoint.document
+        RUN_LOG.info(to_continue(command, node, bool(inputs.changes and is_unchanged)))
+
+
+def _advice_after(error: ReportedError, folder: OpenFolder, inputs: Inputs) -> str:
+    """Returns advice on continuing the run, or "" if there is none. A run that has diverged is first taken back."""
+    if RESCUED in str(error) or not (newest := _newest_if_readable(folder)):
+        return ""
+    command = resume_command(folder.path, inputs.config, inputs.visible_devices)
+    last = folder.path / newest.path.name
+    if not isinstance(error, Diverged):
+        return f"The last good checkpoint is {last}. To continue from it: {command}"
+    if not (good := last_good_checkpoint(folder.handle, error.step)):
+        return f"No checkpoint is left from well before that. The last is {last}. To try going on from it: {command}"
+    words = [f"The last good checkpoint is {folder.path / good.path.name}."]
+    with writing("the folder"):
+        if count := take_back(folder.handle, good, inputs.recipe.kimg):
+            words.append(f"The run is back there, with {counted(count, 'later file')} renamed to *.diverged.")
+    if dataclasses.replace(good.recipe, kimg=inputs.recipe.kimg) == inputs.recipe:
+        return " ".join([*words, f"To continue from it, add other settings to this command: {command}"])
+    return " ".join([*words, f"To continue from it, with the settings that it had: {command}"])
+
+
+def _newest_if_readable(folder: OpenFolder) -> Checkpoint | None:
+    with suppress(InputError, OSError):
+        return newest_checkpoint(folder.handle)[0]
+    return None
 
 
 def _why_stopped(status: int) -> str:
@@ -272,7 +284,7 @@ def _why_stopped(status: int) -> str:
     return f"It was told to stop ({signal.Signals(status - 128).name})."
 
 
-def _no_use_restarting(failure: Failure, placement: Placement) -> str:
+def _why_restarting_is_useless(failure: Failure, placement: Placement) -> str:
     place = f"at step {failure.step:,}" if failure.step >= 0 else "before the first step"
     suspects_kernels = "CUDA" in failure.gist and placement.compute.kernels != "off"
     hint = " --kernels off shows whether the project's kernels are to blame." if suspects_kernels else ""

@@ -24,9 +24,11 @@ from training.networks.numerics import Numerics
 from training.scoring.sampling import STEP, FakeImages, RealImages
 from training.scoring.shared_work import Progress, SharedWork
 
+# The kernel distance is a mean over this many random subsets of the images.
 _SUBSETS = 100
 _SUBSET_SIZE = 1000
-_CPU_BATCH = 8  # more is no quicker there, and would keep the others waiting
+# A larger micro-batch is no quicker on the CPU, and would keep the other ranks waiting for a meeting.
+_MAX_CPU_MICRO_BATCH = 8
 
 
 @torch.no_grad()
@@ -50,10 +52,11 @@ def evaluate(
     `reals` has no subset and no mirror, and `dataset_key` is a digest of its contents. It may be None if neither the
     metric nor G's labels need it. `progress` counts images; if it returns True on any rank, all get MetricCancelled.
     """
-    if len(set(process_group.gather((weights.digest, dataset_key)))) > 1:
+    inputs_of_each_rank = process_group.gather((weights.digest, dataset_key))
+    if len(set(inputs_of_each_rank)) > 1:
         raise MetricError(f"{metric.name} failed: the machines have different weights or different datasets.")
     device = G.mapping.w_avg.device
-    batch = micro_batch if device.type == "cuda" else min(micro_batch, _CPU_BATCH)
+    batch = micro_batch if device.type == "cuda" else min(micro_batch, _MAX_CPU_MICRO_BATCH)
     work = SharedWork(metric.name, process_group, shares, batch, progress)
     work.stage(lambda: _check_fit(metric, G, reals, mirror))
     with ExitStack() as stack:
@@ -61,8 +64,8 @@ def evaluate(
         fakes = FakeImages(G, reals.labels if reals and G.c_dim else None, numerics, seed)
         evaluation = _Evaluation(metric, work, extractor, fakes, device)
         if reals and metric.min_reals:
-            subject = dataset_key, reals.shape.size, reals.shape.channels, weights.extractor, weights.digest
-            values = evaluation.compare(RealImages(reals, device), _choose_reals(metric, len(reals), mirror), subject)
+            cache_key = dataset_key, reals.shape.size, reals.shape.channels, weights.extractor, weights.digest
+            values = evaluation.compare(RealImages(reals, device), _choose_reals(metric, len(reals), mirror), cache_key)
         else:
             values = evaluation.score_fakes()
     if not all(map(math.isfinite, values)):
@@ -88,8 +91,8 @@ class _Evaluation:
         logits = self._extract(samples, self.fakes)
         return self.work.from_master(lambda: scores.inception_score(logits))
 
-    def compare(self, reals: RealImages, real_samples: Array, subject: object) -> Sequence[float]:
-        """Scores the fakes against the reals. `subject` is all that the reals' cached features depend on."""
+    def compare(self, reals: RealImages, real_samples: Array, cache_key: object) -> Sequence[float]:
+        """Scores the fakes against the reals. `cache_key` is all that the reals' cached features depend on."""
         work = self.work
         score = self.metric.score
         fake_samples = np.arange(self.metric.num_fakes)
@@ -97,14 +100,15 @@ class _Evaluation:
             size = min(_SUBSET_SIZE, len(real_samples), len(fake_samples))
             real_samples, real_subsets = _draw_subsets(real_samples, size)
             fake_samples, fake_subsets = _draw_subsets(fake_samples, size)
-        cached = Cached((subject, score, hashlib.sha256(real_samples.tobytes()).hexdigest()))
-        statistics: list[Array] = []  # of the reals, on rank 0
+        cached = Cached((cache_key, score, hashlib.sha256(real_samples.tobytes()).hexdigest()))
+        # On rank 0 this gets the reals' features or moments, and for precision and recall also their radii.
+        statistics: list[Array] = []
 
-        def recall_reals() -> bool:
+        def load_cached_reals() -> bool:
             statistics.extend(cached.load(2 if score == "neighbours" else 1) or [])
             return bool(statistics)
 
-        def keep_reals() -> None:
+        def cache_reals() -> None:
             if score == "neighbours":
                 statistics.append(scores.neighbour_radii(statistics[0], self.device, work.pause))
             cached.save(statistics)
@@ -117,11 +121,11 @@ class _Evaluation:
                 return [scores.kernel_distance(real, fake, subsets, self.device, work.pause)]
             return scores.precision_recall(real, statistics[1], fake, self.device, work.pause)
 
-        known = work.from_master(recall_reals)
-        work.total = len(fake_samples) + (0 if known else len(real_samples))
-        if not known:
+        is_cached = work.from_master(load_cached_reals)
+        work.total = len(fake_samples) + (0 if is_cached else len(real_samples))
+        if not is_cached:
             statistics.append(self._extract(real_samples, reals))
-            work.from_master(keep_reals)
+            work.from_master(cache_reals)
         fakes = self._extract(fake_samples, self.fakes)
         return work.from_master(lambda: result(statistics[0], fakes))
 
@@ -138,6 +142,7 @@ class _Evaluation:
         return self._table(samples, lambda part: features(part).to(dtype))
 
     def _moments(self, samples: Array, compute: Callable[[Samples], Tensor]) -> Array:
+        """Returns, on rank 0, the sums from which the mean and covariance of all samples' rows follow."""
         total = np.zeros(())
 
         def send() -> None:
@@ -154,6 +159,7 @@ class _Evaluation:
         return total
 
     def _table(self, samples: Array, compute: Callable[[Samples], Tensor]) -> Array:
+        """Returns, on rank 0, the rows of all samples in their order."""
         table = np.empty(0)
 
         def send() -> None:
@@ -183,7 +189,8 @@ def _check_fit(metric: Metric, G: Generator, reals: Dataset | None, mirror: bool
 
 
 def _choose_reals(metric: Metric, images: int, mirror: bool) -> Array:
-    if metric.quick:  # the first few of a sorted collection would all be of one kind
+    # A quick metric takes a random few, because the first few of a sorted collection would all be of one kind.
+    if metric.quick:
         return np.sort(np.random.RandomState(0).permutation(images)[: metric.max_reals])
     return np.arange(images * (2 if mirror and metric.mirrors else 1))[: metric.max_reals]
 
@@ -207,5 +214,6 @@ def _extractor_on(device: torch.device, weights: Weights, metric: Metric) -> Ite
         yield extractor.to(device)
     finally:
         torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
-        extractor.to_empty(device="meta")  # a traceback may outlive this, and hold the module
+        # A traceback may keep the module alive, so its memory on the card is freed explicitly.
+        extractor.to_empty(device="meta")
         torch.cuda.empty_cache()

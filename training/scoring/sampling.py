@@ -17,9 +17,10 @@ from training.engine.schedule import Samples
 from training.networks.generator import Generator
 from training.networks.numerics import Numerics
 
-STEP = 1e-4  # between the two images of a pair, as a share of their path
+# For the path length, the two images of a pair are this fraction of their path apart.
+STEP = 1e-4
 
-_READERS = 4
+_READER_THREADS = 4
 
 
 class RealImages:
@@ -31,7 +32,7 @@ class RealImages:
         self._unreadable: dict[str, str] = {}
 
     def pixels(self, samples: Samples) -> Tensor:
-        with ThreadPoolExecutor(_READERS) as pool:
+        with ThreadPoolExecutor(_READER_THREADS) as pool:
             images = list(pool.map(self._read, samples))
         self._dataset.tolerate(self._unreadable)
         return _opaque(torch.from_numpy(np.concatenate(images)).to(self._device))
@@ -46,7 +47,8 @@ class RealImages:
 @dataclass(frozen=True)
 class FakeImages:
     G: Generator
-    labels: LabelTable | None  # to draw from, if G takes any
+    # If G is conditional, each fake gets a label that is drawn from this table.
+    labels: LabelTable | None
     numerics: Numerics
     seed: int
 
@@ -61,7 +63,8 @@ class FakeImages:
         start = draws.normal("z", self.G.z_dim)
         end = draws.normal("end", self.G.z_dim)
         labels = self._labels(draws)
-        place = upload(draws.host_uniform("place", 1) * (not walk.from_end), start.device, torch.float64)
+        along = draws.host_uniform("place", 1)
+        place = upload(np.zeros_like(along) if walk.from_end else along, start.device, torch.float64)
         to_w = self.G.mapping.to_w
         _, height, width = self.G.image_shape
 
@@ -70,7 +73,7 @@ class FakeImages:
                 w = to_w(_along_arc(start.double(), end.double(), t), labels)
             else:
                 w = to_w(start, labels).double().lerp(to_w(end, labels).double(), t)
-            # 16 bits cannot tell the two images apart.
+            # Half precision is turned off, because 16 bits cannot tell the two images apart.
             images = self._synthesise(w.to(start.dtype), draws, replace(self.numerics, half=None))
             if walk.crop:
                 images = images[:, :, height * 3 // 8 : height * 7 // 8, width // 4 : width * 3 // 4]

@@ -17,7 +17,9 @@ class Scoring:
     """The metrics to compute, with their networks' weights and the real images."""
 
     weights: dict[Metric, Weights] = dataclasses.field(default_factory=dict)
-    reals: Dataset | None = None  # without a subset, and not mirrored
+    # This is the whole dataset, whatever --subset says, and it is not mirrored.
+    reals: Dataset | None = None
+    # This digest of the reals' contents is the key to their cached features.
     dataset_key: str = ""
     mirror: bool = False
     seed: int = 0

@@ -1,4 +1,4 @@
-"""Long work that the ranks do each at its own pace, such that all of them finish it or all of them fail."""
+"""Long work that each rank does at its own pace, in such a way that either all of them finish it or all fail."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +13,7 @@ from metrics.catalogue import MetricCancelled, MetricError
 from torch_utils.collectives import ProcessGroup
 from training.engine.schedule import Samples, consecutive
 
+# This gets the samples done and their total, and returns True to cancel the work.
 Progress = Callable[[int, int], bool | None]
 
 _T = TypeVar("_T")
@@ -36,7 +37,8 @@ def _ignore(message: Any) -> None:
 class SharedWork:
     """Divides work among the ranks in stages, during which they meet every few seconds to exchange their status.
 
-    Within a stage the only collective is the meeting. All meetings are alike, so a rank may come to one from anywhere.
+    Within a stage the only collective is the meeting. All meetings are alike, so it does not matter where in its work a
+    rank is when it comes to one. A rank that has failed or finished just keeps coming, and so nobody waits for ever.
     """
 
     def __init__(
@@ -47,7 +49,8 @@ class SharedWork:
         self._shares = shares
         self._progress = progress
         self._micro_batches = ShrinkingMicroBatches(batch)
-        self.total = 0  # the samples of all stages; until it is set, no progress is reported
+        # The caller sets this to the samples of all stages. Until then no progress is reported.
+        self.total = 0
         self._receive: Callable[[Any], None] = _ignore
         self._arrived: list[Any] = []
         self._unsent: list[Any] = []
@@ -61,7 +64,8 @@ class SharedWork:
         try:
             result = work()
         except Exception as error:
-            if self._in_meeting:  # then the others know, or cannot be told
+            # An error from within a meeting is either known to all ranks, or means that they cannot be reached.
+            if self._in_meeting:
                 raise
             self._meet(finished=True, failure=error)
         while not self._meet(finished=True):
@@ -70,7 +74,8 @@ class SharedWork:
 
     def from_master(self, work: Callable[[], _T]) -> _T:
         """Runs a stage in which rank 0 alone works, and returns its result on all ranks."""
-        return cast(_T, self._process_group.gather(self.stage(lambda: None if self._process_group.rank else work()))[0])
+        result = self.stage(lambda: work() if self._process_group.rank == 0 else None)
+        return cast(_T, self._process_group.gather(result)[0])
 
     def pause(self) -> None:
         """Meets the other ranks if a meeting is due. Long work must call this often."""
@@ -95,7 +100,8 @@ class SharedWork:
         """Exchanges status with the other ranks, and returns whether all have finished."""
         cancel = False
         try:
-            while self._arrived:  # These came at the last meeting. Only here can a failure still be reported.
+            # Messages from the last meeting are handled just before this one, so that a failure can be reported at it.
+            while self._arrived:
                 self._receive(self._arrived.pop(0))
             cancel = bool(self.total and self._progress(self._all_done, self.total))
         except Exception as error:

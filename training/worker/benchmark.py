@@ -30,7 +30,10 @@ def benchmark(inputs: Inputs, rank: RankContext, loader: Loader | None) -> dict[
     if rank.number == 0:
         worker.log_kernels(_log if inputs.config.json else RUN_LOG)
     measured = _measure(worker, cycles=(inputs.recipe.steps - WARM_UP_STEPS) // CYCLE_STEPS)
-    document = measured and _document(inputs, worker, worker.process_group.gather(measured))
+    # The ranks agree on a stop after each step, so either all have timings or none has.
+    document = None
+    if measured is not None:
+        document = _document(inputs, worker, worker.process_group.gather(measured))
     worker.leave()
     return document
 
@@ -62,10 +65,12 @@ def _measure(worker: Worker, cycles: int) -> dict[str, Any] | None:
 
 
 def _run(worker: Worker, steps: int) -> dict[str, float] | None:
-    """Runs the steps, and waits for the card. Returns the milliseconds of each phase and of the waiting."""
+    """Runs the steps, and waits for the card. Returns each phase's and the waits' milliseconds, or None if stopped."""
     worker.clock.restart()
-    if any(worker.step(worker.rank.stop.is_set) for _ in range(steps)):
-        return None
+    for _ in range(steps):
+        any_rank_stops = worker.step(worker.rank.stop.is_set)
+        if any_rank_stops:
+            return None
     worker.trainer.flush()
     return {**worker.trainer.stopwatch.take_milliseconds(), "waiting": 1000 * worker.clock.take()[1]}
 

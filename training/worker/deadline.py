@@ -1,4 +1,4 @@
-"""--max-time in rank 0: decides how early to stop, so that the run is saved and has ended in time."""
+"""Keeps a run within --max-time: rank 0 works out how early to stop, so that saving and scoring end in time."""
 
 import collections
 import math
@@ -10,15 +10,18 @@ from typing import NamedTuple
 from training.inputs import CYCLE_STEPS
 from training.launch.task import OUT_OF_TIME, StopFlag
 
-# A tenth of the time is kept back, within these limits, for leaving and for a save that has not been timed yet.
-_LEAST_MARGIN_SECONDS = 2
-_MOST_MARGIN_SECONDS = 60
-_SCORING_ALLOWANCE = 1.25  # The metrics may take this many times as long as they did.
+# A tenth of the time is kept back, within these limits, for exiting and for a save that has not been timed yet.
+_MIN_MARGIN_SECONDS = 2
+_MAX_MARGIN_SECONDS = 60
+# The metrics are allowed this many times as long as they took before.
+_SCORING_ALLOWANCE = 1.25
 
 
 class TimeLimit(NamedTuple):
+    """The length of --max-time, and its end by time.monotonic, which is the same in every process of a machine."""
+
     seconds: float = math.inf
-    end: float = math.inf  # by time.monotonic, which is the same in every process of a machine
+    end: float = math.inf
 
     @classmethod
     def from_now(cls, seconds: float) -> "TimeLimit":
@@ -27,18 +30,21 @@ class TimeLimit(NamedTuple):
     @property
     def latest(self) -> float:
         """When the work must be over, for the command to end in time."""
-        return self.end - min(max(self.seconds / 10, _LEAST_MARGIN_SECONDS), _MOST_MARGIN_SECONDS)
+        return self.end - min(max(self.seconds / 10, _MIN_MARGIN_SECONDS), _MAX_MARGIN_SECONDS)
 
 
 class Deadline:
-    """Keeps the stop flag's deadline ahead of the limit by a margin, and twice the time of a step and a save."""
+    """Sets the stop flag's deadline early enough for the run to be saved within the limit.
+
+    Besides the limit's margin, it allows twice the longest recent time of a step, a checkpoint and a snapshot.
+    """
 
     def __init__(self, limit: TimeLimit, stop: StopFlag) -> None:
         self.limit = limit
         self._stop = stop
         self._latest = limit.latest
-        self._recent: dict[str, collections.deque[float]] = {}  # the seconds of each kind of work
-        self._most_reserved = (self._latest - time.monotonic()) / 2
+        self._recent_seconds: dict[str, collections.deque[float]] = {}
+        self._max_reserved = (self._latest - time.monotonic()) / 2
         self._reserved = 0.0
         stop.deadline = self._latest
 
@@ -48,27 +54,27 @@ class Deadline:
         return self._reserved > 0 and time.monotonic() >= self._stop.deadline - self._reserved
 
     def reserve(self, scoring_seconds: float) -> None:
-        """Keeps time back for the metrics, unless theirs is unknown (NaN) or they would take more than training."""
+        """Keeps time back for the metrics, unless their time is unknown (NaN) or would exceed the training's."""
         seconds = _SCORING_ALLOWANCE * scoring_seconds
-        self._reserved = seconds if seconds <= self._most_reserved else 0.0
+        self._reserved = seconds if seconds <= self._max_reserved else 0.0
 
     @contextmanager
     def timing(self, work: str) -> Iterator[None]:
         """Times work that a stop will have to wait for."""
         began = time.monotonic()
         yield
-        self._recent.setdefault(work, collections.deque(maxlen=CYCLE_STEPS)).append(time.monotonic() - began)
-        self._stop.deadline = self._latest - 2 * sum(map(max, self._recent.values()))
+        self._recent_seconds.setdefault(work, collections.deque(maxlen=CYCLE_STEPS)).append(time.monotonic() - began)
+        self._stop.deadline = self._latest - 2 * sum(map(max, self._recent_seconds.values()))
 
     @contextmanager
     def nothing_to_save(self) -> Iterator[None]:
-        """Gives the block the time that is kept back for a step and a save."""
+        """Lets the block use the time that is kept back for a step and a save, as the run is saved already."""
         before, self._stop.deadline = self._stop.deadline, self._latest
         yield
         self._stop.deadline = before
 
     def lift(self) -> None:
-        """Forgets that the time has run out. Call it when nothing is left to do."""
+        """Forgets that the time has run out, so that a finished run does not exit as if it had been stopped."""
         self._stop.deadline = math.inf
         if self._stop.status == OUT_OF_TIME:
             self._stop.status = 0

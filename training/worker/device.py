@@ -1,7 +1,4 @@
-"""Sets up a rank: its device, its process group, its memory budget and its kernels.
-
-Lets a rank use Winograd's convolutions, where its device may gain by them.
-"""
+"""Sets up a rank: its device, its process group, its memory budget, its kernels and its choice of convolutions."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -28,42 +25,13 @@ from training.launch.task import CONTEXT_MIB, Placement, RankContext, Transport
 from training.networks.numerics import device_numerics, uses_tensor_cores, weight_dtype
 from training.worker.fault_injection import fault_point
 
-_log = logging.getLogger(__name__)
-
-
-def enable_winograd(name: str, device: torch.device, dtypes: Sequence[torch.dtype], compute: ComputeSettings) -> None:
-    """Checks Winograd's convolutions for those dtypes that have no tensor cores, and lets each shape choose.
-
-    The kernels must be enabled. Float64 is for checking results, and so keeps the library's convolutions.
-    """
-    choose: Chooser = suits_the_cpu
-    if device.type == "cuda":
-        capability = torch.cuda.get_device_capability(device)
-        dtypes = [dtype for dtype in dtypes if not uses_tensor_cores(compute, capability, dtype)]
-        choose = suits_a_card if compute.deterministic or compute.nobench else TimedChoice(device, _memo(device))
-    dtypes = [dtype for dtype in dtypes if dtype != torch.float64]
-    try:
-        with naming_faults(device):
-            for dtype in dtypes:
-                selfcheck.check_winograd(kernels_for(device, dtype), device, dtype)
-    except KernelError as error:
-        if ran_out_of_memory(error):
-            raise
-        _log.warning(f"{name} does without Winograd's convolutions: {first_line(error)}")
-        return
-    if dtypes:
-        choosers[device] = lambda problem, *ways: problem.dtype in dtypes and choose(problem, *ways)
-
-
-def _memo(device: torch.device) -> Memo:
-    card = torch.cuda.get_device_properties(device)
-    versions = torch.__version__, torch.backends.cudnn.version(), source_digest()
-    return Memo("convolutions", (str(card.uuid), versions))
-
-
 _CPU = torch.device("cpu")
-_HEADROOM_BYTES = 384 * 2**20  # for the code that CUDA loads on first use, and NCCL's buffers
-_ARRIVAL = timedelta(minutes=30)  # Importing torch from a network drive can take minutes.
+# This much of a card stays outside torch's budget, for NCCL's buffers and the code that CUDA loads on first use.
+_HEADROOM_BYTES = 384 * 2**20
+# Ranks wait this long for each other to start, because importing torch from a network drive can take minutes.
+_ARRIVAL_TIMEOUT = timedelta(minutes=30)
+
+_log = logging.getLogger(__name__)
 
 
 def open_device(rank: RankContext) -> torch.device:
@@ -72,7 +40,8 @@ def open_device(rank: RankContext) -> torch.device:
     compute = rank.compute
     card = rank.placement.card_of(rank.number)
     if compute.deterministic:
-        torch.set_deterministic_debug_mode("error")  # the same as use_deterministic_algorithms, less 2 s of imports
+        # This does what use_deterministic_algorithms does, without its 2 s of imports.
+        torch.set_deterministic_debug_mode("error")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if card is None or rank.cuda_ordinal is None:
         return _CPU
@@ -85,7 +54,8 @@ def open_device(rank: RankContext) -> torch.device:
     torch.autograd.set_multithreading_enabled(False)
     torch.backends.cudnn.benchmark = not (compute.nobench or compute.deterministic)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = compute.allow_tf32
-    disable_kernels(_CPU)  # The host draws only a few values, which is no reason to need a C++ compiler.
+    # The host draws only a few values, which is no reason to need a C++ compiler.
+    disable_kernels(_CPU)
     return device
 
 
@@ -97,7 +67,7 @@ def join_process_group(rank: RankContext, device: torch.device) -> ProcessGroup:
 
 
 def join_and_time_link(rank: RankContext, device: torch.device) -> tuple[ProcessGroup, Link]:
-    """Joins several ranks like `join_process_group`, and also returns their link as their own transport finds it."""
+    """Joins several ranks like `join_process_group`, and also times their link over the transport in use."""
     process_group = _meet_other_ranks(rank, device)
     link = Link.timed(process_group.size, *process_group.time_sums(device))
     if device.type == "cuda":
@@ -114,14 +84,16 @@ def limit_memory(placement: Placement, rank: int, device: torch.device, held_bac
     free, total = torch.cuda.mem_get_info(device)
     reserved = torch.cuda.memory_reserved(device)
     if (real := placement.card_of(rank)) and real.shares_host_memory:
-        # CUDA counts the page cache as used, and leaves nothing for the host's own needs.
+        # On a card that shares the host's memory, CUDA's figure counts the page cache as used, and leaves nothing for
+        # the host's own needs.
         size_mib, free_mib = integrated_memory(started=True)
         free = max(0, min(free_mib * 2**20, size_mib * 2**20 - reserved))
     budget = max(free - _HEADROOM_BYTES - held_back, free // 2) + reserved
     card = placement.plan.ranks[rank].card
     if card and placement.plan.simulated:
         budget = min(budget, min(card.memory_mib, _part_of_shared_card(placement, rank)) * 2**20)
-    elif card and card.holders:  # Other runs are on it, and the plan says how much of it this one may take.
+    elif card and card.holders:
+        # Other runs are on the card, and the plan says how much of it this one may take.
         budget = min(budget, card.free_mib * 2**20)
     torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), device)
     return budget
@@ -146,6 +118,32 @@ def choose_kernels(
     return first_problem
 
 
+def enable_winograd(name: str, device: torch.device, dtypes: Sequence[torch.dtype], compute: ComputeSettings) -> None:
+    """Checks Winograd's convolutions for those dtypes that have no tensor cores, and allows them for those.
+
+    Each shape then takes Winograd's way or the library's, whichever should be faster. The kernels must be enabled.
+    Float64 is for checking results, and so keeps the library's convolutions.
+    """
+    choose: Chooser = suits_the_cpu
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)
+        dtypes = [dtype for dtype in dtypes if not uses_tensor_cores(compute, capability, dtype)]
+        may_time = not (compute.deterministic or compute.nobench)
+        choose = TimedChoice(device, _remembered_convolutions(device)) if may_time else suits_a_card
+    dtypes = [dtype for dtype in dtypes if dtype != torch.float64]
+    try:
+        with naming_faults(device):
+            for dtype in dtypes:
+                selfcheck.check_winograd(kernels_for(device, dtype), device, dtype)
+    except KernelError as error:
+        if ran_out_of_memory(error):
+            raise
+        _log.warning(f"{name} does without Winograd's convolutions: {first_line(error)}")
+        return
+    if dtypes:
+        choosers[device] = lambda problem, *ways: problem.dtype in dtypes and choose(problem, *ways)
+
+
 def take_peak_memory(device: torch.device, graphs: bool = False) -> int:
     """Returns the most bytes that tensors have held on the card since the last call.
 
@@ -167,7 +165,7 @@ def _meet_other_ranks(rank: RankContext, device: torch.device) -> ProcessGroup:
     # The ranks of one machine meet through a file, so that runs cannot clash over a port.
     store = attempt.address.open() if attempt.address else dist.FileStore(str(rank.meeting_file), size)
     store.set(f"arrived/{rank.number}", "")
-    store.wait([f"arrived/{other}" for other in range(size)], _ARRIVAL)
+    store.wait([f"arrived/{other}" for other in range(size)], _ARRIVAL_TIMEOUT)
     rank.send("stage", "met")
     nccl_device = None if attempt.transport is Transport.GLOO else device
     process_group = ProcessGroup.join(rank.number, size, store, nccl_device)
@@ -186,7 +184,8 @@ def _try_kernels(rank: RankContext, device: torch.device, dtypes: Iterable[torch
     try:
         enable_kernels(device, dtypes)
     except (KernelError, KernelFault) as error:
-        if ran_out_of_memory(error):  # Plain PyTorch would need more.
+        # Falling back is no cure for a lack of memory, since plain PyTorch needs more.
+        if ran_out_of_memory(error):
             raise
         if rank.compute.kernels == "on":
             raise ReportedError(f"--kernels on: {error}") from error
@@ -194,3 +193,9 @@ def _try_kernels(rank: RankContext, device: torch.device, dtypes: Iterable[torch
             raise
         return f"{rank.placement.name_rank(rank.number)}: {error}"
     return ""
+
+
+def _remembered_convolutions(device: torch.device) -> Memo:
+    card = torch.cuda.get_device_properties(device)
+    versions = torch.__version__, torch.backends.cudnn.version(), source_digest()
+    return Memo("convolutions", (str(card.uuid), versions))

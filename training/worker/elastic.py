@@ -9,7 +9,7 @@ import time
 
 from dnnlib.terminal import RUN_LOG
 from training.inputs import CYCLE_STEPS
-from training.launch.task import Linked, RankTiming, Rebalancing, ShouldMove
+from training.launch.task import LinkTiming, RankTiming, Rebalancing, ShouldMove
 from training.worker.setup import Worker
 
 # A question is a round trip to the launcher, so a run with very short steps does not ask after each of them.
@@ -27,7 +27,7 @@ class ElasticClient:
     def report_link(self) -> None:
         """Tells the launcher how fast the ranks found their link to be, which bears on the best shares and cards."""
         if self._worker.link and self._worker.rank.number == 0:
-            self._worker.rank.send("question", Linked(self._worker.link))
+            self._worker.rank.send("question", LinkTiming(self._worker.link))
 
     def should_move(self) -> bool:
         """Says whether the launcher wants the ranks to save and exit. Only rank 0 asks, and the others get False."""

@@ -48,7 +48,7 @@ class Evaluator:
                     micro_batch=self.rank.micro_batch,
                     numerics=self.numerics,
                     seed=self.scoring.seed,
-                    progress=functools.partial(self._advance, metric),
+                    progress=functools.partial(self._report_progress, metric),
                 )
             except MetricCancelled:
                 return
@@ -58,7 +58,8 @@ class Evaluator:
             if self.rank.number == 0:
                 self.rank.emit(MetricComputed(metric.name, results, snapshot, kimg, time.monotonic() - started))
 
-    def _advance(self, metric: Metric, done: int, total: int) -> bool:
+    def _report_progress(self, metric: Metric, done: int, total: int) -> bool:
+        """Shows how far the metric has got, and returns whether to cancel it."""
         self.rank.heartbeat.beat(patient=True)
         if self.rank.number == 0:
             self.rank.emit(ProgressUpdate(metric.name, done, total))
@@ -78,9 +79,12 @@ def score_snapshots(scoring: Scoring, wanted: Mapping[Path, Iterable[Metric]], r
         try:
             with snapshot.open("rb") as file:
                 G = read_snapshot(file, str(snapshot))["G_ema"].to(device, torch.float32)
-        except (OSError, InputError) as error:  # A run that is going on may have removed it.
+        except (OSError, InputError) as error:
+            # A run that is still training may have removed the snapshot.
             problem = f"Cannot read {snapshot}: {error.strerror}." if isinstance(error, OSError) else str(error)
-        if problem := max(process_group.gather(problem)):
+        # If any rank could not read the snapshot, all skip it.
+        problem = max(process_group.gather(problem))
+        if problem:
             problems.append(problem)
         else:
             problems += evaluator.score(G, metrics, snapshot, kimg=None)

@@ -45,7 +45,8 @@ class Grid:
         self._columns, rows = _layout(dataset.shape, screen)
         order = shuffled(seed, 0, len(dataset))
         classes = dataset.labels.values[order]
-        if classes.ndim == 1:  # a class to a row
+        # With class labels, each row shows one class. If the classes come round again, they show their next images.
+        if classes.ndim == 1:
             present = np.unique(classes)
             groups = [order[classes == present[row % len(present)]] for row in range(rows)]
             skips = [row // len(present) * self._columns for row in range(rows)]
@@ -61,11 +62,8 @@ class Grid:
         parts = []
         for cells in in_micro_batches(range(len(self.indices)), grid_micro_batch(self._dataset.shape, micro_batch)):
             z = Draws(self._seed, 0, "grid", cells, like.device, like.dtype).normal("z", G.z_dim)
-            parts.append(
-                generate(G, z, upload(labels.rows(self.indices[list(cells)]), like.device, like.dtype), numerics)
-                .cpu()
-                .numpy()
-            )
+            c = upload(labels.rows(self.indices[list(cells)]), like.device, like.dtype)
+            parts.append(generate(G, z, c, numerics).cpu().numpy())
         return np.concatenate(parts)
 
     def save(self, pixels: NDArray[np.uint8], path: Path) -> None:

@@ -19,16 +19,20 @@ from training.rundir.folder import OpenFolder
 from training.scoring.settings import Scoring
 from training.worker.deadline import TimeLimit
 
-_DATASET_PATIENCE_SECONDS = 60
-_PATIENCE_IN_A_STOP_SECONDS = 2
+# Unless --hang-seconds is given, a rank waits this long for a dataset that has gone away, as on a network drive.
+_DATASET_TIMEOUT_SECONDS = 60
+# Once a stop has been asked for, a rank waits only this long for a loader worker before it saves the run.
+_WORKER_TIMEOUT_IN_A_STOP_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class TrainingTask(Task):
     inputs: Inputs
-    folder: OpenFolder | None  # is None on every machine but rank 0's
+    # Only rank 0's machine has the run's folder.
+    folder: OpenFolder | None
     limit: TimeLimit
-    snapshot_steps: frozenset[int] | None = None  # If given, these take the place of --snap.
+    # If these steps are given, they take the place of --snap.
+    snapshot_steps: frozenset[int] | None = None
 
     saves_when_stopped = True
 
@@ -53,8 +57,10 @@ class BenchmarkTask(Task):
 
 @dataclass(frozen=True)
 class ScoringTask(Task):
+    """Computes the metrics that are `wanted` of each snapshot."""
+
     scoring: Scoring
-    wanted: dict[Path, tuple[Metric, ...]]  # the metrics of each snapshot
+    wanted: dict[Path, tuple[Metric, ...]]
 
     sums_on_cards = False
 
@@ -68,6 +74,8 @@ class ScoringTask(Task):
 
 @dataclass(frozen=True)
 class LinkTask(Task):
+    """Times the link between the ranks."""
+
     sums_on_cards = False
 
     def run(self, rank: RankContext) -> Link:
@@ -87,8 +95,9 @@ def starting_up(rank: RankContext, inputs: Inputs | None = None, deadline: float
         if inputs and rank.number == rank.placement.local_ranks[0]:
             patience = _patience(rank, inputs.config.hang_seconds, deadline)
             loader = stack.enter_context(closing(Loader(inputs.dataset, rank.placement.workers, patience)))
+        # The first backward pass would import this part of torch anyway, and it is quicker to import it here.
         with lasting_imports():
-            import torch.fx.experimental.symbolic_shapes  # noqa: F401 (the first backward pass would import it)
+            import torch.fx.experimental.symbolic_shapes  # noqa: F401
         yield loader
 
 
@@ -97,12 +106,13 @@ def _patience(rank: RankContext, hang_seconds: float | None, deadline: float) ->
 
     def for_dataset(seconds: float) -> bool:
         rank.heartbeat.beat(patient=True)
-        return seconds < (hang_seconds or _DATASET_PATIENCE_SECONDS) and not rank.stop.is_set()
+        return seconds < (hang_seconds or _DATASET_TIMEOUT_SECONDS) and not rank.stop.is_set()
 
     def for_worker(seconds: float) -> bool:
         rank.heartbeat.beat(patient=True)
-        if seconds >= _PATIENCE_IN_A_STOP_SECONDS and time.monotonic() >= deadline:
-            rank.stop.set(OUT_OF_TIME)  # Rank 0 keeps the time, but it may be waiting for this machine.
-        return seconds < (_PATIENCE_IN_A_STOP_SECONDS if rank.stop.is_set() else hang_seconds or HANG_SECONDS)
+        # Rank 0 normally keeps the time, but it may be stuck waiting for this machine.
+        if seconds >= _WORKER_TIMEOUT_IN_A_STOP_SECONDS and time.monotonic() >= deadline:
+            rank.stop.set(OUT_OF_TIME)
+        return seconds < (_WORKER_TIMEOUT_IN_A_STOP_SECONDS if rank.stop.is_set() else hang_seconds or HANG_SECONDS)
 
     return Patience(for_dataset, for_worker)

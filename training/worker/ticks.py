@@ -15,7 +15,7 @@ from training.worker.device import take_peak_memory
 from training.worker.setup import Worker
 
 _GIB = 2**30
-_BY_RANK = ("Resources/peak_gpu_mem_gb", "Resources/cpu_mem_gb", "Timing/work_sec", "Timing/waiting_sec")
+_FIGURES_OF_EACH_RANK = ("Resources/peak_gpu_mem_gb", "Resources/cpu_mem_gb", "Timing/work_sec", "Timing/waiting_sec")
 
 
 def take_rank_figures(worker: Worker) -> dict[str, Moments]:
@@ -67,10 +67,11 @@ class TickTimer:
         }
         self._maintenance = 0
         for number, rank in enumerate(ranks):
-            figures |= {f"Rank{number}/{name.partition('/')[2]}": rank[name].total for name in _BY_RANK}
+            figures |= {f"Rank{number}/{name.partition('/')[2]}": rank[name].total for name in _FIGURES_OF_EACH_RANK}
         losses = {name: Moments(*sums) for name, sums in progress.statistics.items()}
         moments = combine([losses, *ranks, {name: Moments.of(value) for name, value in figures.items()}])
-        record = {  # JSON has no NaN.
+        # JSON has no NaN, so a value that is not finite is stored as null.
+        record = {
             name: {key: value if math.isfinite(value) else None for key, value in sums.summary().items()}
             for name, sums in moments.items()
         }

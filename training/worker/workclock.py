@@ -10,6 +10,11 @@ from torch_utils.timing import Stopwatch
 
 
 class WorkClock:
+    """One rank's clock. A `pace` below 1 makes the rank sleep, as if it worked at that fraction of its speed.
+
+    It has two readers with periods of their own: each tick calls `take` and `restart`, and the rebalancer calls `lap`.
+    """
+
     def __init__(self, device: torch.device, pace: float) -> None:
         self._device = device
         self.pace = pace

@@ -34,7 +34,7 @@ def run(inventory):
 
 @pytest.fixture
 def offered(inventory, run, monkeypatch):
-    monkeypatch.setattr(elastic, "_LOOK_SECONDS", 0)
+    monkeypatch.setattr(elastic, "_READING_INTERVAL_SECONDS", 0)
     watch = elastic.FreeCardMonitor(lambda: inventory, Request(), run)
 
     def after_a_while(own=2):
@@ -76,7 +76,7 @@ def test_a_released_card_is_left_alone_until(inventory, run, offered, monkeypatc
         with claim_cards("1,", rig=RIG):
             offered(own=1)
     else:
-        monkeypatch.setattr(elastic, "RESERVED_SECONDS", 0)
+        monkeypatch.setattr(elastic, "_RESERVED_SECONDS", 0)
     assert offered(own=1) == [1, 2, 3]
 
 
