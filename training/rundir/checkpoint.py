@@ -24,8 +24,7 @@ from training.config.recipe import Recipe
 from training.config.sizes import ImageShape, parse_size
 from training.data.contents import Contents
 from training.rundir.codec import MISMATCH, Record, decode, encode, parse_object, salvage
-from training.rundir.progress import Diverged as Diverged
-from training.rundir.progress import Progress as Progress
+from training.rundir.progress import Progress
 from training.rundir.record import CheckpointDocument
 
 CHECKPOINT_NAME = re.compile(r"training-state-([0-9]+)\.safetensors")

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from training.config.recipe import whole_images
 from training.inputs import CYCLE_STEPS, Inputs
-from training.rundir.checkpoint import Progress
+from training.rundir.progress import Progress
 
 
 class Request(enum.IntEnum):

@@ -18,8 +18,8 @@ from training.data.loader import Loader
 from training.engine.state import TrainingState
 from training.inputs import Inputs
 from training.launch.task import MOVED, OUT_OF_TIME, RankContext
-from training.rundir.checkpoint import Diverged, Progress
 from training.rundir.folder import OpenFolder
+from training.rundir.progress import Diverged, Progress
 from training.worker.deadline import Deadline, TimeLimit
 from training.worker.decision import Decision, Due, Outcome, Request, Status, confirm, decide, revise, what_is_due
 from training.worker.elastic import ElasticClient
@@ -70,7 +70,6 @@ class Loop:
         self._progress = checkpoint.progress_for(inputs.recipe) if checkpoint else Progress()
         self._evaluator = Evaluator(inputs.scoring, rank, self._group, worker.numerics)
         self._elastic = ElasticClient(worker)
-        self._checkpoint_seconds = 60 * inputs.options["state_minutes"]
         self._next_checkpoint = 0.0
         # Rank 0 keeps the time for all, since only it knows how long saving takes.
         self._deadline = Deadline(limit if rank.number == 0 else TimeLimit(), rank.stop)
@@ -112,7 +111,7 @@ class Loop:
             self._elastic.report_link()
             self._master.begin(ends_at_once=intended.ends_run)
             has_changes = self._master.checkpointer.has_unsaved_changes
-        self._next_checkpoint = time.monotonic() + (0 if has_changes else self._checkpoint_seconds)
+        self._next_checkpoint = time.monotonic() + (0 if has_changes else self._inputs.checkpoint_seconds)
         # After a restart the metrics are not tried again, because one of them may be what failed.
         if self._rank.attempt.restarted:
             self._progress.metrics_due = False
@@ -220,7 +219,7 @@ class Loop:
         if decision.checkpoint_postponed:
             self._next_checkpoint = time.monotonic()
         elif decision.checkpoint:
-            self._next_checkpoint = time.monotonic() + self._checkpoint_seconds
+            self._next_checkpoint = time.monotonic() + self._inputs.checkpoint_seconds
             if self._master:
                 self._master.save_checkpoint()
 

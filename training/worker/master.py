@@ -13,9 +13,9 @@ from training.config.resume_command import to_continue
 from training.data.loader import Loader
 from training.events import TRAINING, ProgressUpdate, Started
 from training.launch.task import OUT_OF_TIME
-from training.rundir.checkpoint import Progress
 from training.rundir.folder import OpenFolder
 from training.rundir.logs import scored_kimgs, scoring_seconds
+from training.rundir.progress import Progress
 from training.worker.checkpointer import Checkpointer, finish
 from training.worker.deadline import Deadline
 from training.worker.setup import Worker

@@ -69,7 +69,10 @@ class Worker:
         return backend_for(self.device, self.trainer.state.pl_mean.dtype) is not None
 
     def step(self, request: Callable[[], int]) -> int:
-        """Makes one step. Then it returns the largest `request()` of any rank, so that all act on it together."""
+        """Makes one step, and returns the largest `request()` of any rank, so that all act on it together.
+
+        That takes one all-reduce of a number on the host, so it does not wait for the card to finish the step.
+        """
         self.rank.heartbeat.begin_step(self.trainer.state.step)
         reals = self.feed.take()
         fault_point("before_step", self.trainer, self.rank.number)

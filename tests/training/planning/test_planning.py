@@ -276,7 +276,7 @@ def test_an_all_reduce_that_is_under_way_is_not_counted_as_work(monkeypatch):
         ("--balance speed --balance-fakes 0", True),
     ],
 )
-def test_when_a_run_follows_its_cards_speeds(flags, rebalances):
+def test_which_runs_are_rebalanced(flags, rebalances):
     running = planner_for(f"--resolution 1024 --batch 16 --rig p40,p100 {flags}")
     placement = running.place()
     assert (

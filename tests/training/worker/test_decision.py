@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from training.engine.phases import PHASES
-from training.rundir.checkpoint import Progress
+from training.rundir.progress import Progress
 from training.worker.decision import Due, Outcome, Request, Status, confirm, decide, revise, what_is_due
 
 TICK = Due(tick=True)
