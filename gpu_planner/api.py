@@ -10,7 +10,7 @@ from gpu_planner.cards.discovery import discover
 from gpu_planner.claims.claims import INHERITED_VARIABLE, Claim, with_holders
 from gpu_planner.claims.waiting import book
 from gpu_planner.plans.request import BALANCES, MAX_BATCH, Request, parse_gpus, parse_master, parse_size
-from gpu_planner.plans.shares import Balancer
+from gpu_planner.plans.shares import RealsBalancer
 from gpu_planner.plans.workload import Workload
 
 
@@ -33,7 +33,7 @@ class Booking:
             )
         if not self.cards:
             return [batch]
-        balancer = Balancer(self.cards, batch, None, Workload())
+        balancer = RealsBalancer(self.cards, batch, None, Workload())
         shares = balancer.by_speed() if balance == "speed" else balancer.in_proportion(by_memory=balance == "vram")
         return [shares.get(card, 0) for card in self.cards]
 

@@ -66,14 +66,14 @@ def times_table(plan: Plan, estimate: Estimate) -> str:
     source += " for real cards" * (plan.simulated and bool(plan.cards) and not estimate.measured)
     title = f"Time ({source}): {_figure(now.sec_per_kimg)} s/kimg, and {rough_duration(now.seconds)} to --kimg."
     if len(plan.cards) > 1 or estimate.better:
-        title += f" That uses {now.of_sum:.0%} of the cards' summed speed."
+        title += f" That uses {now.efficiency:.0%} of the cards' summed speed."
     rows = [
         {
             "Faster with": flags,
             "s/kimg": _figure(price.sec_per_kimg),
             "Time": rough_duration(price.seconds),
             "Saves": rough_duration(now.seconds - price.seconds),
-            "Of the sum": f"{price.of_sum:.0%}",
+            "Of the sum": f"{price.efficiency:.0%}",
         }
         for flags, price in estimate.better
     ]

@@ -1,4 +1,4 @@
-"""Inventories and plans as JSON."""
+"""Writes inventories and plans as JSON, for `--json` and for plan.json. The keys are public, and must stay."""
 
 import json
 from typing import Any
@@ -64,7 +64,7 @@ def plan_json(plan: Plan) -> str:
 
 def _estimate(estimate: Estimate) -> dict[str, Any]:
     def figures(price: Price) -> dict[str, float]:
-        values = {"sec_per_kimg": price.sec_per_kimg, "days": price.seconds / 86400, "of_sum": price.of_sum}
+        values = {"sec_per_kimg": price.sec_per_kimg, "days": price.seconds / 86400, "of_sum": price.efficiency}
         return {name: float(f"{value:.4g}") for name, value in values.items()}
 
     better = [{"flags": flags, **figures(price)} for flags, price in estimate.better]

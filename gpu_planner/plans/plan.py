@@ -1,4 +1,4 @@
-"""The plan: which card is which rank, and how much of each pass it takes."""
+"""The types that hold a finished plan: which card is which rank, what it takes of each pass, and how long that is."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,13 +12,20 @@ from gpu_planner.plans.workload import Division
 
 @dataclass(frozen=True)
 class Rank:
-    card: Card | None  # None is the CPU
-    share: int  # of the batch: the reals that it loads
-    micro_batch: int  # the most samples at once, in any pass
+    """One process of the job, with its card and its part of the work."""
+
+    # A rank without a card runs on the CPU.
+    card: Card | None
+    # This is the number of reals that it loads in each step.
+    share: int
+    # It never puts more samples than this through the networks at once, in any pass.
+    micro_batch: int
     predicted_mib: int | None = None
-    waiting: float | None = None  # the estimated fraction of a step that it waits for the others
+    # It is estimated to wait for the other ranks for this fraction of a step.
+    waiting: float | None = None
     node: int | None = None
-    fakes: Mapping[str, int] = field(default_factory=dict, hash=False)  # that it generates in each pass, if known
+    # This is the number of fakes that it generates in each pass. It is empty for a job that has none.
+    fakes: Mapping[str, int] = field(default_factory=dict, hash=False)
 
     @property
     def place(self) -> str:
@@ -26,29 +33,41 @@ class Rank:
 
 
 class Price(NamedTuple):
-    """How long a plan takes."""
+    """How long a plan takes: for a thousand samples, and for all that the job has left.
 
-    sec_per_kimg: float  # for a thousand samples
-    seconds: float  # for all that the job has left
-    of_sum: float  # the part of the cards' summed speed that it uses
+    `efficiency` compares the plan's speed with the sum of the speeds that the cards would have if each worked alone.
+    """
+
+    sec_per_kimg: float
+    seconds: float
+    efficiency: float
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A plan's time, and the ways to shorten it."""
+
     price: Price
-    measured: bool  # The cards' speeds come from trials.
-    better: tuple[tuple[str, Price], ...] = ()  # faster choices, as the flags to add
-    link: Link | None = None  # between the ranks, if there are several
-    fewer_machines: tuple[tuple[int, ...], Price] | None = None  # the nodes that would be faster by themselves
+    # This says whether the cards' speeds come from trials.
+    measured: bool
+    # Each entry has the flags to add for a faster run, and its time.
+    better: tuple[tuple[str, Price], ...] = ()
+    # This is the link between the ranks, if there are several.
+    link: Link | None = None
+    # These nodes would be faster by themselves than with the others.
+    fewer_machines: tuple[tuple[int, ...], Price] | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
     ranks: tuple[Rank, ...]
     simulated: bool = False
-    skipped: tuple[tuple[Card, str], ...] = ()  # each with its reason
-    notes: tuple[str, ...] = ()  # the reasons for the choices, and warnings
-    estimate: Estimate | None = None  # for a job whose times are known
+    # These cards are not used, each for the reason beside it.
+    skipped: tuple[tuple[Card, str], ...] = ()
+    # The notes give the reasons for the choices, and any warnings.
+    notes: tuple[str, ...] = ()
+    # Only a job whose times are known has an estimate.
+    estimate: Estimate | None = None
 
     @property
     def batch(self) -> int:

@@ -1,6 +1,7 @@
 """What the user asks of the planner, checked before any card is looked at.
 
-The settings that choose cards and share a batch, as fields and as flags. Every command that plans has them.
+`CardSettings` has the flags as they were given, and every command that plans includes them. `request_of` parses them
+into a `Request`, which is what the planner works from.
 """
 
 import math
@@ -15,12 +16,24 @@ from dnnlib.errors import InputError
 from dnnlib.settings import check_values, option, options, section, settings_of
 from gpu_planner.cards.card import Card, gib
 
-CardName = int | str  # a number, or the start of a UUID
+# A card is named by its number, or by the start of its UUID.
+CardName = int | str
+
+MAX_BATCH = 1 << 16
+BALANCES = ("vram", "speed", "even")
+
+BATCH_RANGE = click.IntRange(1, MAX_BATCH)
+CHOOSING = "Choosing cards"
+SHARING = "Sharing the batch"
+
+_MAX_WINDOW_SECONDS = 3600
+_choosing = section(CHOOSING)
+_sharing = section(SHARING)
 
 
 @dataclass(frozen=True)
 class Span:
-    """At least so many cards, and more as they come free."""
+    """A range of card counts, such as `--gpus 2:6`: at least so many, and more as they come free."""
 
     least: int
     most: int | None
@@ -31,24 +44,28 @@ class Span:
 
 Choice = Literal["auto", "all", "cpu"] | int | Span | tuple[CardName, ...]
 
-MAX_BATCH = 1 << 16
-BALANCES = ("vram", "speed", "even")
-
 
 @dataclass(frozen=True)
 class Request:
-    gpus: Choice = "auto"  # an int is a count
-    at_most: int | None = None  # a limit on the number of cards that "auto" takes
+    """The parsed settings that choose the cards and share the batch."""
+
+    # An int is a count of cards, and a tuple names them.
+    gpus: Choice = "auto"
+    # This limits the number of cards that "auto" takes.
+    at_most: int | None = None
     master: CardName | None = None
     balance: str = "vram"
-    balance_fakes: bool | None = None  # None leaves it to `frees_fakes`.
+    # With None, `frees_fakes` chooses the default.
+    balance_fakes: bool | None = None
     split: tuple[int, ...] | None = None
-    fakes_split: Mapping[str, tuple[int, ...]] | None = None  # with `split`, the shares of the other passes too
+    # Together with `split`, this fixes the shares of the fakes too, as when an earlier run is reproduced.
+    fakes_split: Mapping[str, tuple[int, ...]] | None = None
     max_micro_batch: int | None = None
     min_free_mib: int | None = None
-    wait: float = 0  # seconds
+    # This and `load_window` are in seconds.
+    wait: float = 0
     share_gpus: bool = False
-    load_window: float | None = None  # seconds
+    load_window: float | None = None
     # A job may derive its batch from --gpus or --batch-split. Advice to change those must then add this --batch.
     derived_batch: int | None = None
 
@@ -121,7 +138,8 @@ def spell(value: Choice) -> str:
 
 def spell_gpus(choice: Choice) -> str:
     """Like `spell`, with the comma that tells one card's number from a count."""
-    return spell(choice) + "," * (isinstance(choice, tuple) and len(choice) == 1 and isinstance(choice[0], int))
+    is_one_number = isinstance(choice, tuple) and len(choice) == 1 and isinstance(choice[0], int)
+    return f"{spell(choice)}," if is_one_number else spell(choice)
 
 
 def parse_gpus(text: str) -> Choice:
@@ -197,15 +215,6 @@ def _whole_number(text: str) -> int | None:
 
 def _card_name(text: str) -> CardName | None:
     return text.strip() if re.fullmatch(r"(?i)GPU-[\w.-]+", text.strip()) else _whole_number(text)
-
-
-BATCH_RANGE = click.IntRange(1, MAX_BATCH)
-CHOOSING = "Choosing cards"
-SHARING = "Sharing the batch"
-
-_MAX_WINDOW_SECONDS = 3600
-_choosing = section(CHOOSING)
-_sharing = section(SHARING)
 
 
 def _gpus(text: str) -> int | str:

@@ -10,20 +10,25 @@ from gpu_planner.plans.request import CardName, Request, spell_gpus
 from gpu_planner.plans.workload import Workload, room_mib
 from gpu_planner.torch_builds import suitable_build
 
-_CARDS_IN_A_MESSAGE = 16
+_MAX_CARDS_IN_MESSAGE = 16
 _NO_FIT = "The run does not fit"
-_ACCUMULATED_SHARE = 2  # the least share that needs gradient accumulation at a micro-batch of 1
+# A card is usable if it can hold this share at a micro-batch of 1. It is the smallest share that accumulates gradients,
+# and so needs about as much memory as any larger one.
+_PROBE_SHARE = 2
 
 
 @dataclass(frozen=True)
 class Shortlist:
     """The cards that may get a share of the batch. With no cards, the run uses the CPU."""
 
-    cards: tuple[Card, ...]  # in rank order
-    skipped: tuple[tuple[Card, str], ...] = ()  # each with its reason
+    # The cards are in rank order.
+    cards: tuple[Card, ...]
+    # These cards were not chosen, each for the reason beside it.
+    skipped: tuple[tuple[Card, str], ...] = ()
     notes: tuple[str, ...] = ()
     simulated: bool = False
-    why_master: str = ""  # empty if the master was chosen for its memory
+    # This is empty if the master was chosen for its memory.
+    why_master: str = ""
 
     def without(self, reasons: Mapping[Card, str]) -> "Shortlist":
         rest = [card for card in self.cards if card not in reasons]
@@ -37,7 +42,7 @@ def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Sho
         return Shortlist((), notes=("Using the CPU: --gpus cpu asks for it.",))
     if not inventory.visible and request.gpus == "auto" and request.master is None:
         if request.min_free_mib:
-            raise InputError(f"--min-free asks for a card. {_on_offer(inventory)}")
+            raise InputError(f"--min-free asks for a card. {_describe_visible(inventory)}")
         notes = (*inventory.notes, f"Using the CPU: {inventory.absence}.")
         return Shortlist((), notes=notes, simulated=inventory.simulated)
     named = None
@@ -47,12 +52,10 @@ def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Sho
         offered = _listed(inventory, request, request.gpus, named)
     else:
         offered = _available(inventory, request, named)
-    unfit = {
-        card: _ACCUMULATED_SHARE for card in offered if not workload.fits(card, _ACCUMULATED_SHARE, 1, master=True)
-    }
+    unfit = {card: _PROBE_SHARE for card in offered if not workload.fits(card, _PROBE_SHARE, 1, master=True)}
     chosen = [card for card in offered if card not in unfit]
     if named and named in unfit:
-        raise nothing_fits(workload, {named: _ACCUMULATED_SHARE})
+        raise nothing_fits(workload, {named: _PROBE_SHARE})
     if len(chosen) < request.least_cards:
         raise _too_few(inventory, request, workload, chosen, unfit)
     cards = in_rank_order(chosen[: request.most_cards], named)
@@ -61,7 +64,7 @@ def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Sho
         if inventory.hides(card):
             return HIDDEN
         if card in unfit:
-            return shortfall(workload, card, _ACCUMULATED_SHARE)
+            return shortfall(workload, card, _PROBE_SHARE)
         return request.obstacle(card) or "not chosen by --gpus"
 
     taken = set(cards)
@@ -69,7 +72,7 @@ def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Sho
     return Shortlist(
         cards,
         skipped=tuple((card, why_skipped(card)) for card in inventory.cards if card not in taken),
-        notes=(*inventory.notes, *warnings, *(_unserved(cards) if inventory.simulated else [])),
+        notes=(*inventory.notes, *warnings, *(_incompatibility_warnings(cards) if inventory.simulated else [])),
         simulated=inventory.simulated,
         why_master="--master-gpu names it" if named else "",
     )
@@ -80,20 +83,20 @@ def shortfall(workload: Workload, card: Card, share: int) -> str:
     need = (workload.need_mib(card, share, 1, master=True) or 0) + card.free_mib - room_mib(card)
     if need <= card.free_mib:
         return f"unable to run one sample in a trial, with {gib(card.free_mib)} GiB free"
-    work = "one sample at a time" if share <= _ACCUMULATED_SHARE else f"its {share:,} of --batch, one at a time,"
+    work = "one sample at a time" if share <= _PROBE_SHARE else f"its {share:,} of --batch, one at a time,"
     return f"too small: {work} needs {need / 1024:.2f} GiB, and {card.free_mib / 1024:.2f} GiB is free"
 
 
 def nothing_fits(workload: Workload, shares: Mapping[Card, int], lead: str = _NO_FIT) -> ReportedError:
     """Returns the error for cards that are too small: NoCardError if one would do when empty, else InputError."""
     reasons = [f"{card} is {shortfall(workload, card, share)}" for card, share in shares.items()]
-    message = f"{lead}: {first_few(reasons, _CARDS_IN_A_MESSAGE)}. {workload.advice}".strip()
+    message = f"{lead}: {first_few(reasons, _MAX_CARDS_IN_MESSAGE)}. {workload.advice}".strip()
     if any(_would_fit(workload, card, share) for card, share in shares.items()):
         return NoCardError(message)
     return InputError(message)
 
 
-def _unserved(cards: Sequence[Card]) -> list[str]:
+def _incompatibility_warnings(cards: Sequence[Card]) -> list[str]:
     """Warns of simulated GPUs that could not train together if they were real."""
     try:
         suitable_build({card.capability for card in cards if card.capability}, None)
@@ -121,11 +124,11 @@ def _available(inventory: Inventory, request: Request, master: Card | None) -> l
     visible = inventory.visible
     count = request.least_cards
     if count > len(visible):
-        raise InputError(f"--gpus {request.gpus} needs {counted(count, 'card')}. {_on_offer(inventory)}")
+        raise InputError(f"--gpus {request.gpus} needs {counted(count, 'card')}. {_describe_visible(inventory)}")
     if request.min_free_mib and sum(card.best_free_mib >= request.min_free_mib for card in visible) < count:
         too_few = "no card has" if count == 1 else f"fewer than {count} cards have"
         raise InputError(
-            f"--min-free {gib(request.min_free_mib)}GiB: {too_few} that much to offer. {_on_offer(inventory)}"
+            f"--min-free {gib(request.min_free_mib)}GiB: {too_few} that much to offer. {_describe_visible(inventory)}"
         )
     if request.gpus == "all":
         eligible = [_usable(request, card, "--gpus all") for card in visible if not card.problem]
@@ -140,35 +143,36 @@ def _too_few(
     count = request.least_cards
     taken = set(chosen)
     others = [card for card in inventory.visible if card not in taken and card not in unfit]
-    if isinstance(request.gpus, tuple) or not others:  # no other card could take their place
+    # If no other card could take the place of those that are too small, their size is the cause to report.
+    if isinstance(request.gpus, tuple) or not others:
         lead = f"--gpus {request.gpus}: only {len(chosen)} will do" if chosen else _NO_FIT
         return nothing_fits(workload, unfit, lead)
     reasons = [f"{card} is {request.obstacle(card)}" for card in others]
-    reasons += [f"{card} is {shortfall(workload, card, _ACCUMULATED_SHARE)}" for card in unfit]
+    reasons += [f"{card} is {shortfall(workload, card, _PROBE_SHARE)}" for card in unfit]
     shortage = f"--gpus {request.gpus}: only {len(chosen)} free" if chosen else "No card is free"
-    hopes = [  # the cards that waiting could bring
+    could_come_free = [
         card
         for card in (*others, *unfit)
         if not card.problem
         and card.best_free_mib >= (request.min_free_mib or 0)
-        and _would_fit(workload, card, _ACCUMULATED_SHARE)
+        and _would_fit(workload, card, _PROBE_SHARE)
     ]
-    error = NoCardError(f"{shortage}:{_one_to_a_line(reasons)}{_ways_out(request, hopes)}")
-    error.transient = len(chosen) + len(hopes) >= count
+    error = NoCardError(f"{shortage}:{_one_to_a_line(reasons)}{_advice(request, could_come_free)}")
+    error.transient = len(chosen) + len(could_come_free) >= count
     return error
 
 
 def _one_to_a_line(reasons: list[str]) -> str:
     """Puts each reason on a line of its own, since each has commas and colons in it."""
-    rest = len(reasons) - _CARDS_IN_A_MESSAGE
-    lines = [*reasons[:_CARDS_IN_A_MESSAGE], *([f"and {rest:,} more"] if rest > 0 else [])]
+    rest = len(reasons) - _MAX_CARDS_IN_MESSAGE
+    lines = [*reasons[:_MAX_CARDS_IN_MESSAGE], *([f"and {rest:,} more"] if rest > 0 else [])]
     return "".join(f"\n  {printable(line)}" for line in lines)
 
 
-def _ways_out(request: Request, hopes: list[Card]) -> str:
-    if request.wait or not hopes:
+def _advice(request: Request, could_come_free: list[Card]) -> str:
+    if request.wait or not could_come_free:
         return ""
-    merely_busy = not request.min_free_mib and any(card.busyness and not card.holders for card in hopes)
+    merely_busy = not request.min_free_mib and any(card.busyness and not card.holders for card in could_come_free)
     if not merely_busy:
         return "\nAdd --wait to wait."
     same_batch = f", with{request.same_batch}," if request.same_batch else ""
@@ -187,9 +191,9 @@ def card_named(inventory: Inventory, name: CardName, flag: str) -> Card:
         if meant := next((card for card in visible if card.index == name), None):
             raise InputError(
                 f"{flag}: under CUDA_VISIBLE_DEVICES a number is a position in that list, and nvidia-smi's card {name} "
-                f"is at {meant.position}. {_on_offer(inventory)}"
+                f"is at {meant.position}. {_describe_visible(inventory)}"
             )
-        raise InputError(f"{flag}: there is no card {name}. {_on_offer(inventory)}")
+        raise InputError(f"{flag}: there is no card {name}. {_describe_visible(inventory)}")
     if len(matches) > 1:
         raise InputError(f"{flag}: {name} could be {first_few([str(card.uuid) for card in matches])}.")
     return matches[0]
@@ -209,9 +213,9 @@ def _usable(request: Request, card: Card, flag: str) -> Card:
     return card
 
 
-def _on_offer(inventory: Inventory) -> str:
+def _describe_visible(inventory: Inventory) -> str:
     if not inventory.visible:
         return f"None is visible: {inventory.absence}. Without that flag the CPU is used."
     cards = [f"{card.number} {card.name} ({gib(card.memory_mib)} GiB)" for card in inventory.visible]
     numbering = ", by position in CUDA_VISIBLE_DEVICES" if inventory.restricted else ""
-    return f"Visible{numbering}: {first_few(cards, _CARDS_IN_A_MESSAGE)}."
+    return f"Visible{numbering}: {first_few(cards, _MAX_CARDS_IN_MESSAGE)}."

@@ -1,4 +1,4 @@
-"""What a job needs of a card, in memory and in time. The planner knows jobs through this alone."""
+"""The interface through which a job tells the planner its memory needs and its times."""
 
 import bisect
 from collections.abc import Mapping, Sequence
@@ -8,18 +8,20 @@ from gpu_planner.cards.card import Card
 from gpu_planner.cards.links import Link, usual_link
 from gpu_planner.plans.arithmetic import Split
 
-if TYPE_CHECKING:  # It needs numpy, which the commands that have no job start faster without.
+# The simulator needs numpy, and the commands that have no job start faster without it.
+if TYPE_CHECKING:
     from gpu_planner.plans.simulator import Timeline
 
-Fakes = Mapping[str, int] | None  # a card's fakes in each pass; with None they are in proportion to its reals
+# This gives one card's fakes in each pass. None means that they are in proportion to its reals.
+Fakes = Mapping[str, int] | None
 
-_LEAST_RESERVE_MIB = 256
-_RESERVE = 0.03
+_MIN_RESERVE_MIB = 256
+_RESERVE_FRACTION = 0.03
 
 
 def room_mib(card: Card) -> int:
     """Returns the MiB that a job may take of the card: its free memory, less a reserve."""
-    return card.free_mib - max(_LEAST_RESERVE_MIB, round(_RESERVE * card.memory_mib))
+    return card.free_mib - max(_MIN_RESERVE_MIB, round(_RESERVE_FRACTION * card.memory_mib))
 
 
 class Division(NamedTuple):
@@ -27,15 +29,19 @@ class Division(NamedTuple):
 
     cards: Sequence[Card]
     split: Split
-    micro_batches: Sequence[int]  # 0 for a card that cannot hold its part even one sample at a time
+    # A micro-batch of 0 means that the card cannot hold its part even one sample at a time.
+    micro_batches: Sequence[int]
 
 
 class Workload:
     """A job's needs, for programs to subclass. By default it fits anywhere, and its time follows the card's speed."""
 
-    measured = False  # whether the times come from trials
-    samples: int | None = None  # that the job has left to do. If it gives them, its times must be true seconds.
-    advice = ""  # tells the user how to need less memory
+    # This says whether the times come from trials.
+    measured = False
+    # The job has this many samples left. A job that sets this must give its times in real seconds, not relative ones.
+    samples: int | None = None
+    # This sentence tells the user how to make the job need less memory.
+    advice = ""
 
     def need_mib(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> int | None:
         """Returns the memory that the job needs on the card, or None if that is unknown."""
@@ -57,7 +63,10 @@ class Workload:
         return 0
 
     def fake_counts(self, batch: int) -> dict[str, int]:
-        """Returns the samples of each pass that needs no data, and so can be shared freely. It needs a `timeline`."""
+        """Returns the number of samples in each pass that needs no data, and so can be shared freely.
+
+        A job that has such passes must also provide a `timeline`.
+        """
         return {}
 
     def timeline(self, division: Division, capacities: Sequence[int] | None = None) -> "Timeline | None":
@@ -68,7 +77,7 @@ class Workload:
         return None
 
     def as_searched(self, card: Card) -> Card:
-        """Returns the card as the search for the fakes' shares is to see it."""
+        """Returns the card as the search for shares should see it. A job may hide readings that vary."""
         return card
 
     def link(self, cards: Sequence[Card]) -> Link:

@@ -1,6 +1,7 @@
-"""Makes a Placement of a plan: the real cards, precisions, threads and workers of this machine's ranks.
+"""Turns a plan into a `Placement`, which has all that the launcher needs to start this machine's ranks.
 
-Sizes a machine's threads and loader workers to the CPUs and memory that the run really has.
+A plan has only cards and shares. The placement adds the real cards behind simulated ones, each rank's precision and use
+of CUDA graphs, and as many threads and loader workers as the job's CPUs and memory allow.
 """
 
 import dataclasses
@@ -20,18 +21,19 @@ from training.launch.nodes import Nodes
 from training.launch.task import Placement, Sharing
 from training.planning.workload import TrainingWorkload
 
-# Past these, more threads only wait for each other.
+# More threads than these would only wait for each other.
 _MAX_THREADS_ON_CPU = 16
-_MAX_THREADS_BESIDE_A_CARD = 2
-_USUAL_WORKERS = 3  # or one for each rank
-# Rough needs of the host's memory.
+_MAX_THREADS_WITH_CARD = 2
+# A machine with more ranks than this gets one loader worker for each.
+_DEFAULT_WORKERS = 3
+# These are rough figures for the host memory that a rank and a loader worker need.
 _RANK_MIB = 1536
 _WORKER_MIB = 64
-_IMAGES_IN_A_WORKER = 16
+_IMAGES_PER_WORKER = 16
 
 
 def threads_for(host: Host, ranks: int, on_cards: bool) -> int:
-    return max(1, min(host.cpus // ranks, _MAX_THREADS_BESIDE_A_CARD if on_cards else _MAX_THREADS_ON_CPU))
+    return max(1, min(host.cpus // ranks, _MAX_THREADS_WITH_CARD if on_cards else _MAX_THREADS_ON_CPU))
 
 
 def fit_to_host(
@@ -45,12 +47,12 @@ def fit_to_host(
     ranks = max(ranks, 1)
     notes = []
 
-    worker_mib = _WORKER_MIB + _IMAGES_IN_A_WORKER * shape.values // 2**20
-    # Beside a card a rank mostly waits, so there are some workers even if the ranks have all the CPUs.
-    free_cpus = max(host.cpus - ranks, min(_USUAL_WORKERS, host.cpus // 2)) if cards else host.cpus
+    worker_mib = _WORKER_MIB + _IMAGES_PER_WORKER * shape.values // 2**20
+    # A rank with a card mostly waits for it, so there are some workers even if there is only one CPU for each rank.
+    free_cpus = max(host.cpus - ranks, min(_DEFAULT_WORKERS, host.cpus // 2)) if cards else host.cpus
     affordable = max(1, min(free_cpus, (host.memory_mib - ranks * _RANK_MIB) // worker_mib))
-    workers = asked_workers or min(max(_USUAL_WORKERS, ranks), affordable)
-    if workers > max(affordable, _USUAL_WORKERS):
+    workers = asked_workers or min(max(_DEFAULT_WORKERS, ranks), affordable)
+    if workers > max(affordable, _DEFAULT_WORKERS):
         notes.append(f"Warning: --workers {workers}: this job has CPUs and memory for about {affordable}.")
 
     # NCCL_SHM_DISABLE would be no cure: NCCL's sockets take more of /dev/shm than its shared memory does.
@@ -63,13 +65,16 @@ def fit_to_host(
 
 
 class PlacementBuilder:
+    """Makes the placements of one run, for its trials and for training."""
+
     def __init__(self, inputs: Inputs, nodes: Nodes, workload: TrainingWorkload) -> None:
         self._inputs = inputs
         self._nodes = nodes
         self._workload = workload
         self._rig = inputs.config.rig
         self._shared_card = (_card_to_share(),) if inputs.config.rig_device == "cuda" else ()
-        self.kernel_fault = ""  # says how the kernels have crashed a trial
+        # If the kernels have crashed a trial, this describes the crash, and later placements do without them.
+        self.kernel_fault = ""
 
     def placement(self, plan: Plan, chosen: Shortlist) -> Placement:
         node = self._nodes.number
@@ -94,11 +99,13 @@ class PlacementBuilder:
         )
 
     def sharing(self, plan: Plan) -> Sharing:
+        """Returns the plan, along with the ranks that have memory to spare and those that use CUDA graphs."""
         spare = (number for number, rank in enumerate(plan.ranks) if self._workload.has_spare_memory(rank, number == 0))
         graphed = (number for number, rank in enumerate(plan.ranks) if self._workload.wants_graphs(rank))
         return Sharing(plan, frozenset(spare), frozenset(graphed))
 
     def real_cards(self, cards: tuple[Card, ...]) -> tuple[Card, ...]:
+        """Returns the physical cards that those cards run on. Simulated GPUs share one, or use none."""
         return self._shared_card if self._rig else cards
 
     def priced(self, placement: Placement, chosen: Shortlist, request: Request, workload: TrainingWorkload) -> Plan:

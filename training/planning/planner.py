@@ -1,4 +1,12 @@
-"""Places a run: chooses and claims its cards, tries them, and agrees on one plan with the other machines."""
+"""Plans a run from start to finish: chooses and claims its cards, tries them, and agrees with the other machines.
+
+The first plan rests on estimates. Trials then test it on the cards, and what they find may change it, so `Planner`
+alternates between the two until every rank has passed at its planned micro-batch. With several machines, each claims
+and tries its own cards, and all adopt one plan.
+
+The same object plans again later: after a rank has run out of memory or lost its card, when the rebalancer proposes
+other shares, and when the run gains or releases cards.
+"""
 
 import copy
 import dataclasses
@@ -17,7 +25,7 @@ from gpu_planner.plans.arithmetic import Split
 from gpu_planner.plans.plan import Plan, Rank
 from gpu_planner.plans.request import Request, Span, request_of
 from gpu_planner.plans.selection import Shortlist
-from gpu_planner.plans.shares import PassBalancer, plan_for_cpus, share_out, timing_of
+from gpu_planner.plans.shares import FakesBalancer, plan_for_cpus, share_out, timing_of
 from gpu_planner.plans.simulator import Timeline
 from gpu_planner.torch_check import check_torch
 from training.inputs import Inputs
@@ -28,23 +36,27 @@ from training.planning.placement import PlacementBuilder
 from training.planning.trials import TrialRunner
 from training.planning.workload import TrainingWorkload, Trial
 
-# A run takes more cards unless its busiest card's work, or its whole step, would grow by more than these factors.
-# The whole step gets more leeway, because its waits depend on a link to those cards that has not been timed.
-_NO_SLOWER = 1.02
-_NO_SLOWER_WITH_WAITS = 1.1
+# A run takes more cards only if its busiest card's work would grow by at most 2%, and its whole step by at most 10%.
+# The step gets more leeway, because its waits depend on a link to the new cards that has not been timed.
+_MAX_SLOWDOWN = 1.02
+_MAX_SLOWDOWN_WITH_WAITS = 1.1
 
 
 class Planner:
-    """Makes a run's Placement. Without a claim it plans a dry run, which makes no trials but uses cached ones."""
+    """Makes a run's Placement.
+
+    Without a `claim` it plans a dry run, which starts no trials but uses cached ones. `home_node` is the machine that
+    has the run's folder, and so must have rank 0. `split` has the shares of an earlier run, if they are to be kept.
+    """
 
     def __init__(
         self,
         inputs: Inputs,
         nodes: Nodes,
         claim: Claim | None,
-        home_node: int | None = None,  # the machine that has the run's folder, and so must have rank 0
+        home_node: int | None = None,
         environment: Mapping[str, str] = os.environ,
-        split: Split | None = None,  # the shares of an earlier run, which are to be kept
+        split: Split | None = None,
     ) -> None:
         config = inputs.config
         self._inputs = inputs
@@ -55,35 +67,40 @@ class Planner:
         derived_batch = None if config.batch and not config.batch_split else inputs.recipe.batch
         self._request = dataclasses.replace(request_of(config), derived_batch=derived_batch)
         if split:
-            self._request = _by_hand(self._request, split)
+            self._request = _with_fixed_split(self._request, split)
         if self._request.gpus == "auto" and (processes := torchrun_setting("LOCAL_WORLD_SIZE", 1)) > 1:
             self._request = dataclasses.replace(self._request, at_most=processes)
-        self._asked = self._request  # which stays as it is when the run's cards change
-        if isinstance(self._asked.gpus, Span) and (nodes.count > 1 or config.in_process):
+        # `_request` is narrowed as the run's cards change, while this stays what the user asked for.
+        self._original_request = self._request
+        if isinstance(self._original_request.gpus, Span) and (nodes.count > 1 or config.in_process):
             how = "--in-process" if config.in_process else "several machines"
-            raise InputError(f"--gpus {self._asked.gpus} cannot grow with {how}. Give a count, or the cards.")
+            raise InputError(
+                f"--gpus {self._original_request.gpus} cannot grow with {how}. Give a count, or the cards."
+            )
         # Where simulated GPUs share a real card, CUDA_VISIBLE_DEVICES is about that card.
         self._environment = {} if config.rig_device == "cuda" else environment
         self._workload = TrainingWorkload(inputs)
         self._placement_builder = PlacementBuilder(inputs, nodes, self._workload)
         self._trial_runner = TrialRunner(inputs, nodes, self._workload, self._placement_builder)
-        self._checked: set[str | None] = set()  # the cards on which torch is known to run
+        self._torch_checked_on: set[str | None] = set()
         self._recovering = False
-        self._may_try = True
-        self._inventory = Inventory(())  # as last seen
-        self._chosen = Shortlist(())  # the cards of which the last plan was made
+        self._trials_allowed = True
+        # These are the cards as they were last seen, and those from which the last plan was made.
+        self._inventory = Inventory(())
+        self._chosen = Shortlist(())
         self._network: Link | None = None
         self._timed_link: tuple[frozenset[Card], Link] | None = None
 
     @property
     def request(self) -> Request:
-        return self._asked
+        return self._original_request
 
     @property
     def inventory(self) -> Inventory:
         return self._inventory
 
     def place(self) -> Placement:
+        """Makes the run's first placement."""
         if self._nodes.count > 1:
             request = self._request
             planning = {
@@ -95,12 +112,12 @@ class Planner:
             modes = {"--rig": bool(self._rig), "--dry-run": not self._claim}
             self._nodes.agree(shared_settings(self._inputs) | planning | modes)
             self._network = self._trial_runner.time_network()
-        return self._settled()
+        return self._plan_and_try()
 
     def place_without_trials(self) -> Placement:
         """Places the run by estimates alone, after a trial has crashed. The cards are claimed all the same."""
-        self._may_try = False
-        return self._settled()
+        self._trials_allowed = False
+        return self._plan_and_try()
 
     def replace(self, placement: Placement, out_of_memory: int | None) -> tuple[Placement, list[str]]:
         """Plans again after a failure. `out_of_memory` is the rank that ran out of memory, if one did.
@@ -110,7 +127,7 @@ class Planner:
         plan = placement.plan
         node = self._nodes.number
         ranks = list(plan.ranks)
-        gone = {card: "gone" for part in self._nodes.gather(self._gone(plan)) for card in part}
+        gone = {card: "gone" for part in self._nodes.gather(self._lost_cards(plan)) for card in part}
         if out_of_memory is not None and not gone:
             rank = ranks[out_of_memory]
             if rank.micro_batch > 1:
@@ -136,8 +153,8 @@ class Planner:
             raise NoCardError(f"No card is left{'' if home_node is None else f' on node {home_node}'}: {causes}.")
         own = tuple(str(card.uuid) for card in left if card.node == node)
         master_stays = self._request.master is not None and ranks[0].card == left[0] and node == home_node
-        self._keep_to(own, left[0].uuid if master_stays else None)
-        return self._settled(), changes
+        self._restrict_to(own, left[0].uuid if master_stays else None)
+        return self._plan_and_try(), changes
 
     def linked(self, placement: Placement, link: Link) -> Plan:
         """Learns the link that the placement's ranks have timed, and returns their plan as priced with it."""
@@ -147,27 +164,27 @@ class Planner:
     def timeline(self, plan: Plan) -> Timeline:
         """Returns the steps of the plan's ranks while they run, for any shares."""
         workload = self._linked_workload.while_running()
-        capacities = PassBalancer(plan.batch, self._request.max_micro_batch, workload).capacities(plan.division)
+        capacities = FakesBalancer(plan.batch, self._request.max_micro_batch, workload).capacities(plan.division)
         return workload.timeline(plan.division, capacities)
 
     def reshared(self, placement: Placement, split: Split) -> Sharing | None:
         """Returns how the placement's ranks would take those shares, or None if one would not fit."""
         plan = placement.plan
         chosen = Shortlist(tuple(plan.cards), why_master="it stays")
-        request = _by_hand(Request(max_micro_batch=self._request.max_micro_batch), split)
+        request = _with_fixed_split(Request(max_micro_batch=self._request.max_micro_batch), split)
         try:
             ranks = share_out(chosen, request, plan.batch, self._workload.while_running()).ranks
         except ReportedError:
             return None
-        # The estimates of the waiting went by speeds that no longer hold.
+        # The estimated waiting was based on speeds that no longer hold.
         plan = dataclasses.replace(plan, ranks=tuple(dataclasses.replace(rank, waiting=None) for rank in ranks))
-        # No trial can run now, and the speeds were measured with the graphs that the ranks have.
+        # The same ranks keep using CUDA graphs, since the speeds were measured that way and no trial can run now.
         return self._placement_builder.sharing(plan)._replace(graphed=placement.graphed)
 
     def worth_adding(self, plan: Plan, free: Sequence[Card]) -> list[Card]:
         """Returns those of the free cards that the run would use, unless it would be slower with them."""
         fitting = [card for card in best_first(free) if self._workload.fits(card, 2, 1, master=True)]
-        most = self._asked.most_cards
+        most = self._original_request.most_cards
         offered = fitting[: None if most is None else max(most - len(plan.cards), 0)]
         if not offered:
             return []
@@ -176,11 +193,11 @@ class Planner:
         workload.learn(self._trial_runner.cached(offered), cards)
         named = plan.cards[0] if self._request.master is not None else None
         try:
-            grown = share_out(Shortlist(in_rank_order(cards, named)), self._asked, plan.batch, workload)
+            grown = share_out(Shortlist(in_rank_order(cards, named)), self._original_request, plan.batch, workload)
         except ReportedError:
             return []
         after, before = (timing_of(each.division, workload) for each in (grown, plan))
-        if max(after.work) > _NO_SLOWER * max(before.work) or after.step > _NO_SLOWER_WITH_WAITS * before.step:
+        if max(after.work) > _MAX_SLOWDOWN * max(before.work) or after.step > _MAX_SLOWDOWN_WITH_WAITS * before.step:
             return []
         return [card for card in offered if card in grown.cards]
 
@@ -188,38 +205,38 @@ class Planner:
         """Plans for those cards, which the run has claimed, in place of the plan's."""
         uuids = tuple(str(card.uuid) for card in cards)
         master = plan.cards[0].uuid if self._request.master is not None and plan.cards[0].uuid in uuids else None
-        self._keep_to(uuids, master)
-        self._workload.leave_out(steps_done)
-        return self._settled()
+        self._restrict_to(uuids, master)
+        self._workload.set_steps_done(steps_done)
+        return self._plan_and_try()
 
     def look_again(self) -> Inventory:
         """Returns new readings of the cards, without asking CUDA."""
-        return self._look() if self._rig else refresh(self._inventory)
+        return self._discover() if self._rig else refresh(self._inventory)
 
-    def _keep_to(self, uuids: tuple[str, ...], master: str | None) -> None:
+    def _restrict_to(self, uuids: tuple[str, ...], master: str | None) -> None:
         self._request = dataclasses.replace(
             self._request, gpus=uuids, master=master, split=None, fakes_split=None, min_free_mib=None, wait=0
         )
         self._recovering = True
 
-    def _gone(self, plan: Plan) -> list[Card]:
+    def _lost_cards(self, plan: Plan) -> list[Card]:
         own = [card for card in plan.cards if card.node == self._nodes.number]
-        present = {card.uuid: card for card in self._look().visible if not card.problem} if own else {}
+        present = {card.uuid: card for card in self._discover().visible if not card.problem} if own else {}
 
         def works(card: Card) -> bool:
             return card.uuid in present and bool(self._rig or not ask_cuda(os.environ, card.uuid).error)
 
         return [card for card in own if not works(card)]
 
-    def _settled(self) -> Placement:
+    def _plan_and_try(self) -> Placement:
         """Alternates between planning and trials, until every rank of the plan has passed its trial."""
-        chosen = self._choose()
+        chosen = self._choose_cards()
         while True:
             plan, untried = self._nodes.decide(lambda: self._plan(chosen))  # noqa: B023 (it is called at once)
             if not untried:
                 break
             if self._trial_runner.try_ranks(untried, chosen):
-                chosen = self._choose()
+                chosen = self._choose_cards()
         if self._claim:
             self._claim.keep({card: rank for rank, card in enumerate(plan.cards) if card.node == self._nodes.number})
         placement = self._placement_builder.placement(plan, chosen)
@@ -238,34 +255,35 @@ class Planner:
 
     @property
     def _sharing_request(self) -> Request:
-        """A span's rules for sharing hold on whichever cards the run has come to."""
-        grows = isinstance(self._asked.gpus, Span)
-        return dataclasses.replace(self._request, gpus=self._asked.gpus) if grows else self._request
+        """The request by which to share the batch. Under a range such as 2:6, its rules outlast a change of cards."""
+        grows = isinstance(self._original_request.gpus, Span)
+        return dataclasses.replace(self._request, gpus=self._original_request.gpus) if grows else self._request
 
-    def _choose(self) -> Shortlist:
+    def _choose_cards(self) -> Shortlist:
+        """Claims this machine's cards, and merges them and their cached trials with those of the other machines."""
         # The request names no cards only after a failure, on a machine that has none left.
-        own = book(self._look, self._request, self._workload, self._claim) if self._request.gpus else Shortlist(())
-        self._check(self._placement_builder.real_cards(own.cards))
+        own = book(self._discover, self._request, self._workload, self._claim) if self._request.gpus else Shortlist(())
+        self._check_cards(self._placement_builder.real_cards(own.cards))
         lists, trials = zip(*self._nodes.gather((own, self._trial_runner.cached(own.cards))), strict=True)
         chosen = own if self._nodes.count == 1 else _merged(lists, self._home_node, self._recovering)
         self._workload.learn({card: trial for known in trials for card, trial in known.items()}, chosen.cards)
         return chosen
 
-    def _look(self) -> Inventory:
+    def _discover(self) -> Inventory:
         inventory = discover(self._rig, self._environment, self._request.load_window)
         cards = tuple(dataclasses.replace(card, node=self._nodes.number) for card in inventory.cards)
         self._inventory = dataclasses.replace(inventory, cards=cards)
         return self._inventory
 
-    def _check(self, cards: tuple[Card, ...]) -> None:
+    def _check_cards(self, cards: tuple[Card, ...]) -> None:
         for card in cards:
             if self._inputs.config.precision == "bf16" and card.capability and card.capability < (8, 0):
                 raise InputError(
                     f"--precision bf16: {card} has no bfloat16, which takes capability 8.0. Use auto or fp16."
                 )
-        if self._claim and not self._checked.issuperset(card.uuid for card in cards):
+        if self._claim and not self._torch_checked_on.issuperset(card.uuid for card in cards):
             check_torch(cards)
-            self._checked.update(card.uuid for card in cards)
+            self._torch_checked_on.update(card.uuid for card in cards)
 
     def _plan(self, chosen: Shortlist) -> tuple[Plan, list[Rank]]:
         """Returns a plan, and the ranks that have yet to be tried. The plan holds only once there are none."""
@@ -277,13 +295,15 @@ class Planner:
             if self._nodes.count > 1:
                 nodes = [*sorted(range(self._nodes.count), key=lambda node: node != self._home_node)]
             return plan_for_cpus(chosen, request, batch, nodes, workload), []
-        worth_trying = not self._rig or request.frees_reals
-        trying = self._claim is not None and self._may_try and worth_trying
-        timing = trying and not self._inputs.config.deterministic
-        if timing and not workload.measured and (untimed := self._untimed(chosen)):
+        # Simulated GPUs have no memory to test, so they get trials only if their speed decides the shares.
+        trials_help = not self._rig or request.frees_reals
+        runs_trials = self._claim is not None and self._trials_allowed and trials_help
+        # Timings vary, so they must not decide a deterministic run's shares.
+        times_cards = runs_trials and not self._inputs.config.deterministic
+        if times_cards and not workload.measured and (untimed := self._untimed(chosen)):
             return Plan(()), untimed
         plan = share_out(chosen, request, batch, workload)
-        if self._rig or not trying:
+        if self._rig or not runs_trials:
             return plan, []
         return plan, [r for r in plan.ranks if r.card and r.micro_batch > (workload.trial(r.card) or Trial(0)).passed]
 
@@ -304,7 +324,7 @@ class Planner:
         ]
 
 
-def _by_hand(request: Request, split: Split) -> Request:
+def _with_fixed_split(request: Request, split: Split) -> Request:
     return dataclasses.replace(request, split=split.reals, fakes_split=split.fakes, balance_fakes=False)
 
 
@@ -315,12 +335,12 @@ def _merged(lists: tuple[Shortlist, ...], home_node: int | None, recovering: boo
     """
     notes = tuple(f"Node {node}: {note}" for node, one in enumerate(lists) for note in one.notes)
     simulated = any(one.simulated for one in lists)
-    bare = [node for node, one in enumerate(lists) if not one.cards]
-    if len(bare) == len(lists):
+    without_cards = [node for node, one in enumerate(lists) if not one.cards]
+    if len(without_cards) == len(lists):
         return Shortlist((), notes=notes, simulated=simulated)
-    if bare and not recovering:
+    if without_cards and not recovering:
         raise InputError(
-            f"Node {bare[0]} has no card, while others have. Leave it out. {' '.join(lists[bare[0]].notes)}"
+            f"Node {without_cards[0]} has no card, while others have. Leave it out. {' '.join(lists[without_cards[0]].notes)}"
         )
     named, why = next(((one.cards[0], one.why_master) for one in lists if one.why_master), (None, ""))
     cards = in_rank_order([card for one in lists for card in one.cards], named)

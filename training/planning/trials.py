@@ -1,4 +1,12 @@
-"""Runs the trials of a run's cards, and keeps their results. It also times the network between machines."""
+"""Launches trials on a run's cards, and caches their results.
+
+A trial runs a few real steps on one card, in a process of its own (see trial_steps.py). Running out of memory or
+crashing there costs only that process, and the launcher itself never touches CUDA. The cards of a machine are tried at
+the same time.
+
+Results are cached by recipe, card and whole GiB of free memory, so a second run starts without trials. The network
+between machines is timed here too.
+"""
 
 import dataclasses
 import logging
@@ -29,7 +37,8 @@ class TrialTask(Task):
     """The task of trying a micro-batch on one card."""
 
     inputs: Inputs
-    earlier: Trial  # what is known of the card so far
+    # This is what earlier trials have shown of the card.
+    earlier: Trial
 
     title = "The trial"
 
@@ -43,11 +52,13 @@ class TrialTask(Task):
 class TrialRunner:
     """Tries ranks on their cards, and tells the workload what it has found."""
 
-    def __init__(self, inputs: Inputs, nodes: Nodes, workload: TrainingWorkload, placer: PlacementBuilder) -> None:
+    def __init__(
+        self, inputs: Inputs, nodes: Nodes, workload: TrainingWorkload, placement_builder: PlacementBuilder
+    ) -> None:
         self._inputs = inputs
         self._nodes = nodes
         self._workload = workload
-        self._placement_builder = placer
+        self._placement_builder = placement_builder
         self._rig = inputs.config.rig
 
     def cached(self, cards: Sequence[Card]) -> dict[Card, Trial]:
@@ -58,9 +69,9 @@ class TrialRunner:
         own = {rank.card: rank for rank in ranks if rank.card and rank.card.node == self._nodes.number}
         try_all = self._time_simulated_gpus if self._rig else self._try_cards
         found = try_all(own, chosen) if own else {}
-        everyones = {card: trial for part in self._nodes.gather(found) for card, trial in part.items()}
-        self._workload.learn(everyones, chosen.cards)
-        return any(trial.refused == 1 for trial in everyones.values())
+        results = {card: trial for part in self._nodes.gather(found) for card, trial in part.items()}
+        self._workload.learn(results, chosen.cards)
+        return any(trial.refused == 1 for trial in results.values())
 
     def time_network(self) -> Link:
         """Times an all-reduce between one process on each machine. It uses no card, so a dry run can do it too."""
@@ -94,24 +105,23 @@ class TrialRunner:
             if trial.refusal:
                 reason = trial.refusal.partition(". ")[0]
                 _log.info(f"A micro-batch of {own[card].micro_batch} did not run on {card}: {reason}.")
-            if (
-                trial.passed and not self._placement_builder.kernel_fault
-            ):  # The next run gives the kernels another chance.
+            # A result without the kernels is not cached, so that the next run gives them another chance.
+            if trial.passed and not self._placement_builder.kernel_fault:
                 self._memo(card).put("trial", trial)
         return found
 
     def _run_trials(self, ranks: dict[Card, Rank], chosen: Shortlist) -> dict[Card, Trial]:
-        """Runs the trials at once. A faulty kernel spoils its process, so after a crash new ones try plain PyTorch."""
+        """Runs the trials side by side.
+
+        A faulty kernel corrupts its process. So under `--kernels auto`, a crash is followed by new trials without
+        kernels.
+        """
         compute = self._inputs.compute
         work = []
         for card, rank in ranks.items():
             earlier = self._workload.trial(card) or Trial(card.free_mib, precision=compute.precision)
-            work.append(
-                (
-                    TrialTask(self._inputs, earlier),
-                    self._placement_builder.placement(Plan((rank,), chosen.simulated), chosen),
-                )
-            )
+            placement = self._placement_builder.placement(Plan((rank,), chosen.simulated), chosen)
+            work.append((TrialTask(self._inputs, earlier), placement))
         outcomes = run_side_by_side(work, self._inputs.config.hang_seconds)
         failure = next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None)
         if failure is None:

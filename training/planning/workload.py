@@ -1,6 +1,10 @@
-"""What training needs of a card, as the planner asks it: from the memory model, and from trials where there are any.
+"""Tells gpu_planner what StyleGAN training needs of a card, in memory and in time.
 
-What trials have shown of a card.
+The answers start as estimates, from `MemoryModel` and from time_model.py. As trials report, their results take over: a
+micro-batch that ran out of memory no longer fits, and measured times replace the estimated ones.
+
+A rank can run in two ways. By default it saves memory. On a card with memory to spare it uses larger micro-batches for
+the regularisers and starts the reals' forward pass early, which is faster. `has_spare_memory` says which applies.
 """
 
 import copy
@@ -24,22 +28,47 @@ from training.engine.schedule import choose_micro_batch_sizes, grid_micro_batch
 from training.inputs import Inputs, asked_metrics
 from training.launch.task import CONTEXT_MIB
 from training.planning.memory_model import MemoryModel
-from training.planning.time_model import RECOMPUTING, RankCost, StepCost, card_cost, cpu_cost, step_timeline
+from training.planning.time_model import RECOMPUTE_OVERHEAD, RankCost, StepCost, card_cost, cpu_cost, step_timeline
+
+# A rank needs memory besides its tensors. The figures here are allowances and not measurements, so a trial checks the
+# result.
+NCCL_MIB = 300
+# This is for the workspace of cuDNN, or of the Winograd convolutions.
+_WORKSPACE_MIB = 256
+# Torch's caching allocator usually reserves this fraction more than the tensors take. When memory runs short it frees
+# cached blocks, and then gets by with the minimum.
+_USUAL_ALLOCATOR_OVERHEAD = 0.5
+_MIN_ALLOCATOR_OVERHEAD = 0.2
+# A rank may spend memory on speed only if its larger peak still fits with this overhead.
+_ALLOCATOR_OVERHEAD_AT_FULL_SPEED = 0.3
+# A rank that takes more fakes than reals at once needs this much more, because the blocks that were cached in the
+# reals' pass are too small to be reused for the fakes.
+_UNEVEN_PASSES_OVERHEAD = 0.4
+
+# A deterministic run searches for its shares as if this fraction of each card's memory were free.
+_ASSUMED_FREE_FRACTION = 0.9
+# This counts the all-reduces and the exchanges of features.
+_COLLECTIVES_PER_STEP = 5
 
 
 class Trial(NamedTuple):
-    """What a card has shown of this recipe, with about `free_mib` of its memory free."""
+    """What trials have shown about this recipe on one card, while about `free_mib` of its memory was free."""
 
     free_mib: int
-    passed: int = 0  # the largest micro-batch that ran
-    refused: int | None = None  # the smallest that ran out of memory
+    # These are the largest micro-batch that ran, and the smallest that ran out of memory.
+    passed: int = 0
+    refused: int | None = None
     precision: str = "auto"
     kernels: bool = True
-    overhead_seconds: float = 0  # of each micro-batch
-    sample_seconds: float = 0  # 0 until it has been timed
-    refusal: str = ""  # the error, if the latest trial did not run
-    graphs_up_to: int = 0  # the largest micro-batch at which CUDA graphs were faster
-    phase_parts: dict[str, float] | None = None  # each phase's part of the mean step, once it has been timed
+    # A micro-batch takes `overhead_seconds + size * sample_seconds`. Both are 0 until the card has been timed.
+    overhead_seconds: float = 0
+    sample_seconds: float = 0
+    # This is the error of the latest trial, if it did not run.
+    refusal: str = ""
+    # CUDA graphs were faster at micro-batches up to this size.
+    graphs_up_to: int = 0
+    # This has each phase's fraction of the mean step, once the card has been timed.
+    phase_parts: dict[str, float] | None = None
 
     def after(self, micro_batch: int, refusal: str = "") -> "Trial":
         """Returns the trial with that micro-batch recorded as passed, or as refused with that error."""
@@ -55,62 +84,52 @@ class Trial(NamedTuple):
         return self._replace(free_mib=card.free_mib, passed=0, refused=None)
 
     def allows(self, micro_batch: int) -> bool:
-        """Says whether a micro-batch may fit: it has passed, or is a quarter under any refused one, to save trials."""
+        """Says whether a micro-batch may fit.
+
+        After a failure, the next size to try is at least a quarter smaller, so that a few trials are enough.
+        """
         return self.refused is None or micro_batch <= max(self.passed, self.refused * 3 // 4)
 
 
-# Memory besides the tensors. These are allowances, not measurements: a trial has the last word.
-NCCL_MIB = 300
-_WORKSPACE_MIB = 256  # cuDNN's, or Winograd's
-# Torch's allocator reserves so much more than the tensors take. On a card that is short, it gives blocks back.
-_USUAL_GAPS = 0.5
-_LEAST_GAPS = 0.2
-_ROOMY_GAPS = 0.3  # of the larger peak of a rank that has memory to spare
-# A rank that takes more fakes than reals at once needs this much more: the allocator's blocks from the reals' pass are
-# too small to be reused for the fakes.
-_FURTHER_GAPS = 0.4
-
-_USUALLY_FREE = 0.9  # of a card's memory
-_COLLECTIVES = 5  # in a step, with the exchanges of features
-
-
 class TrainingWorkload(Workload):
+    """The needs of one training run. `Workload` documents the methods that gpu_planner calls."""
+
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self._compute = inputs.compute
         self._trials: dict[tuple[int | None, str | None], Trial] = {}
         self._models: dict[object, MemoryModel] = {}
         self._tensor_mib: dict[object, float] = {}
-        self._limits: dict[tuple[int | None, str | None], int] = {}  # each card's cap, after it ran out of memory
+        # A card that has run out of memory in training keeps to a smaller micro-batch from then on.
+        self._micro_batch_limits: dict[tuple[int | None, str | None], int] = {}
         recipe = inputs.recipe
         compute = inputs.compute
         self._costs: dict[object, StepCost] = {}
-        self._kernels_work = True  # in every trial
+        # If the kernels fail on any card, all ranks fall back to plain PyTorch.
+        self._kernels_work = True
         self._running = False
         self._recipes = {recipe.batch: recipe}
-        self.network: Link | None = None  # between the machines, as timed before planning
-        self._timed_link: tuple[frozenset[Card], Link] | None = None  # as those cards' ranks have timed it
-        self.leave_out(inputs.checkpoint.step if inputs.checkpoint else 0)
+        # The link between machines is timed before planning. The link between cards is timed once their ranks run.
+        self.network: Link | None = None
+        self._timed_link: tuple[frozenset[Card], Link] | None = None
+        self.set_steps_done(inputs.checkpoint.step if inputs.checkpoint else 0)
         self._metrics = _expected_metrics(inputs.config)
         self._sample_elements = _largest_activation(recipe, inputs.dataset.shape)
-        heavy = [f"--precision {compute.precision}"] if compute.precision in ("fp32", "fp64") else []
-        heavy += ["--fp32"] * (not recipe.num_fp16_res) + ["--kernels off"] * (compute.kernels == "off")
-        self.advice = "It needs less with a smaller --resolution, --cbase or --cmax"
-        self.advice += f", or without {' and '.join(heavy)}." if heavy else "."
+        self.advice = _advice(recipe, compute)
 
-    def leave_out(self, steps_done: int) -> None:
-        """Counts only the steps after those in the time that is left."""
+    def set_steps_done(self, steps_done: int) -> None:
+        """Sets how far the run has come, so that time estimates cover only the rest."""
         self.samples = max(self._inputs.recipe.steps - steps_done, 0) * self._inputs.recipe.batch
 
     def while_running(self) -> "TrainingWorkload":
-        """Returns the workload of ranks that are at work, and so can have no further trial."""
+        """Returns a copy for planning while the ranks train, when no further trial is possible."""
         running = copy.copy(self)
         running._running = True
         running._costs = {}
         return running
 
     def with_links(self, network: Link | None, timed: tuple[frozenset[Card], Link] | None) -> "TrainingWorkload":
-        """Returns the workload with the link between the machines, and the one that some cards' ranks have timed."""
+        """Returns a copy that knows the link between the machines, and the link between some of the cards."""
         linked = copy.copy(self)
         linked.network = network
         linked._timed_link = timed
@@ -121,7 +140,11 @@ class TrainingWorkload(Workload):
         return trial and trial.on(card)
 
     def learn(self, trials: dict[Card, Trial], cards: Sequence[Card]) -> None:
-        """Records the trials. Times are used once all of `cards` have them, as they do not compare with estimates."""
+        """Records the results of trials.
+
+        Measured times are used only once all of `cards` have them, because a measured card cannot be compared fairly
+        with an estimated one.
+        """
         self._trials |= {(card.node, card.uuid): trial for card, trial in trials.items()}
         self._kernels_work = all(trial.kernels for trial in self._trials.values())
         self.measured = bool(cards) and all((trial := self.trial(card)) and trial.sample_seconds for card in cards)
@@ -132,22 +155,29 @@ class TrainingWorkload(Workload):
         size = rank.micro_batch // 2
         if card is None:
             return dataclasses.replace(rank, micro_batch=size)
-        self._limits[card.node, card.uuid] = size
+        self._micro_batch_limits[card.node, card.uuid] = size
         need = self.need_mib(card, rank.share, size, master, rank.fakes)
         return dataclasses.replace(rank, micro_batch=size, predicted_mib=need)
 
     def compute(self, card: Card | None) -> ComputeSettings:
+        """Returns the run's compute settings, with the precision that a trial has chosen for that card."""
         compute = self._compute
         trial = card and self.trial(card)
         return dataclasses.replace(compute, precision=trial.precision) if trial else compute
 
     def need_mib(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> int:
-        """Returns what the rank will take. That is more on a card with memory to spare, and less on a full one."""
-        if ample := self._mib_at_full_speed(card, share, micro_batch, master, fakes):
-            return ample
+        """Returns the memory that the rank will take.
+
+        That depends on the card: a rank spends spare memory on speed, and the allocator caches less on a full card.
+        """
+        if at_full_speed := self._mib_at_full_speed(card, share, micro_batch, master, fakes):
+            return at_full_speed
         least, usual = (
-            self._mib(card, share, micro_batch, master, fakes, False, gaps)
-            for gaps in (_LEAST_GAPS, _USUAL_GAPS + _further_gaps(share, micro_batch, fakes))
+            self._mib(card, share, micro_batch, master, fakes, False, overhead)
+            for overhead in (
+                _MIN_ALLOCATOR_OVERHEAD,
+                _USUAL_ALLOCATOR_OVERHEAD + _uneven_passes_overhead(share, micro_batch, fakes),
+            )
         )
         return min(usual, max(least, room_mib(card)))
 
@@ -162,13 +192,14 @@ class TrainingWorkload(Workload):
 
     def fits(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> bool:
         trial = self.trial(card)
-        if micro_batch > self._limits.get((card.node, card.uuid), micro_batch) or (
-            trial and not trial.allows(micro_batch)
-        ):
+        if micro_batch > self._micro_batch_limits.get((card.node, card.uuid), micro_batch):
             return False
+        if trial and not trial.allows(micro_batch):
+            return False
+        # While the ranks train, no trial can confirm a larger micro-batch, so it must fit with memory to spare.
         is_untried = self._running and not self._inputs.config.rig and trial and micro_batch > trial.passed
         if is_untried and not self._mib_at_full_speed(card, share, micro_batch, master, fakes):
-            return False  # No trial can confirm it now, so it must fit with memory to spare.
+            return False
         return self._kernels_can_index(micro_batch, master) and super().fits(card, share, micro_batch, master, fakes)
 
     def seconds(self, card: Card, share: int, micro_batch: int) -> float:
@@ -180,13 +211,14 @@ class TrainingWorkload(Workload):
 
     def _seconds(self, cost: StepCost, share: int, micro_batch: int) -> float:
         micro_batches = 1
-        again = 1.0
+        recomputing = 1.0
         if share > micro_batch:
             group = min(self._inputs.recipe.group, self._inputs.recipe.batch)
-            micro_batches = -(-share // (micro_batch // group * group or micro_batch))  # whole groups, where they fit
-            again += RECOMPUTING * max(1 - micro_batch / group, 0)
+            # A micro-batch holds whole stddev groups, if at least one fits.
+            micro_batches = -(-share // (micro_batch // group * group or micro_batch))
+            recomputing += RECOMPUTE_OVERHEAD * max(1 - micro_batch / group, 0)
         shorter, longer = sorted([micro_batches * cost.micro_batch + share * cost.sample, micro_batches * cost.host])
-        return (longer + OVERLAP_LOSS * shorter) * again
+        return (longer + OVERLAP_LOSS * shorter) * recomputing
 
     def exchange_seconds(self, cards: int) -> float:
         """Estimates what the all-reduces add to a step within one machine, if work hides half of the sending."""
@@ -194,7 +226,7 @@ class TrainingWorkload(Workload):
             return 0
         link = BETWEEN_PROCESSES if self._times_processes else usual_link(())
         size = sum(next(iter(self._models.values())).gradient_bytes().values())
-        return link.seconds(size / 2, cards) + (_COLLECTIVES - 1) * link.seconds(0, cards)
+        return link.seconds(size / 2, cards) + (_COLLECTIVES_PER_STEP - 1) * link.seconds(0, cards)
 
     def fake_counts(self, batch: int) -> dict[str, int]:
         return fake_counts(self._recipe_for(batch))
@@ -229,7 +261,7 @@ class TrainingWorkload(Workload):
         """In a deterministic run the shares decide the rounding, so they must not follow what happens to be free."""
         if not self._compute.deterministic:
             return card
-        return dataclasses.replace(card, free_mib=int(_USUALLY_FREE * card.memory_mib))
+        return dataclasses.replace(card, free_mib=int(_ASSUMED_FREE_FRACTION * card.memory_mib))
 
     def link(self, cards: Sequence[Card]) -> Link:
         if self._timed_link and self._timed_link[0] == frozenset(cards):
@@ -237,7 +269,8 @@ class TrainingWorkload(Workload):
         if self.network and len({card.node for card in cards}) > 1:
             return self.network
         if self._timed_link and len({card.node for card in self._timed_link[0]}) == 1:
-            return self._timed_link[1]  # Other cards of that machine are likely to be linked as those are.
+            # Other cards of the same machine are likely to be linked as the timed ones are.
+            return self._timed_link[1]
         return BETWEEN_PROCESSES if self._times_processes else usual_link(cards)
 
     @property
@@ -255,7 +288,8 @@ class TrainingWorkload(Workload):
         key = compute, card.hardware, card.capability, card.speed
         if key not in self._costs:
             self._costs[key] = self._estimated_cost(card, compute)
-        if self.measured and (trial := self.trial(card)):  # Those times include the host's.
+        # A trial's times already include the host's.
+        if self.measured and (trial := self.trial(card)):
             return StepCost(trial.sample_seconds, trial.overhead_seconds, in_g=self._costs[key].in_g)
         return self._costs[key]
 
@@ -273,21 +307,35 @@ class TrainingWorkload(Workload):
 
     def _effective_compute(self, card: Card) -> ComputeSettings:
         compute = self.compute(card)
-        return compute if self._kernels_work else dataclasses.replace(compute, kernels="off")  # All fall back together.
+        return compute if self._kernels_work else dataclasses.replace(compute, kernels="off")
 
     def _mib_at_full_speed(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes) -> int:
         """Returns what the rank takes if it spends memory on speed, or 0 if the card cannot surely spare that."""
         trial = self.trial(card)
-        has_run_out = (card.node, card.uuid) in self._limits or (trial and trial.refused)
-        if has_run_out or self._compute.deterministic:  # The rounding would depend on the free memory.
+        has_run_out = (card.node, card.uuid) in self._micro_batch_limits or (trial and trial.refused)
+        # In a deterministic run the micro-batches decide the rounding, so they must not depend on the free memory.
+        if has_run_out or self._compute.deterministic:
             return 0
         mib = self._mib(
-            card, share, micro_batch, master, fakes, True, _ROOMY_GAPS + _further_gaps(share, micro_batch, fakes)
+            card,
+            share,
+            micro_batch,
+            master,
+            fakes,
+            True,
+            _ALLOCATOR_OVERHEAD_AT_FULL_SPEED + _uneven_passes_overhead(share, micro_batch, fakes),
         )
         return mib if mib <= room_mib(card) else 0
 
     def _mib(
-        self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes, has_spare_memory: bool, gaps: float
+        self,
+        card: Card,
+        share: int,
+        micro_batch: int,
+        master: bool,
+        fakes: Fakes,
+        has_spare_memory: bool,
+        overhead: float,
     ) -> int:
         recipe = self._inputs.recipe
         share = min(share, recipe.batch)
@@ -295,23 +343,39 @@ class TrainingWorkload(Workload):
         key = model, share, micro_batch, master, has_spare_memory, *(fakes or {}).values()
         if key not in self._tensor_mib:
             tensors = model.tensor_bytes(share, micro_batch, master, has_spare_memory, fakes) / 2**20
-            for metric in self._metrics:  # which can go down to one image at a time
+            # A metric lowers its own batch as far as it must, so it needs room for only one image.
+            for metric in self._metrics:
                 tensors = max(tensors, (model.generating_bytes(1) + metric.card_bytes()) / 2**20)
             self._tensor_mib[key] = tensors
-        beside = CONTEXT_MIB + _WORKSPACE_MIB + (0 if has_whole_step(recipe, share, fakes) else NCCL_MIB)
-        return round(self._tensor_mib[key] * (1 + gaps)) + beside
+        besides_tensors = CONTEXT_MIB + _WORKSPACE_MIB + (0 if has_whole_step(recipe, share, fakes) else NCCL_MIB)
+        return round(self._tensor_mib[key] * (1 + overhead)) + besides_tensors
 
     def _kernels_can_index(self, micro_batch: int, master: bool) -> bool:
+        """Says whether every tensor of such a micro-batch is within the custom kernels' limit on elements."""
         samples = grid_micro_batch(self._inputs.dataset.shape, micro_batch) if master else micro_batch
         return self._compute.kernels == "off" or samples * self._sample_elements <= MAX_ELEMENTS
 
     def _model(self, card: Card) -> MemoryModel:
         compute = self._effective_compute(card)
         capability = card.capability or (6, 0)
+        # Only these three classes of card differ in their tensors, so the step is counted at most three times.
         kind = (8, 0) if capability >= (8, 0) and compute.allow_tf32 else (7, 0) if capability >= (7, 0) else (6, 0)
         if (compute, kind) not in self._models:
             self._models[compute, kind] = MemoryModel(self._inputs.recipe, self._inputs.dataset, compute, kind)
         return self._models[compute, kind]
+
+
+def _advice(recipe: Recipe, compute: ComputeSettings) -> str:
+    """Returns the sentence that tells the user how this run could need less memory."""
+    costly = []
+    if compute.precision in ("fp32", "fp64"):
+        costly.append(f"--precision {compute.precision}")
+    if not recipe.num_fp16_res:
+        costly.append("--fp32")
+    if compute.kernels == "off":
+        costly.append("--kernels off")
+    advice = "It needs less with a smaller --resolution, --cbase or --cmax"
+    return f"{advice}, or without {' and '.join(costly)}." if costly else f"{advice}."
 
 
 def _largest_activation(recipe: Recipe, shape: ImageShape) -> int:
@@ -321,8 +385,8 @@ def _largest_activation(recipe: Recipe, shape: ImageShape) -> int:
     return max(feature_map, shape.channels * (2 * shape.height + 10) * (2 * shape.width + 10))
 
 
-def _further_gaps(share: int, micro_batch: int, fakes: Fakes) -> float:
-    return _FURTHER_GAPS if fakes and share < min(max(fakes.values()), micro_batch) else 0
+def _uneven_passes_overhead(share: int, micro_batch: int, fakes: Fakes) -> float:
+    return _UNEVEN_PASSES_OVERHEAD if fakes and share < min(max(fakes.values()), micro_batch) else 0
 
 
 def _expected_metrics(config: RunConfig) -> tuple[Metric, ...]:
