@@ -18,8 +18,10 @@ from gpu_planner.plans.workload import Workload
 class Booking:
     """The cards that were claimed, and the environment variables with which a process uses them."""
 
-    cards: tuple[Card, ...]  # the master first; none on a machine without cards
-    environment: dict[str, str]  # for the processes that use them, before they start CUDA
+    # The master comes first. On a machine without cards this is empty.
+    cards: tuple[Card, ...]
+    # A process that is to use the cards needs these variables before it starts CUDA.
+    environment: dict[str, str]
     notes: tuple[str, ...]
 
     def shares(self, batch: int, balance: str = "vram") -> list[int]:

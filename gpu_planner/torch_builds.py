@@ -1,4 +1,4 @@
-"""Which build of PyTorch suits which cards. Needs only the standard library, so that set-up can use it."""
+"""Which build of PyTorch suits which cards. run.py uses this, so it must need only the standard library."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -12,7 +12,8 @@ from gpu_planner.cards.card import Capability
 @dataclass(frozen=True)
 class Build:
     name: str
-    sources: tuple[tuple[str, ...], ...]  # arguments of `pip install`, to be tried in order
+    # Each entry has the arguments of one `pip install`. They are tried in order.
+    sources: tuple[tuple[str, ...], ...]
 
     @property
     def install_line(self) -> str:
@@ -59,9 +60,11 @@ def has_code_for(architectures: Iterable[str], capability: Capability) -> bool:
     for entry in architectures:
         if match := re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", entry):
             built = int(match[2]), int(match[3])
-            if match[4] == "a":  # for that one architecture
+            # A suffix of "a" marks code for exactly one architecture. "compute" is PTX, which the driver compiles for
+            # any later card. Other code runs on later cards of the same major version.
+            if match[4] == "a":
                 fits = built == capability
-            elif match[1] == "compute" and not match[4]:  # PTX, which the driver compiles for any later card
+            elif match[1] == "compute" and not match[4]:
                 fits = built <= capability
             else:
                 fits = built[0] == capability[0] and built <= capability

@@ -15,16 +15,18 @@ from gpu_planner.cards.card import Card, visible_devices
 from gpu_planner.cards.cuda import ask_cuda
 from gpu_planner.torch_builds import has_code_for, suitable_build
 
-# This runs in a child, so that the launcher stays out of CUDA. None of this makes a context.
-_QUESTION = """
+# This runs in a child process, so that the launcher stays out of CUDA. None of it creates a context. The garbage
+# collector is off because it slows the import of torch.
+_PROBE_SCRIPT = """
 import gc, json
-gc.disable()  # for speed
+gc.disable()
 import torch
 gc.freeze()
 cuda = torch.version.cuda, torch.cuda.is_available(), torch.cuda.get_arch_list()
 try:
     cudnn = torch.backends.cudnn.version() or 0, None
-except RuntimeError as error:  # torch has loaded a cuDNN that suits neither it nor the cards
+except RuntimeError as error:
+    # Torch has loaded a cuDNN that does not suit it or the cards.
     cudnn = 0, str(error)
 print(json.dumps([torch.__version__, *cuda, *cudnn]))
 """
@@ -43,7 +45,7 @@ def check_torch(cards: Sequence[Card]) -> str | None:
             f"CUDA cannot use {first_few(list(map(str, cards)))}: {cuda.error}. See whether nvidia-smi works."
         )
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": visible}
-    answer = subprocess.run([sys.executable, "-c", _QUESTION], env=environment, capture_output=True, text=True)
+    answer = subprocess.run([sys.executable, "-c", _PROBE_SCRIPT], env=environment, capture_output=True, text=True)
     if answer.returncode:
         raise ReportedError(f"torch cannot be imported: {(answer.stderr.strip().splitlines() or ['it crashed'])[-1]}")
     version, cuda_version, starts, architectures, cudnn, cudnn_error = json.loads(answer.stdout.splitlines()[-1])
@@ -51,7 +53,8 @@ def check_torch(cards: Sequence[Card]) -> str | None:
     capabilities = {card: cuda.cards[card.uuid] for card in cards if card.uuid in cuda.cards}
     lacking = [card for card, capability in capabilities.items() if not has_code_for(architectures, capability)]
     old = [str(card) for card, capability in capabilities.items() if capability < _TURING]
-    if cudnn >= _FIRST_CUDNN_FOR_TURING_ONLY and old:  # older releases of torch do not check this
+    # Older releases of torch do not check this themselves.
+    if cudnn >= _FIRST_CUDNN_FOR_TURING_ONLY and old:
         cudnn_error = f"cuDNN {cudnn} has no code for {first_few(old)}."
     if starts and not lacking and not cudnn_error:
         return version

@@ -1,6 +1,7 @@
-"""What is known of one card, and of all the cards of a machine.
+"""What is known of one card and of a machine's inventory, and the order in which cards are preferred.
 
-Which card comes before which. A card's slot decides only between cards that are alike.
+The orderings use a card's slot only as the last tie-breaker, so moving cards between slots does not change a plan.
+run.py uses this module before any library is installed, so it must need only the standard library.
 """
 
 import re
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 Capability = tuple[int, int]
 
+# Each of these completes the sentence "The card is ...".
 MIG_PROBLEM = "split by MIG, which is not supported"
 PROHIBITED_PROBLEM = "closed by its compute mode, Prohibited"
 LOST_PROBLEM = "lost: it fell off the bus"
@@ -20,10 +22,14 @@ REMAP_PROBLEM = "unfit: it failed to remap a faulty row of its memory"
 HIDDEN = "hidden by CUDA_VISIBLE_DEVICES"
 
 _BUSY_UTILIZATION = 50
-_EMPTY_MIB = 512  # the driver's own reserve counts as used
+# A card with less than this in use counts as empty, because the driver's own reserve is reported as used.
+_EMPTY_MIB = 512
 # These chips have no memory of their own: the GB10 and those of the Jetsons. No other card has their capabilities.
 _INTEGRATED_NAMES = re.compile(r"\b(GB10|Jetson|Tegra|Xavier|Orin|Thor|nvgpu)\b", re.IGNORECASE)
 _INTEGRATED_CAPABILITIES = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0), (12, 1)}
+
+# Cards of one nominal size differ by up to 2% in memory, so such a difference counts as a tie.
+_SAME_SIZE_RATIO = 0.98
 
 
 def gib(mib: float) -> str:
@@ -34,8 +40,10 @@ def gib(mib: float) -> str:
 class Hardware(NamedTuple):
     """A card's peak figures."""
 
-    tflops: float  # in float32
-    tensor_tflops: float  # in float16 with float32 sums; 0 without tensor cores
+    # This is the rate in float32.
+    tflops: float
+    # This is the rate in float16 with float32 accumulation. It is 0 without tensor cores.
+    tensor_tflops: float
     gb_per_sec: float
 
 
@@ -46,7 +54,8 @@ class Holder(NamedTuple):
     pid: int
     command: str
     rank: int
-    releases: bool = False  # It gives a card up when it is asked to.
+    # This says whether the run gives a card up when it is asked to.
+    releases: bool = False
 
     def __str__(self) -> str:
         return f"{self.user} (pid {self.pid}, rank {self.rank}: {self.command})"
@@ -54,21 +63,33 @@ class Holder(NamedTuple):
 
 @dataclass(frozen=True)
 class Card:
-    index: int  # nvidia-smi's number
+    """One GPU, as it was when it was read. It has three numbers: see `index`, `cuda_index` and `position`."""
+
+    # This is the number that nvidia-smi shows.
+    index: int
     name: str
-    uuid: str | None  # None only for a card with a problem
+    # Only a card with a problem can lack a UUID.
+    uuid: str | None
     memory_mib: int
     free_mib: int
-    utilization: int | None = None  # percent
+    # The load is in percent.
+    utilization: int | None = None
     capability: Capability | None = None
-    speed: float | None = None  # an estimate, with a P100 as 1
-    cuda_index: int | None = None  # CUDA's number, with nothing hidden
-    position: int | None = None  # in CUDA_VISIBLE_DEVICES, when that is set and lists the card
-    problem: str | None = None  # why nobody can use the card; completes "it is ..."
-    temperature: int | None = None  # Celsius
+    # The speed is an estimate, on a scale where a P100 has 1.
+    speed: float | None = None
+    # This is the number that CUDA gives the card when none is hidden.
+    cuda_index: int | None = None
+    # This is the card's place in CUDA_VISIBLE_DEVICES, if that is set and lists it.
+    position: int | None = None
+    # If nobody can use the card, this says why, in words that complete "The card is ...".
+    problem: str | None = None
+    # The temperature is in degrees Celsius.
+    temperature: int | None = None
     holders: tuple[Holder, ...] = ()
-    node: int | None = None  # in a run on several machines
-    hardware: Hardware | None = None  # None if it is unknown, or if a rig file has stated the speed
+    # In a run on several machines, this is the number of the card's machine.
+    node: int | None = None
+    # This is None if the peak figures are unknown, or if a rig file has stated the speed instead.
+    hardware: Hardware | None = None
 
     @property
     def number(self) -> int:
@@ -111,7 +132,8 @@ class Card:
         return self.problem or self.claim or self.busyness
 
     def __hash__(self) -> int:
-        return hash((self.node, self.index))  # the planner looks cards up often
+        # The planner looks cards up very often, and hashing every field would be slow.
+        return hash((self.node, self.index))
 
     def __str__(self) -> str:
         place = "" if self.position is None else f", position {self.position}"
@@ -122,10 +144,13 @@ class Card:
 class Inventory:
     """All the cards of a machine or of a simulated rig."""
 
-    cards: tuple[Card, ...]  # in nvidia-smi's order, hidden ones included
+    # The cards are in nvidia-smi's order, and include the hidden ones.
+    cards: tuple[Card, ...]
     simulated: bool = False
-    restricted: bool = False  # by CUDA_VISIBLE_DEVICES
-    absence: str = "no NVIDIA card was found"  # the reason, if no card is visible
+    # This says whether CUDA_VISIBLE_DEVICES is set.
+    restricted: bool = False
+    # If no card is visible, this is the reason.
+    absence: str = "no NVIDIA card was found"
     notes: tuple[str, ...] = ()
 
     @property
@@ -150,15 +175,12 @@ def visible_devices(cards: Iterable[Card]) -> str:
     return ",".join(str(card.uuid) for card in cards)
 
 
-_TIE = 0.98  # Memory within 2% is a tie. Cards of one nominal size differ by that much.
-
-
 def nominal_memory(cards: Iterable[Card]) -> dict[Card, int]:
-    """Returns each card's MiB, raised to those of the largest card that it ties with."""
+    """Returns each card's MiB, with cards of nearly the same size all counted as the largest of them."""
     sizes: dict[Card, int] = {}
     leader = 0
     for card in sorted(cards, key=lambda card: -card.memory_mib):
-        if not sizes or card.memory_mib < _TIE * leader:
+        if not sizes or card.memory_mib < _SAME_SIZE_RATIO * leader:
             leader = card.memory_mib
         sizes[card] = leader
     return sizes
@@ -168,7 +190,9 @@ def in_rank_order(cards: Sequence[Card], master: Card | None) -> tuple[Card, ...
     """Returns the master, by default the card with the most memory, and then the others by machine and number."""
     sizes = nominal_memory(cards)
     ordered = sorted(cards, key=_slot)
-    master = master or min(ordered, key=lambda c: (-sizes[c], -(c.speed or 1), -(c.free_mib // 1024), *_build(c)))
+    master = master or min(
+        ordered, key=lambda c: (-sizes[c], -(c.speed or 1), -(c.free_mib // 1024), *_specification(c))
+    )
     return master, *(card for card in ordered if card is not master)
 
 
@@ -178,13 +202,15 @@ def best_first(cards: Iterable[Card]) -> list[Card]:
 
     def key(card: Card) -> tuple[object, ...]:
         load = card.utilization or 0, card.used_mib // 1024
-        return len(card.holders), -sizes[card], -(card.speed or 1), *load, *_build(card), *_slot(card)
+        return len(card.holders), -sizes[card], -(card.speed or 1), *load, *_specification(card), *_slot(card)
 
     return sorted(sizes, key=key)
 
 
 def fastest_first(cards: Iterable[Card]) -> list[Card]:
-    return sorted(cards, key=lambda card: (-(card.speed or 1), -(card.free_mib // 1024), *_build(card), *_slot(card)))
+    return sorted(
+        cards, key=lambda card: (-(card.speed or 1), -(card.free_mib // 1024), *_specification(card), *_slot(card))
+    )
 
 
 def why_largest(chosen: list[Card]) -> str:
@@ -202,8 +228,8 @@ def why_largest(chosen: list[Card]) -> str:
     return f"of the {gib(sizes[master])} GiB cards it {why}"
 
 
-def _build(card: Card) -> tuple[object, ...]:
-    """Orders cards that differ in any other way that could bear on a plan."""
+def _specification(card: Card) -> tuple[object, ...]:
+    """Returns a sort key for all else that could affect a plan, so that the slot decides only between twins."""
     return -card.memory_mib, [-part for part in card.capability or (0, 0)], card.hardware or ()
 
 

@@ -1,8 +1,8 @@
-"""The cards of catalogue.csv, by the names that people type and that NVML gives; and estimates for any other card.
+"""Knows how fast cards are: from catalogue.csv for the listed models, and by estimate for any other.
 
-The rates that convolutional networks reach on a card, from its peak figures. All of this is estimated.
-
-The fractions for the P100, V100 and A100 are fitted to published training times. The others are guesses.
+A model is found by the name that NVML reports, or by what a person types after `--rig`. `rates_of` turns its peak
+figures into the rates that convolutional networks actually reach. All of those are estimates: the fractions for the
+P100, V100 and A100 are fitted to published training times, and the others are guesses.
 """
 
 import csv
@@ -19,53 +19,44 @@ from gpu_planner.cards.card import Capability, Card, Hardware
 P100_HARDWARE = Hardware(9.5, 0, 732)
 P100_CAPABILITY = (6, 0)
 
-# Of the float32 peak, by capability. From 8.6 half of the cores also do the integer work, so the peak is out of reach.
-_OF_PEAK = {(6, 0): 0.7, (7, 0): 0.74, (7, 5): 0.74, (8, 0): 0.92}
-_OF_PEAK_BEFORE_VOLTA = 0.6
-_OF_LATER_PEAKS = 0.44
-_OF_TENSOR_PEAK = 0.44
-_OF_GEFORCE_TENSOR_PEAK = 0.65  # Their tensor cores are held to half speed, and so are easier to keep fed.
-_OF_BANDWIDTH = 0.85
+# An efficiency is the fraction of a peak figure that training reaches. This table goes by compute capability.
+_FLOAT32_EFFICIENCY = {(6, 0): 0.7, (7, 0): 0.74, (7, 5): 0.74, (8, 0): 0.92}
+_FLOAT32_EFFICIENCY_BEFORE_VOLTA = 0.6
+# From capability 8.6, half of the cores also do the integer work, so the peak is far out of reach.
+_FLOAT32_EFFICIENCY_OF_LATER_CARDS = 0.44
+_TENSOR_EFFICIENCY = 0.44
+# A GeForce's tensor cores are limited to half speed, which makes them easier to keep busy.
+_GEFORCE_TENSOR_EFFICIENCY = 0.65
+_BANDWIDTH_EFFICIENCY = 0.85
 
-# A step of a typical network in mixed precision: its operations, their part in float32, and its other bytes.
-_TYPICAL = 8e12, 0.15, 9e10
+# These describe one step of a typical network in mixed precision.
+_TYPICAL_OPERATIONS = 8e12
+_TYPICAL_FLOAT32_FRACTION = 0.15
+_TYPICAL_TRAFFIC_BYTES = 9e10
+
+_FILE = Path(__file__).with_name("catalogue.csv")
+# A desktop card reports the highest clock of its range. The boost clock at which it works is about this fraction of
+# that.
+_BOOST_TO_MAX_CLOCK = 0.83
 
 
 class Rates(NamedTuple):
-    """Operations and bytes a second."""
+    """The operations and the bytes a second that a device reaches in training.
 
-    plain: float  # convolutions off the tensor cores
-    half: float  # on them in 16 bits, or 0
-    tf32: float  # on them in TF32, or 0
+    `plain` is for convolutions without tensor cores. `half` and `tf32` are for those on tensor cores, in 16 bits and
+    in TF32, and are 0 where the device has no such mode.
+    """
+
+    plain: float
+    half: float
+    tf32: float
     bandwidth: float
 
 
-def rates_of(hardware: Hardware, capability: Capability) -> Rates:
-    plain = _OF_PEAK.get(capability, _OF_PEAK_BEFORE_VOLTA if capability < (7, 0) else _OF_LATER_PEAKS)
-    held_back = hardware.tensor_tflops < (5 if capability < (8, 0) else 3) * hardware.tflops
-    half = 1e12 * hardware.tensor_tflops * (_OF_GEFORCE_TENSOR_PEAK if held_back else _OF_TENSOR_PEAK)
-    tf32 = half / 2 if capability >= (8, 0) else 0
-    return Rates(1e12 * hardware.tflops * plain, half, tf32, 1e9 * hardware.gb_per_sec * _OF_BANDWIDTH)
-
-
-def typical_speed(hardware: Hardware, capability: Capability) -> float:
-    """Returns the card's speed for a job of which nothing is known, with a P100 as 1."""
-
-    def seconds(rates: Rates) -> float:
-        operations, in_float32, traffic = _TYPICAL
-        arithmetic = in_float32 / rates.plain + (1 - in_float32) / (rates.half or rates.plain)
-        return operations * arithmetic + traffic / rates.bandwidth
-
-    return round(seconds(rates_of(P100_HARDWARE, P100_CAPABILITY)) / seconds(rates_of(hardware, capability)), 3)
-
-
-_FILE = Path(__file__).with_name("catalogue.csv")
-# Cards for desktops report the highest clock of their range. Their boost clock is about this much of it.
-_OF_TOP_CLOCK = 0.83
-
-
 class Model(NamedTuple):
-    names: tuple[str, ...]  # for --rig
+    """One row of the catalogue. `names` are the short ones for `--rig`, and `name` is what NVML reports."""
+
+    names: tuple[str, ...]
     name: str
     memory_mib: int
     capability: Capability
@@ -89,12 +80,18 @@ def models() -> tuple[Model, ...]:
 
 def model_typed(text: str) -> Model | None:
     """Returns the model that someone means by 3090, RTX 4090, a100-80 or Tesla P40."""
-    return _by_typed_name().get(_plain(text))
+    return _by_typed_name().get(_normalised(text))
 
 
 def names_like(text: str) -> list[str]:
     known = _by_typed_name()
-    return list(dict.fromkeys(known[name].names[0] for name in difflib.get_close_matches(_plain(text), known, 6)))[:3]
+    return list(dict.fromkeys(known[name].names[0] for name in difflib.get_close_matches(_normalised(text), known, 6)))[
+        :3
+    ]
+
+
+def is_listed(card: Card) -> bool:
+    return _normalised(card.name) in _by_nvml_name()
 
 
 def with_hardware(card: Card, readings: Readings = Readings()) -> Card:  # noqa: B008 (it is frozen)
@@ -102,7 +99,7 @@ def with_hardware(card: Card, readings: Readings = Readings()) -> Card:  # noqa:
 
     For another name, whatever `readings` leave open is taken from the most similar card of the catalogue.
     """
-    if card.hardware is None and (namesakes := _by_nvml_name().get(_plain(card.name))):
+    if card.hardware is None and (namesakes := _by_nvml_name().get(_normalised(card.name))):
         model = min(namesakes, key=lambda model: abs(model.memory_mib - card.memory_mib))
         card = replace(card, hardware=model.hardware, capability=card.capability or model.capability)
     if card.capability is None:
@@ -111,16 +108,36 @@ def with_hardware(card: Card, readings: Readings = Readings()) -> Card:  # noqa:
     return replace(card, hardware=hardware, speed=typical_speed(hardware, card.capability))
 
 
-def is_listed(card: Card) -> bool:
-    return _plain(card.name) in _by_nvml_name()
+def rates_of(hardware: Hardware, capability: Capability) -> Rates:
+    plain = _FLOAT32_EFFICIENCY.get(
+        capability, _FLOAT32_EFFICIENCY_BEFORE_VOLTA if capability < (7, 0) else _FLOAT32_EFFICIENCY_OF_LATER_CARDS
+    )
+    is_half_rate = hardware.tensor_tflops < (5 if capability < (8, 0) else 3) * hardware.tflops
+    half = 1e12 * hardware.tensor_tflops * (_GEFORCE_TENSOR_EFFICIENCY if is_half_rate else _TENSOR_EFFICIENCY)
+    tf32 = half / 2 if capability >= (8, 0) else 0
+    return Rates(1e12 * hardware.tflops * plain, half, tf32, 1e9 * hardware.gb_per_sec * _BANDWIDTH_EFFICIENCY)
+
+
+def typical_speed(hardware: Hardware, capability: Capability) -> float:
+    """Returns the card's speed for a job of which nothing is known, with a P100 as 1."""
+
+    def seconds(rates: Rates) -> float:
+        in_float32 = _TYPICAL_FLOAT32_FRACTION
+        arithmetic = in_float32 / rates.plain + (1 - in_float32) / (rates.half or rates.plain)
+        return _TYPICAL_OPERATIONS * arithmetic + _TYPICAL_TRAFFIC_BYTES / rates.bandwidth
+
+    return round(seconds(rates_of(P100_HARDWARE, P100_CAPABILITY)) / seconds(rates_of(hardware, capability)), 3)
 
 
 def simulated_uuid(index: int) -> str:
     """Returns a UUID that is the same in every run, so that a simulated GPU can be named by UUID too."""
+    # Rig files and run folders hold these UUIDs, so the text that they are made from must not change.
     return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'stand-in card {index}')}"
 
 
 def _estimated(name: str, capability: Capability, memory_mib: int, readings: Readings) -> Hardware:
+    """Returns the figures of the most similar listed card, corrected by whatever NVML could read."""
+
     def distance(model: Model) -> tuple[float, ...]:
         major, minor = (abs(ours - theirs) for ours, theirs in zip(capability, model.capability, strict=True))
         other_brand = any((brand in name) != (brand in model.name) for brand in ("GeForce", "GTX"))
@@ -128,11 +145,13 @@ def _estimated(name: str, capability: Capability, memory_mib: int, readings: Rea
 
     tflops, tensor_tflops, gb_per_sec = min(models(), key=distance).hardware
     if readings.cores and readings.core_mhz:
-        mhz = readings.core_mhz * (_OF_TOP_CLOCK if re.search("GeForce|RTX|Quadro|TITAN", name) else 1)
-        own = 2 * readings.cores * mhz / 1e6  # A core multiplies and adds in each cycle.
+        mhz = readings.core_mhz * (_BOOST_TO_MAX_CLOCK if re.search("GeForce|RTX|Quadro|TITAN", name) else 1)
+        # A core does a multiplication and an addition in each cycle.
+        own = 2 * readings.cores * mhz / 1e6
         tflops, tensor_tflops = round(own, 2), round(own * tensor_tflops / tflops, 1)
     if readings.bus_bits and readings.memory_mhz:
-        gb_per_sec = round(2 * readings.memory_mhz * readings.bus_bits / 8e3, 1)  # It moves data twice in each cycle.
+        # The memory transfers data twice in each cycle.
+        gb_per_sec = round(2 * readings.memory_mhz * readings.bus_bits / 8e3, 1)
     return Hardware(tflops, tensor_tflops, gb_per_sec)
 
 
@@ -143,7 +162,7 @@ def _model(row: dict[str, str]) -> Model:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     """Returns a name without the words, marks and units that people may or may not type."""
     letters = re.sub(r"[\W_]", "", name.lower())
     return re.sub(r"nvidia|geforce|tesla|quadro|generation|[gr]tx(?=.)|(?<=\d)gi?b", "", letters)
@@ -153,15 +172,15 @@ def _plain(name: str) -> str:
 def _by_nvml_name() -> dict[str, list[Model]]:
     found: dict[str, list[Model]] = {}
     for model in models():
-        found.setdefault(_plain(model.name), []).append(model)
+        found.setdefault(_normalised(model.name), []).append(model)
     return found
 
 
 @functools.cache
 def _by_typed_name() -> dict[str, Model]:
-    found = {_plain(name): model for model in models() for name in model.names}
+    found = {_normalised(name): model for model in models() for name in model.names}
     for model in models():
         for name in (*model.names, model.name):
-            found.setdefault(_plain(name), model)
-            found.setdefault(f"{_plain(name)}{round(model.memory_mib / 1024)}", model)
+            found.setdefault(_normalised(name), model)
+            found.setdefault(f"{_normalised(name)}{round(model.memory_mib / 1024)}", model)
     return found

@@ -1,4 +1,4 @@
-"""The cards as the CUDA driver sees them. Needs only the standard library, so that set-up can use it."""
+"""The cards as the CUDA driver sees them. run.py uses this, so it must need only the standard library."""
 
 import json
 import subprocess
@@ -9,15 +9,21 @@ from pathlib import Path
 
 from gpu_planner.cards.card import Capability
 
-_TIMEOUT_SECONDS = 60  # without persistence mode, waking eight cards takes many seconds
+# Without persistence mode, waking eight cards takes many seconds.
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class CudaView:
-    cards: dict[str, Capability] = field(default_factory=dict)  # by UUID, in CUDA's order
-    version: tuple[int, int] | None = None  # the newest CUDA that the driver supports
+    """The driver's answer: the cards that it lists, or an error."""
+
+    # This maps each UUID to the card's capability, in CUDA's order.
+    cards: dict[str, Capability] = field(default_factory=dict)
+    # This is the newest CUDA that the driver supports.
+    version: tuple[int, int] | None = None
     error: str | None = None
-    installed: bool = True  # False when the error only means that this machine has no card
+    # This is False if the error only means that the machine has no card.
+    installed: bool = True
 
 
 def ask_cuda(environment: Mapping[str, str], visible: str | None = None) -> CudaView:
@@ -32,7 +38,8 @@ def ask_cuda(environment: Mapping[str, str], visible: str | None = None) -> Cuda
         return CudaView(error=f"the driver gave no answer in {_TIMEOUT_SECONDS} s")
     except subprocess.CalledProcessError as error:
         return CudaView(error=f"asking the driver ended with status {error.returncode}")
-    answer = json.loads(output.splitlines()[-1])  # drivers that virtualise a card print banners first
+    # Drivers that virtualise a card print banners first, so only the last line is the answer.
+    answer = json.loads(output.splitlines()[-1])
     if "error" in answer:
         return CudaView(**answer)
     cards = {card["uuid"]: (card["capability"][0], card["capability"][1]) for card in answer["cards"]}

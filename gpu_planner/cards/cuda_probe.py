@@ -8,6 +8,7 @@ import json
 import uuid
 from typing import Any
 
+# These are error codes and attribute numbers from the driver's API. The attributes are the major and minor capability.
 _NO_DEVICE = 100
 _STUB_LIBRARY = 34
 _CAPABILITY_ATTRIBUTES = (75, 76)

@@ -1,6 +1,7 @@
-"""Builds the inventory: NVML's cards joined to CUDA's by UUID, or a rig's simulated GPUs.
+"""Builds the inventory of a machine's cards, or of a simulated rig.
 
-Reads CUDA_VISIBLE_DEVICES, which NVML ignores.
+NVML knows each card's memory and load, while CUDA knows which cards it can use and how it numbers them. The two lists
+are joined by UUID. NVML ignores CUDA_VISIBLE_DEVICES, so that variable is applied here.
 """
 
 import os
@@ -17,6 +18,29 @@ from gpu_planner.cards.pci import unserved_cards
 from gpu_planner.cards.rigs import read_rig
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+def discover(
+    rig: str | None = None, environment: Mapping[str, str] = os.environ, window: float | None = None
+) -> Inventory:
+    """Returns the machine's cards, or the simulated GPUs of `rig`. `nvml.read_cards` explains `window`."""
+    if rig is not None:
+        return restrict(_simulated(read_rig(rig), environment), environment)
+    # Asking for the CPU must work even with a broken driver, so the driver is not touched.
+    if asks_for_cpu(environment):
+        return restrict(Inventory(()), environment)
+    inventory = _real_cards(environment, window)
+    if missing := unserved_cards():
+        notes = (*inventory.notes, *(f"Warning: {cards}" for cards in missing))
+        inventory = replace(inventory, notes=notes, absence="the NVIDIA driver serves none of this machine's cards")
+    return restrict(inventory, environment)
+
+
+def refresh(inventory: Inventory) -> Inventory:
+    """Returns the same real cards with new readings, without asking CUDA again."""
+    readings = zip(inventory.cards, nvml.read_cards(window=0).cards, strict=False)
+    cards = (replace(new, cuda_index=old.cuda_index, position=old.position) for old, new in readings)
+    return replace(inventory, cards=tuple(cards))
 
 
 def asks_for_cpu(environment: Mapping[str, str]) -> bool:
@@ -74,28 +98,6 @@ def _read_list(value: str, cards: tuple[Card, ...], numbers: dict[int, Card]) ->
     return listed, None
 
 
-def discover(
-    rig: str | None = None, environment: Mapping[str, str] = os.environ, window: float | None = None
-) -> Inventory:
-    """Returns the machine's cards, or the simulated GPUs of `rig`. `nvml.read_cards` explains `window`."""
-    if rig is not None:
-        return restrict(_simulated(read_rig(rig), environment), environment)
-    if asks_for_cpu(environment):  # must work whatever state the driver is in
-        return restrict(Inventory(()), environment)
-    inventory = _real_cards(environment, window)
-    if missing := unserved_cards():
-        notes = (*inventory.notes, *(f"Warning: {cards}" for cards in missing))
-        inventory = replace(inventory, notes=notes, absence="the NVIDIA driver serves none of this machine's cards")
-    return restrict(inventory, environment)
-
-
-def refresh(inventory: Inventory) -> Inventory:
-    """Returns the same real cards with new readings, without asking CUDA again."""
-    readings = zip(inventory.cards, nvml.read_cards(window=0).cards, strict=False)
-    cards = (replace(new, cuda_index=old.cuda_index, position=old.position) for old, new in readings)
-    return replace(inventory, cards=tuple(cards))
-
-
 def _real_cards(environment: Mapping[str, str], window: float | None) -> Inventory:
     inventory = nvml.read_cards(window)
     cuda = ask_cuda(environment)
@@ -106,7 +108,8 @@ def _real_cards(environment: Mapping[str, str], window: float | None) -> Invento
                 "In a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility."
             )
         return inventory
-    if cuda.error:  # one lost card can fail cuInit, while the others work once it is hidden
+    # One lost card can make cuInit fail, while the others work once it is hidden. So carry on with NVML's list.
+    if cuda.error:
         return replace(inventory, notes=(f"CUDA's numbering is unknown: {cuda.error}.",))
     ordinals = {uuid: ordinal for ordinal, uuid in enumerate(cuda.cards)}
 

@@ -12,14 +12,17 @@ from typing import NamedTuple
 import psutil
 
 _MIB = 1 << 20
-NCCL_SHM_MIB_PER_RANK = 20  # NCCL's buffers between cards without peer access: two channels of 9.2 MiB
+# Between cards without peer access, NCCL keeps two channels of 9.2 MiB for each rank in /dev/shm.
+NCCL_SHM_MIB_PER_RANK = 20
 _USUAL_MARGIN_MIB = 2048
 
 
 class Host(NamedTuple):
+    """What the job can use: its CPUs, the memory that it could still take, and the free space in /dev/shm."""
+
     cpus: int
-    memory_mib: int  # what the job could still take
-    shm_mib: int | None  # free in /dev/shm
+    memory_mib: int
+    shm_mib: int | None
 
 
 def read_host(root: Path = Path("/")) -> Host:

@@ -9,8 +9,10 @@ from gpu_planner.cards.card import Card
 class Link(NamedTuple):
     """The slowest link in a ring of ranks."""
 
-    bytes_per_sec: float  # what NCCL's tests call the bus bandwidth, which does not depend on the number of ranks
-    latency: float  # the seconds that each further rank adds to an all-reduce
+    # This is what NCCL's tests call the bus bandwidth, which does not depend on the number of ranks.
+    bytes_per_sec: float
+    # Each further rank adds this many seconds to an all-reduce.
+    latency: float
     measured: bool = False
 
     @classmethod
@@ -30,7 +32,8 @@ class Link(NamedTuple):
 # Eight P100s on PCIe 3 reach this in Baidu's DeepBench. Cards since Ampere have PCIe 4, which is twice as fast.
 _PCIE_3 = Link(5.9e9, 2e-5)
 _PCIE_4 = Link(11.8e9, 2e-5)
-BETWEEN_PROCESSES = Link(1e9, 4e-4)  # Gloo on one machine
+# This is for Gloo between processes on one machine.
+BETWEEN_PROCESSES = Link(1e9, 4e-4)
 
 
 def usual_link(cards: Sequence[Card]) -> Link:

@@ -29,11 +29,11 @@ _MIB = 1 << 20
 _IDLE_UTILIZATION = 5
 _SETTLING_SECONDS = 1.5
 _HISTORY_SECONDS = 10
-_GLANCE_SECONDS = 0.1  # how long to watch when no window is asked for
+_DEFAULT_WINDOW_SECONDS = 0.1
 _POLL_SECONDS = 0.25
 # These releases of driver 535 list each process in 32 bytes. All other drivers, and the binding, use 24.
 _RELEASES_WITH_LONG_RECORDS = range(43, 98)
-_MOST_PROCESSES = 1024
+_MAX_PROCESSES = 1024
 _NO_DRIVER = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver is installed",
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
@@ -58,7 +58,7 @@ def read_cards(window: float | None = None) -> Inventory:
     try:
         with _session():
             readings = [_all_cards() if window == 0 else _settled_cards()]
-            end = time.monotonic() + (_GLANCE_SECONDS if window is None else window)
+            end = time.monotonic() + (_DEFAULT_WINDOW_SECONDS if window is None else window)
             while readings[0] and (left := end - time.monotonic()) > 0:
                 time.sleep(min(left, _POLL_SECONDS))
                 readings.append(_all_cards())
@@ -98,12 +98,13 @@ class _LongProcessRecord(ctypes.Structure):
 
 
 def _long_process_records(handle: Any) -> list[_LongProcessRecord]:
-    records = (_LongProcessRecord * _MOST_PROCESSES)()
-    count = ctypes.c_uint(_MOST_PROCESSES)
+    records = (_LongProcessRecord * _MAX_PROCESSES)()
+    count = ctypes.c_uint(_MAX_PROCESSES)
     library = ctypes.CDLL("libnvidia-ml.so.1")
     if status := library.nvmlDeviceGetComputeRunningProcesses_v3(handle, ctypes.byref(count), records):
         raise pynvml.NVMLError(status)
-    return [record for record in records[: count.value] if record.usedGpuMemory > 0]  # -1 is "not available"
+    # A size of -1 means that it is not available.
+    return [record for record in records[: count.value] if record.usedGpuMemory > 0]
 
 
 @contextmanager
@@ -128,7 +129,8 @@ def _over_time(series: Sequence[Card], window: float | None) -> Card:
 
 def _history(index: int, window: float | None) -> list[int]:
     """Returns the driver's own samples of the load, or none if they cover only the end of the watched window."""
-    since = (time.time() - (window or _HISTORY_SECONDS)) * 1e6  # samples are stamped in microseconds
+    # The samples are stamped in microseconds.
+    since = (time.time() - (window or _HISTORY_SECONDS)) * 1e6
     with suppress(pynvml.NVMLError):
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         _, samples = pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, 0)
@@ -155,17 +157,20 @@ def _settled_cards() -> tuple[Card, ...]:
 def _read_card(index: int) -> Card:
     """Reads one card. One that fails is returned with its problem, so that it does not hide or renumber the others."""
     name = "unknown"
-    uuid = unfitness = None
+    uuid = fault = None
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        unfitness = _recovery_problem(handle)
+        fault = _recovery_problem(handle)
+        # A card that no longer gives its name may still be named by UUID in CUDA_VISIBLE_DEVICES.
         try:
             name = _optional(pynvml.nvmlDeviceGetName, handle) or name
-        finally:  # A card that no longer gives its name may still be named by UUID in CUDA_VISIBLE_DEVICES.
-            uuid = "GPU-" + pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-")  # A Jetson leaves the prefix out.
-        if unfitness := unfitness or _remap_problem(handle):
-            return Card(index, name, uuid, 0, 0, problem=unfitness)
-        mig_modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)  # now, and after a reset
+        finally:
+            # A Jetson leaves the prefix out.
+            uuid = "GPU-" + pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-")
+        if fault := fault or _remap_problem(handle):
+            return Card(index, name, uuid, 0, 0, problem=fault)
+        # The answer has the current mode, and the one that applies after a reset.
+        mig_modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)
         if mig_modes and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
             return Card(index, name, uuid, 0, 0, problem=MIG_PROBLEM)
         load = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
@@ -186,15 +191,17 @@ def _read_card(index: int) -> Card:
         card = _with_memory(card, handle)
         return with_hardware(card) if is_listed(card) else with_hardware(card, _readings(handle))
     except pynvml.NVMLError as error:
-        problem = unfitness or _CARD_ERRORS.get(error.value) or f"unreadable: {error}"
+        problem = fault or _CARD_ERRORS.get(error.value) or f"unreadable: {error}"
         return Card(index, name, uuid, 0, 0, problem=problem)
 
 
 def _with_memory(card: Card, handle: Any) -> Card:
-    if card.shares_host_memory:  # NVML has no size for such a card, and the host knows what page cache it can drop.
+    # NVML has no size for such a card, and only the host knows how much page cache it can drop.
+    if card.shares_host_memory:
         memory_mib, free_mib = integrated_memory()
         return replace(card, memory_mib=memory_mib, free_mib=free_mib)
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)  # version 1, which every driver has
+    # This is version 1 of the call, which every driver has.
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     return replace(card, memory_mib=memory.total // _MIB, free_mib=memory.free // _MIB)
 
 
@@ -203,7 +210,8 @@ def _recovery_problem(handle: Any) -> str | None:
     for field, problems in _RECOVERY_FIELDS.items():
         try:
             (answer,) = pynvml.nvmlDeviceGetFieldValues(handle, [field])
-            status = answer.nvmlReturn  # The call can succeed while the field fails.
+            # The call can succeed while the field fails.
+            status = answer.nvmlReturn
         except pynvml.NVMLError as error:
             status = error.value
         if problem := _CARD_ERRORS.get(status) if status else problems.get(answer.value.uiVal):

@@ -1,6 +1,7 @@
-"""Cards that are on the PCI bus, but that the driver does not serve. Needs only the standard library, for set-up.
+"""Finds cards that are on the PCI bus but that the driver does not serve, and says why.
 
-Counting would not find them: a container or a scheduler's job is shown the whole bus, and only its own cards.
+Comparing the number of cards would not do, because a container or a scheduler's job sees the whole bus but only its own
+cards. run.py uses this module, so it must need only the standard library.
 """
 
 import os
@@ -9,15 +10,16 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT_VARIABLE = "GPU_PLANNER_SYSTEM_ROOT"  # for tests: the folder that has sys and proc
+# Tests set this variable to a folder with their own sys and proc.
+ROOT_VARIABLE = "GPU_PLANNER_SYSTEM_ROOT"
 
 _NVIDIA = 0x10DE
 _DISPLAY_CLASS = 0x03
-# PCI device ids, which rise with the architecture.
+# These are PCI device ids, which rise from one architecture to the next.
 _FIRST_MAXWELL = 0x1340
 _FIRST_TURING = 0x1E00
 _LAST_BRANCH_BEFORE_TURING = 580
-_LEFT_TO_A_GUEST = ("vfio-pci", "pci-stub")
+_PASSTHROUGH_DRIVERS = ("vfio-pci", "pci-stub")
 _NAMES = {
     **dict.fromkeys((0x15F7, 0x15F8, 0x15F9), "Tesla P100"),
     **dict.fromkeys((0x1DB1, 0x1DB4, 0x1DB5, 0x1DB6), "Tesla V100"),
@@ -65,7 +67,7 @@ def _cause(before_turing: bool, driver: str | None, module: str) -> str | None:
 
     `driver` is the one that has taken the card. `module` is the version line of NVIDIA's kernel module, if loaded.
     """
-    if driver in _LEFT_TO_A_GUEST:
+    if driver in _PASSTHROUGH_DRIVERS:
         return None
     version = re.search(r" ((\d+)\.[\d.]+)", module)
     if before_turing and version and int(version[2]) > _LAST_BRANCH_BEFORE_TURING:

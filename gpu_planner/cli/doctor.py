@@ -28,7 +28,8 @@ from gpu_planner.cards.pci import unserved_cards
 from gpu_planner.claims.claims import FOLDER_VARIABLE, claims_folder, with_holders
 from gpu_planner.torch_check import check_torch
 
-_BARE_CONTEXT_MIB = 1300  # a process that holds less has little more than a context there
+# A process that holds less than this on a card has little more than a CUDA context there.
+_BARE_CONTEXT_MIB = 1300
 _CURES = {
     MIG_PROBLEM: "Turn MIG off: sudo nvidia-smi -i {} -mig 0",
     PROHIBITED_PROBLEM: "Open it: sudo nvidia-smi -i {} -c DEFAULT",
@@ -42,7 +43,8 @@ _CURES = {
 class Finding(NamedTuple):
     topic: str
     text: str
-    cure: str | None = None  # None if all is well
+    # This is None if all is well.
+    cure: str | None = None
 
     def __str__(self) -> str:
         head = f"{'ok     ' if self.cure is None else 'PROBLEM'}  {self.topic}: {self.text}"
@@ -70,7 +72,8 @@ def examine() -> Iterator[Finding]:
 
 def _cards(inventory: Inventory) -> Iterator[Finding]:
     for card in inventory.cards:
-        if card.problem and (card.uuid is None or not inventory.hides(card)):  # NCCL fails even on a hidden lost card
+        # A lost card is reported even if it is hidden, because NCCL fails on it all the same.
+        if card.problem and (card.uuid is None or not inventory.hides(card)):
             otherwise = "See nvidia-smi and dmesg. After a card is lost, check its power and cooling, and reboot."
             yield Finding("Cards", f"{card} is {card.problem}.", _CURES.get(card.problem, otherwise).format(card.index))
 
@@ -138,5 +141,6 @@ def _contexts(inventory: Inventory) -> Iterator[Finding]:
 def _process_name(pid: int) -> str:
     try:
         return f"pid {pid}, {psutil.Process(pid).name()}"
-    except psutil.Error:  # a container is shown the host's pids
+    except psutil.Error:
+        # In a container NVML lists the host's pids, which do not exist here.
         return f"pid {pid}"

@@ -12,8 +12,9 @@ import psutil
 from dnnlib.errors import ReportedError
 from dnnlib.processes import die_with_parent
 
-_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-_SENT_BY_KERNEL = 0x80  # si_code
+_FORWARDED_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+# This is the si_code of a signal that the kernel sent, as it does for Ctrl-C.
+_SENT_BY_KERNEL = 0x80
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -26,8 +27,9 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     parent = os.getpid()
     # What the command leaves running becomes a child of this process.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, the status would be lost
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+    # If SIGCHLD were ignored, the command's exit status would be lost.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED_SIGNALS, signal.SIGCHLD})
 
     def prepare() -> None:
         die_with_parent()
@@ -52,25 +54,27 @@ def _wait(command: int) -> int:
     A script that a signal ends leaves its programs running on the cards. They get the signal too, and are waited for.
     """
     status: int | None = None
-    passing_on: int | None = None  # the latest signal
-    told: set[int] = set()  # the processes that have had it
-    while status is None or (passing_on and _children()):
-        received = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
+    # These are the latest signal, and the processes that have already had it.
+    forwarding: int | None = None
+    signalled: set[int] = set()
+    while status is None or (forwarding and _children()):
+        received = signal.sigwaitinfo({*_FORWARDED_SIGNALS, signal.SIGCHLD})
         if received.si_signo != signal.SIGCHLD:
-            passing_on = received.si_signo
+            forwarding = received.si_signo
             # A signal from the keyboard has reached every process on the terminal already.
-            typed = received.si_code == _SENT_BY_KERNEL and passing_on != signal.SIGHUP
-            told = _children(recursive=True) if typed else set()
+            from_keyboard = received.si_code == _SENT_BY_KERNEL and forwarding != signal.SIGHUP
+            signalled = _children(recursive=True) if from_keyboard else set()
         for pid, ended_with in _ended_children():
             if pid == command:
                 status = ended_with
-                if passing_on and status not in (-passing_on, 128 + passing_on):  # it dealt with the signal itself
-                    passing_on = None
-        if passing_on:
+                # If the command did not die of the signal, it has dealt with it, and its children are left alone.
+                if forwarding and status not in (-forwarding, 128 + forwarding):
+                    forwarding = None
+        if forwarding:
             targets = {command} if status is None else _children()
-            for pid in targets - told:
-                os.kill(pid, passing_on)
-            told |= targets
+            for pid in targets - signalled:
+                os.kill(pid, forwarding)
+            signalled |= targets
     return status if status >= 0 else 128 - status
 
 

@@ -1,7 +1,4 @@
-"""Inventories and plans as tables.
-
-A live table of the cards.
-"""
+"""Formats inventories and plans as tables for the terminal, and redraws the cards live for `watch`."""
 
 import itertools
 import re
@@ -19,8 +16,10 @@ from gpu_planner.claims.claims import with_holders
 from gpu_planner.plans.json_output import capability_text, status
 from gpu_planner.plans.plan import Estimate, Plan, Rank
 
-_WORDS = {"Card", "UUID", "Status", "Run", "In use", "Predicted memory"}
+_TEXT_COLUMNS = {"Card", "UUID", "Status", "Run", "In use", "Predicted memory"}
 _BAR_WIDTH = 16
+
+_WIDE_TERMINAL_COLUMNS = 140
 
 
 def inventory_table(inventory: Inventory) -> str:
@@ -56,24 +55,25 @@ def plan_table(plan: Plan) -> str:
     if passes:
         notes.insert(0, f"Each step's fakes are listed by phase: {' + '.join(passes)}.")
     title = f"Plan for a batch of {plan.batch}{' (simulated)' if plan.simulated else ''}"
-    table = text_table(title, rows, notes, words=_WORDS)
+    table = text_table(title, rows, notes, words=_TEXT_COLUMNS)
     return f"{table}\n\n{times_table(plan, plan.estimate)}" if plan.estimate else table
 
 
 def times_table(plan: Plan, estimate: Estimate) -> str:
     now = estimate.price
     source = "measured in trials" if estimate.measured else "estimated"
-    source += " for real cards" * (plan.simulated and bool(plan.cards) and not estimate.measured)
-    title = f"Time ({source}): {_figure(now.sec_per_kimg)} s/kimg, and {rough_duration(now.seconds)} to --kimg."
+    if plan.simulated and plan.cards and not estimate.measured:
+        source += " for real cards"
+    title = f"Time ({source}): {_format_seconds(now.sec_per_kimg)} s/kimg, and {rough_duration(now.seconds)} to finish."
     if len(plan.cards) > 1 or estimate.better:
-        title += f" That uses {now.efficiency:.0%} of the cards' summed speed."
+        title += f" Efficiency: {now.efficiency:.0%} of the cards' combined speed."
     rows = [
         {
             "Faster with": flags,
-            "s/kimg": _figure(price.sec_per_kimg),
+            "s/kimg": _format_seconds(price.sec_per_kimg),
             "Time": rough_duration(price.seconds),
             "Saves": rough_duration(now.seconds - price.seconds),
-            "Of the sum": f"{price.efficiency:.0%}",
+            "Efficiency": f"{price.efficiency:.0%}",
         }
         for flags, price in estimate.better
     ]
@@ -82,7 +82,7 @@ def times_table(plan: Plan, estimate: Estimate) -> str:
     if estimate.fewer_machines:
         nodes, price = estimate.fewer_machines
         which = f"Node{'s' if len(nodes) > 1 else ''} {first_few(list(map(str, nodes)), 16)}"
-        alone = f"{_figure(price.sec_per_kimg)} s/kimg with --batch {plan.batch}"
+        alone = f"{_format_seconds(price.sec_per_kimg)} s/kimg with --batch {plan.batch}"
         title += f"\nFewer machines would be faster. {which} alone would take {alone}."
     batches = (re.search(r"--batch (\d+)", flags) for flags, _ in estimate.better)
     notes = []
@@ -91,7 +91,25 @@ def times_table(plan: Plan, estimate: Estimate) -> str:
     return text_table(f"{title}\n" if rows else title, rows, notes, words={"Faster with"})
 
 
-def _figure(seconds: float) -> str:
+def watch(rig: str | None, interval: float, count: int | None) -> None:
+    """Shows the cards every `interval` seconds: redrawn on a terminal, and as one table after another elsewhere."""
+    inventory = discover(rig, window=0)
+    with Live(auto_refresh=False) as live:
+        for shown in itertools.count(1):
+            table = watch_table(
+                with_holders(inventory), narrow=sys.stdout.isatty() and live.console.width < _WIDE_TERMINAL_COLUMNS
+            )
+            if sys.stdout.isatty():
+                live.update(Text(table, no_wrap=True, overflow="ellipsis"), refresh=True)
+            else:
+                print(table, end="\n\n", flush=True)
+            if shown == count:
+                return
+            time.sleep(interval)
+            inventory = discover(rig) if rig else refresh(inventory)
+
+
+def _format_seconds(seconds: float) -> str:
     return f"{seconds:,.0f}" if seconds >= 100 else f"{seconds:.3g}"
 
 
@@ -117,7 +135,7 @@ def _rank_row(number: int, rank: Rank, positions: bool, passes: list[str]) -> di
     row: dict[str, object] = {"Rank": number}
     if rank.node is not None:
         row["Node"] = rank.node
-    row |= _placed(rank.card, positions) if rank.card else {"Card": "CPU"}
+    row |= _card_columns(rank.card, positions) if rank.card else {"Card": "CPU"}
     if passes:
         row["Reals loaded"] = rank.share
         row["Fakes generated"] = " + ".join(f"{rank.fakes[name]:2}" for name in passes)
@@ -132,7 +150,9 @@ def _rank_row(number: int, rank: Rank, positions: bool, passes: list[str]) -> di
 
 
 def _cards_table(inventory: Inventory, rows: list[dict[str, object]]) -> str:
-    return text_table("Cards (simulated)" if inventory.simulated else "Cards", rows, inventory.all_notes, words=_WORDS)
+    return text_table(
+        "Cards (simulated)" if inventory.simulated else "Cards", rows, inventory.all_notes, words=_TEXT_COLUMNS
+    )
 
 
 def _numbers(inventory: Inventory, card: Card, index_heading: str = "nvidia-smi") -> dict[str, object]:
@@ -153,25 +173,6 @@ def _description(card: Card) -> dict[str, object]:
     return {"Card": card.name, "UUID": card.uuid and card.uuid[:12], "Memory": f"{gib(card.memory_mib)} GiB"}
 
 
-def _placed(card: Card, positions: bool) -> dict[str, object]:
+def _card_columns(card: Card, positions: bool) -> dict[str, object]:
     position = {"Position": card.position} if positions else {}
     return {"Index": card.index, **position, **_description(card)}
-
-
-_WIDE = 140  # columns
-
-
-def watch(rig: str | None, interval: float, count: int | None) -> None:
-    """Shows the cards every `interval` seconds: redrawn on a terminal, and as one table after another elsewhere."""
-    inventory = discover(rig, window=0)
-    with Live(auto_refresh=False) as live:
-        for shown in itertools.count(1):
-            table = watch_table(with_holders(inventory), narrow=sys.stdout.isatty() and live.console.width < _WIDE)
-            if sys.stdout.isatty():
-                live.update(Text(table, no_wrap=True, overflow="ellipsis"), refresh=True)
-            else:
-                print(table, end="\n\n", flush=True)
-            if shown == count:
-                return
-            time.sleep(interval)
-            inventory = discover(rig) if rig else refresh(inventory)

@@ -339,9 +339,8 @@ def _merged(lists: tuple[Shortlist, ...], home_node: int | None, recovering: boo
     if len(without_cards) == len(lists):
         return Shortlist((), notes=notes, simulated=simulated)
     if without_cards and not recovering:
-        raise InputError(
-            f"Node {without_cards[0]} has no card, while others have. Leave it out. {' '.join(lists[without_cards[0]].notes)}"
-        )
+        node = without_cards[0]
+        raise InputError(f"Node {node} has no card, while others have. Leave it out. {' '.join(lists[node].notes)}")
     named, why = next(((one.cards[0], one.why_master) for one in lists if one.why_master), (None, ""))
     cards = in_rank_order([card for one in lists for card in one.cards], named)
     if home_node is not None and cards[0].node != home_node:
