@@ -1,37 +1,59 @@
 """The commands of `python -m gpu_planner`: list, plan, run, release, watch and doctor."""
 
-import logging
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import NoReturn
 
 import click
 
 from dnnlib.commands import Group, heading, run_command
-from dnnlib.text import first_few, printable
-from gpu_planner.api import booked
+from dnnlib.settings import check_values, option, options, pass_settings, section
+from dnnlib.text import printable
 from gpu_planner.cards.discovery import discover
 from gpu_planner.claims.claims import with_holders
 from gpu_planner.claims.elastic import release
 from gpu_planner.claims.waiting import book
-from gpu_planner.cli.tables import inventory_table, plan_table
+from gpu_planner.cli.tables import inventory_table, plan_table, watch
 from gpu_planner.plans.json_output import inventory_json, plan_json
 from gpu_planner.plans.request import (
     BATCH_RANGE,
-    choosing_options,
+    CHOOSING,
+    SHARING,
+    CardSettings,
     parse_card,
     parse_seconds,
-    rig_option,
-    sharing_options,
-    take_request,
-    window_option,
+    request_of,
 )
 from gpu_planner.plans.selection import card_named
 from gpu_planner.plans.shares import share_out
 from gpu_planner.plans.workload import Workload
 
 _DEFAULT_BATCH = 32
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+_MIN_INTERVAL_SECONDS = 0.05
+_MAX_INTERVAL_SECONDS = 86400
 
-_log = logging.getLogger("gpu_planner")
+_setting = section("Options")
+_rig_option = option(CardSettings, "rig")
+
+
+def _interval(text: str) -> float:
+    return max(parse_seconds("--interval", text, _MAX_INTERVAL_SECONDS), _MIN_INTERVAL_SECONDS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Settings:
+    """The flags and arguments that these commands have besides those of CardSettings. Each takes only some."""
+
+    batch: int | None = _setting(BATCH_RANGE, f"The batch to share; {_DEFAULT_BATCH} by default.", "not remembered")
+    json: bool | None = _setting(bool, "Print JSON instead of a table.", "not remembered", form="switch")
+    interval: float = _setting(
+        _interval, "The time between readings; 1 by default.", "not remembered", metavar="SECONDS", value=1.0
+    )
+    count: int | None = _setting(click.IntRange(1), "Stop after so many readings.", "not remembered")
+    card: str = _setting(str, "The card to release.", "not remembered", value="")
+    command: tuple[str, ...] = _setting(str, "The command to run.", "not remembered", form="repeated", value=())
+
+    def __post_init__(self) -> None:
+        check_values(self)
 
 
 @click.group(cls=Group, invoke_without_command=True)
@@ -49,60 +71,65 @@ def _planner(context: click.Context) -> None:
 
 
 @_planner.command("list")
-@window_option
-@rig_option
-@_json_option
-def _list(load_window: float | None, rig: str | None, as_json: bool) -> None:
+@option(CardSettings, "load_window")
+@_rig_option
+@option(_Settings, "json")
+@pass_settings(CardSettings, _Settings)
+def _list(cards: CardSettings, settings: _Settings) -> int:
     """Show every card, with nvidia-smi's number and CUDA's.
 
     \b
       python -m gpu_planner list
       python -m gpu_planner list --load-window 5 --json
     """
-    click.echo((inventory_json if as_json else inventory_table)(with_holders(discover(rig, window=load_window))))
+    inventory = with_holders(discover(cards.rig, window=cards.load_window))
+    click.echo(inventory_json(inventory) if settings.json else inventory_table(inventory))
+    return 0
 
 
 @_planner.command("plan")
-@choosing_options
-@sharing_options
-@click.option("--batch", type=BATCH_RANGE, metavar="N", help=f"The batch to share; {_DEFAULT_BATCH} by default.")
+@options(CardSettings, CHOOSING, SHARING)
+@option(_Settings, "batch")
 @heading("Output")
-@_json_option
-def _plan(batch: int | None, rig: str | None, as_json: bool, **flags: Any) -> None:
+@option(_Settings, "json")
+@pass_settings(CardSettings, _Settings)
+def _plan(cards: CardSettings, settings: _Settings) -> int:
     """Choose the cards and their shares, and give the reasons. Claims nothing.
 
     \b
       python -m gpu_planner plan --batch 32 --master-gpu auto
       python -m gpu_planner plan --batch 32 --rig p40,2xp100 --balance speed --json
     """
-    request = take_request(flags)
+    request = request_of(cards)
     workload = Workload()
-    batch = request.settle_batch(batch) or _DEFAULT_BATCH
-    chosen = book(lambda: discover(rig, window=request.load_window), request, workload, claim=None)
-    click.echo((plan_json if as_json else plan_table)(share_out(chosen, request, batch, workload)))
+    batch = request.settle_batch(settings.batch) or _DEFAULT_BATCH
+    chosen = book(lambda: discover(cards.rig, window=request.load_window), request, workload, claim=None)
+    plan = share_out(chosen, request, batch, workload)
+    click.echo(plan_json(plan) if settings.json else plan_table(plan))
+    return 0
 
 
 @_planner.command("run", context_settings={"allow_interspersed_args": False})
-@choosing_options
+@options(CardSettings, CHOOSING)
 @click.argument("command", nargs=-1, required=True)
-def _run(rig: str | None, command: tuple[str, ...], **flags: Any) -> int:
+@pass_settings(CardSettings, _Settings)
+def _run(cards: CardSettings, settings: _Settings) -> int:
     """Claim cards, and run COMMAND with only those visible, the master first.
 
     \b
       python -m gpu_planner run --gpus 2 --min-free 10GiB --wait -- python my_script.py
     """
-    from gpu_planner.cli.running import supervise  # here, so that the other commands start at once
+    # This is imported here, so that the other commands start sooner.
+    from gpu_planner.cli.running import run_on_cards
 
-    with booked(take_request(flags), rig, command) as booking:
-        using = [f"Using {first_few(list(map(str, booking.cards)), 16)}{' (simulated)' if rig else ''}."]
-        _log.info("\n".join(map(printable, [*(using if booking.cards else []), *booking.notes])))
-        return supervise(command, booking.environment)
+    return run_on_cards(settings.command, request_of(cards), cards.rig)
 
 
 @_planner.command("release")
 @click.argument("card")
-@rig_option
-def _release(card: str, rig: str | None) -> None:
+@_rig_option
+@pass_settings(CardSettings, _Settings)
+def _release(cards: CardSettings, settings: _Settings) -> int:
     """Have the training run that holds CARD give it up, and carry on with its other cards.
 
     CARD is a number or a UUID. The command returns once the card is free. For an hour, or until some job has claimed
@@ -111,26 +138,27 @@ def _release(card: str, rig: str | None) -> None:
     \b
       python -m gpu_planner release 3
     """
-    inventory = discover(rig, window=0)
-    found = card_named(inventory, parse_card(card), f"release {card}")
+    inventory = discover(cards.rig, window=0)
+    found = card_named(inventory, parse_card(settings.card), f"release {settings.card}")
     was_held = release(inventory, found)
     click.echo(printable(f"Released {found}." if was_held else f"No run holds {found}."))
+    return 0
 
 
 @_planner.command("watch")
-@click.option("--interval", default="1", metavar="SECONDS", help="The time between readings; 1 by default.")
-@click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after so many readings.")
-@rig_option
-def _watch(interval: str, count: int | None, rig: str | None) -> None:
+@option(_Settings, "interval")
+@option(_Settings, "count")
+@_rig_option
+@pass_settings(CardSettings, _Settings)
+def _watch(cards: CardSettings, settings: _Settings) -> int:
     """Show each card's memory, load and temperature, and the run and rank on it, until Ctrl-C.
 
     \b
       python -m gpu_planner watch
       python -m gpu_planner watch --interval 60 --count 10
     """
-    from gpu_planner.cli.tables import watch
-
-    watch(rig, max(parse_seconds("--interval", interval, 86400), 0.05), count)
+    watch(cards.rig, settings.interval, settings.count)
+    return 0
 
 
 @_planner.command("doctor")
@@ -140,13 +168,9 @@ def _doctor() -> int:
     \b
       python -m gpu_planner doctor
     """
-    from gpu_planner.cli.doctor import examine
+    from gpu_planner.cli.doctor import print_findings
 
-    status = 0
-    for finding in examine():
-        click.echo(finding)
-        status |= finding.cure is not None
-    return status
+    return print_findings()
 
 
 def main() -> NoReturn:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import click
 import psutil
 
 from dnnlib.errors import ReportedError
@@ -49,6 +50,16 @@ class Finding(NamedTuple):
     def __str__(self) -> str:
         head = f"{'ok     ' if self.cure is None else 'PROBLEM'}  {self.topic}: {self.text}"
         return printable_lines(f"{head}\n{textwrap.indent(self.cure, ' ' * 9)}" if self.cure else head)
+
+
+def print_findings() -> int:
+    """Prints each finding as it is made. Returns the exit status, which is 1 if any is a problem."""
+    status = 0
+    for finding in examine():
+        click.echo(finding)
+        if finding.cure is not None:
+            status = 1
+    return status
 
 
 def examine() -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """Runs someone's command while this process holds its cards."""
 
 import ctypes
+import logging
 import os
 import signal
 import subprocess
@@ -11,18 +12,33 @@ import psutil
 
 from dnnlib.errors import ReportedError
 from dnnlib.processes import die_with_parent
+from dnnlib.text import first_few, printable
+from gpu_planner.api import booked
+from gpu_planner.plans.request import Request
 
 _FORWARDED_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 # This is the si_code of a signal that the kernel sent, as it does for Ctrl-C.
 _SENT_BY_KERNEL = 0x80
 _PR_SET_CHILD_SUBREAPER = 36
 
+_log = logging.getLogger("gpu_planner")
+
 
 class CommandError(ReportedError):
     """The command could not be started. As in a shell, the status is 127 if it is missing, and otherwise 126."""
 
 
-def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
+def run_on_cards(command: Sequence[str], request: Request, rig: str | None) -> int:
+    """Claims cards, runs the command with only those visible, and returns its status."""
+    with booked(request, rig, command) as booking:
+        lines = list(booking.notes)
+        if booking.cards:
+            lines.insert(0, f"Using {first_few(list(map(str, booking.cards)), 16)}{' (simulated)' if rig else ''}.")
+        _log.info("\n".join(map(printable, lines)))
+        return _supervise(command, booking.environment)
+
+
+def _supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Runs the command, and returns its status as a shell would. It dies with this process, since the claim does."""
     parent = os.getpid()
     # What the command leaves running becomes a child of this process.

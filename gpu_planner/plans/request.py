@@ -13,7 +13,7 @@ from typing import Any, Literal
 import click
 
 from dnnlib.errors import InputError
-from dnnlib.settings import check_values, option, options, section, settings_of
+from dnnlib.settings import check_values, options, section, settings_of
 from gpu_planner.cards.card import Card, gib
 
 # A card is named by its number, or by the start of its UUID.
@@ -311,11 +311,6 @@ class CardSettings:
 
 
 choosing_options = options(CardSettings, CHOOSING)
-sharing_options = options(CardSettings, SHARING)
-rig_option = option(CardSettings, "rig")
-window_option = option(
-    CardSettings, "load_window", callback=lambda _, __, text: None if text is None else _window(text)
-)
 
 
 def request_of(settings: CardSettings) -> Request:

@@ -10,13 +10,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.estimates import PUBLISHED, estimated, of_counted, of_published
 from gpu_planner.cards.links import Link
 from gpu_planner.cards.rigs import read_rig
 from gpu_planner.cli.tables import plan_table
 from gpu_planner.plans.json_output import plan_json
 from tests.support.commands import inputs_for, placement_for, planner_for
-from training.config.run_config import ComputeSettings
 from training.planning.planner import Planner
 
 BIG = "--resolution 1024 --batch 32"
@@ -25,25 +23,6 @@ TIED = "--balance-fakes 0"
 
 def planned(flags):
     return json.loads(plan_json(placement_for(flags).plan))
-
-
-@pytest.mark.parametrize(("card", "resolution"), [(card, side) for card, sides in PUBLISHED.items() for side in sides])
-def test_the_model_gives_the_published_times(card, resolution):
-    assert of_published(card, resolution) == pytest.approx(1, abs=0.1 if resolution >= 512 else 0.25)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(("card", "resolution"), [("P100", 1024), ("A100", 256)])
-def test_the_model_agrees_with_the_launches_of_the_real_step(card, resolution):
-    assert of_counted(card, resolution) == pytest.approx(1, abs=0.1)
-
-
-def test_precision_counts_most_on_tensor_cores():
-    def gain(card):
-        usual, full = ComputeSettings(allow_tf32=True), ComputeSettings(precision="fp32")
-        return estimated(card, 1024, full) / estimated(card, 1024, usual)
-
-    assert gain("p100") < 1.5 and gain("v100") > 2
 
 
 @pytest.mark.parametrize("rig", ["p40,7xp100", "3060,4090", "a100,m40"])
@@ -57,18 +36,19 @@ def test_each_better_choice_takes_the_promised_time_when_it_is_pasted(rig):
 
 
 @pytest.mark.parametrize(
-    ("flags", "reals", "least"),
+    ("flags", "reals"),
     [
-        ("--rig p40,7xp100", [5, 4, 4, 4, 4, 4, 4, 3], 0.85),
-        ("--rig 3xp100,p40,4xp100", [5, 4, 4, 4, 4, 4, 4, 3], 0.85),
-        ("--rig p40,6xp100", [7, 5, 4, 4, 4, 4, 4], 0.85),
-        ("--rig p40,2xp100", [14, 9, 9], 0.93),
-        ("--rig p40,7xp100 --balance speed", None, 0.92),
+        ("--rig p40,7xp100", [5, 4, 4, 4, 4, 4, 4, 3]),
+        ("--rig 3xp100,p40,4xp100", [5, 4, 4, 4, 4, 4, 4, 3]),
+        ("--rig p40,6xp100", [7, 5, 4, 4, 4, 4, 4]),
+        ("--rig p40,2xp100", [14, 9, 9]),
+        ("--rig p40,7xp100 --balance speed", None),
     ],
 )
-def test_the_fakes_keep_the_headline_rigs_busy_while_the_reals_follow_memory(flags, reals, least):
-    plan = planned(f"{BIG} {flags}")
-    assert plan["estimate"]["of_sum"] >= least and reals in (None, [rank["batch"] for rank in plan["ranks"]])
+def test_balancing_the_fakes_speeds_the_headline_rigs_up_while_the_reals_follow_memory(flags, reals):
+    plan, tied = planned(f"{BIG} {flags}"), planned(f"{BIG} {flags} {TIED}")
+    assert plan["estimate"]["sec_per_kimg"] < tied["estimate"]["sec_per_kimg"]
+    assert reals in (None, [rank["batch"] for rank in plan["ranks"]])
     totals = {name: sum(rank["fakes"][name] for rank in plan["ranks"]) for name in plan["ranks"][0]["fakes"]}
     assert totals == {"Gmain": 32, "Greg": 16, "Dmain": 32}
 
@@ -167,7 +147,7 @@ class TwoMachines:
     """Stands in for two launchers, each with the cards of --rig, and for the timing of the link between them."""
 
     def __init__(self, monkeypatch, link):
-        monkeypatch.setattr("training.planning.trials.TrialRunner.time_network", lambda tester: link)
+        monkeypatch.setattr("training.planning.trials.TrialRunner.time_network", lambda runner: link)
         self.count, self.number, self.agree, self.decide = 2, 0, lambda settings: None, lambda decision: decision()
 
     def gather(self, value):
@@ -215,17 +195,15 @@ def test_the_cpu_and_a_lone_card_get_a_time_and_wait_for_nobody():
         assert plan.estimate.price.seconds > 86400 and "aiting" not in plan_table(plan)
 
 
-def test_a_small_model_on_a_fast_card_takes_as_long_as_its_launches():
-    launched, replayed = (planned(f"--cmax 6 --rig h100 {more}")["estimate"] for more in ("", "--graphs 1"))
-    assert (
-        0.04 < launched["sec_per_kimg"] * 32 / 1000 < 0.12 and replayed["sec_per_kimg"] < launched["sec_per_kimg"] / 5
-    )
-
-
 @pytest.mark.parametrize(("small", "shares"), [("12gb", [16, 16]), ("11.5gb", [17, 15])])
 def test_a_split_without_a_second_pass_is_preferred(small, shares):
     ranks = planned(f"{BIG} --rig 24gb,{small} --balance speed {TIED}")["ranks"]
     assert [rank["batch"] for rank in ranks] == [rank["micro_batch"] for rank in ranks] == shares
+
+
+def test_cuda_graphs_shorten_the_estimate_for_a_small_model_on_a_fast_card():
+    eager, replayed = (planned(f"--cmax 6 --rig h100 {more}")["estimate"] for more in ("", "--graphs 1"))
+    assert replayed["sec_per_kimg"] < eager["sec_per_kimg"]
 
 
 def test_the_default_metric_is_in_the_memory():

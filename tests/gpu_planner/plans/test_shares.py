@@ -10,7 +10,7 @@ from gpu_planner.cards.catalogue import simulated_uuid
 from gpu_planner.cards.discovery import discover
 from gpu_planner.plans.arithmetic import apportion, apportion_at_least_one
 from gpu_planner.plans.json_output import plan_json
-from gpu_planner.plans.request import take_request
+from gpu_planner.plans.request import CardSettings, request_of
 from gpu_planner.plans.selection import shortlist
 from gpu_planner.plans.shares import share_out
 from gpu_planner.plans.workload import Workload
@@ -20,7 +20,7 @@ DEFAULTS = {"gpus": "auto", "master_gpu": "auto", "balance": "vram", "batch_spli
 
 
 def plan(rig, batch=32, visible=None, **flags):
-    request = take_request(DEFAULTS | flags)
+    request = request_of(CardSettings(**DEFAULTS | flags))
     inventory = discover(str(rig), {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
     chosen = shortlist(inventory, request, Workload())
     return json.loads(plan_json(share_out(chosen, request, request.settle_batch(batch), Workload())))
@@ -63,11 +63,13 @@ def rig(tmp_path):
         ("p100-12,p100,p40", {"batch": 2}, [(2, 1), (1, 1)]),
         ("p100-12,p100,p40", {"batch": 1, "master_gpu": "0"}, [(0, 1)]),
         ("rtx2000e,2xrtx3090", {}, [(1, 16), (2, 16)]),
-        ("2xrtx2000e,2xrtx3090", {}, [(2, 16), (3, 16)]),  # dropping one alone would gain nothing
+        # Dropping only one of the two slow cards would gain nothing.
+        ("2xrtx2000e,2xrtx3090", {}, [(2, 16), (3, 16)]),
         ("rtx2000e,2xrtx3090", {"master_gpu": "0"}, [(0, 8), (1, 12), (2, 12)]),
         ("rtx2000e,2xrtx3090", {"balance": "speed", "batch": 36}, [(1, 16), (0, 4), (2, 16)]),
         ("rtx2000e,2xrtx3090", {"balance": "speed", "batch": 6}, [(1, 3), (2, 3)]),
-        ("rtx3090,16gb", {}, [(0, 19), (1, 13)]),  # of unknown speed
+        # The second card is of unknown speed, so it is kept.
+        ("rtx3090,16gb", {}, [(0, 19), (1, 13)]),
         ("p40", {"visible": ""}, [(None, 32)]),
     ],
 )
@@ -223,6 +225,7 @@ def test_a_span_takes_what_is_free_between_its_ends(rig):
     assert [len(plan(path, gpus=span)["ranks"]) for span in ("1:2", "2:", "2:9", "3:3")] == [2, 3, 3, 3]
     with pytest.raises(NoCardError, match="--gpus 4:: only 3 free"):
         plan(path, gpus="4:")
-    for balance in ("vram", "speed"):  # A card that holds the run up is taken only to make up the least.
+    # A card that holds the run up is taken only to reach the minimum count.
+    for balance in ("vram", "speed"):
         uneven = rig({}, {"speed": 0.001}, {})
         assert [len(plan(uneven, gpus=span, balance=balance)["ranks"]) for span in ("2:", "3:")] == [2, 3]

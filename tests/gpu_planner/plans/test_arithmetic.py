@@ -10,8 +10,8 @@ from gpu_planner.plans.arithmetic import fastest_shares
 CARDS = st.lists(st.tuples(st.integers(0, 12), st.integers(1, 9), st.integers(1, 6)), min_size=1, max_size=5)
 
 
-def timer(turn, sample, micro_batch):
-    return lambda share: -(-share // micro_batch) * turn + share * sample
+def timer(overhead, sample, micro_batch):
+    return lambda share: -(-share // micro_batch) * overhead + share * sample
 
 
 @settings(max_examples=300)
