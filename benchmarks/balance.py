@@ -29,7 +29,7 @@ def _write_rig(path: Path, speeds: list[float]) -> str:
     return str(path)
 
 
-def _answer_seconds(*arguments: str) -> str:
+def _command_seconds(*arguments: str) -> str:
     def once() -> float:
         start = time.perf_counter()
         subprocess.run([sys.executable, "-m", "gpu_planner", *arguments], check=True, stdout=subprocess.DEVNULL)
@@ -55,9 +55,12 @@ def balance(rounds: int, model: str) -> None:
         runs = [[sec_per_kimg([*flags, *way.split()]) for way in ways] for _ in range(rounds)]
         rows = []
         for way, times in zip(ways, zip(*runs, strict=True), strict=True):
-            gains = [seconds / run[-1] for seconds, run in zip(times, runs, strict=True)]  # within each round
+            # Each ratio is taken within one round, so that a drift in the machine's speed cancels out.
+            gains = [seconds / run[-1] for seconds, run in zip(times, runs, strict=True)]
             spread = f"{statistics.median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})"
-            rows.append({"Flags": way, "s/kimg": f"{statistics.median(times):.1f}", "Times as long as speed": spread})
+            rows.append(
+                {"Flags": way, "s/kimg": f"{statistics.median(times):.1f}", "Time relative to --balance speed": spread}
+            )
         click.echo(text_table(f"On the simulated pair: {model}", rows, words={"Flags"}))
 
         many = _write_rig(Path(folder, "many.json"), [random.Random(seed).uniform(0.2, 4) for seed in range(1024)])
@@ -67,7 +70,7 @@ def balance(rounds: int, model: str) -> None:
             "plan, 1,024 cards": ("plan", "--rig", many, "--batch", "8192"),
             "plan --balance speed, 1,024 cards": ("plan", "--rig", many, "--batch", "8192", "--balance", "speed"),
         }
-        rows = [{"Command": name, "Seconds": _answer_seconds(*words)} for name, words in commands.items()]
+        rows = [{"Command": name, "Seconds": _command_seconds(*words)} for name, words in commands.items()]
         click.echo(text_table("\nThe whole process, median of five", rows, words={"Command"}))
 
     rows = [{"Cards": str(cards), "Seconds": f"{_planning_seconds(cards):.2f}"} for cards in (8, 64, 512)]

@@ -12,11 +12,13 @@ from torch_utils.kernels.calls import Call
 from torch_utils.kernels.dispatch import kernels_for, using
 from torch_utils.timing import Stopwatch
 
-_HEAD_START_CYCLES = 1_000_000  # of the card's clock: under a millisecond, and far more than a launch takes
-_COPY_BYTES = 1 << 28  # more than any card's cache
+# This many of the card's clock cycles take under a millisecond, which is still far longer than a launch.
+_HEAD_START_CYCLES = 1_000_000
+# The copy is larger than any card's cache.
+_COPY_BYTES = 1 << 28
 
 
-class _Queued(TimedBackend):
+class _QueuedBackend(TimedBackend):
     """Keeps the card busy while the host launches a kernel, so that the time is the kernel's alone."""
 
     def run(self, call: Call) -> None:
@@ -33,8 +35,9 @@ def bandwidth(resolution: str, nhwc: bool | None, as_json: bool) -> None:
         raise click.ClickException("This needs a card, and a CUDA build of torch.")
     device = torch.device("cuda", 0)
     backend = kernels_for(device, torch.float32)
-    for _ in range(2):  # The first time, the kernels are compiled.
-        with using(timed := _Queued(backend, device), device):
+    # The first round compiles the kernels, and only the second is reported.
+    for _ in range(2):
+        with using(timed := _QueuedBackend(backend, device), device):
             stepper(int(resolution), device, nhwc)(1)
     times = sorted(timed.stopwatch.take_milliseconds().items(), key=lambda pair: -pair[1])
     kernels = {name: {"ms": round(ms, 3), "gb_per_sec": round(timed.traffic[name] / ms / 1e6, 1)} for name, ms in times}
@@ -52,7 +55,8 @@ def _copy_speed(device: torch.device) -> float:
     """Returns the GB/s of a plain copy, counting reads and writes together, as for the kernels."""
     source, target = torch.zeros(2, _COPY_BYTES, dtype=torch.uint8, device=device)
     stopwatch = Stopwatch(device)
-    for _ in range(4):  # The stopwatch keeps the last time.
+    # The first rounds warm the card up. The stopwatch keeps only the last time.
+    for _ in range(4):
         with stopwatch.timing("copy"):
             target.copy_(source)
     return 2 * _COPY_BYTES / stopwatch.take_milliseconds()["copy"] / 1e6

@@ -35,7 +35,9 @@ def _measure(folder: Path, count: int) -> dict[str, object]:
     flags = [f"--source={source}", f"--dest={dest}", "--dedupe", "--resolution=32"]
     tool = psutil.Popen([sys.executable, SOURCE_ROOT / "dataset_tool.py", *flags], stdout=subprocess.DEVNULL)
     peak = 0
-    while tool.status() != psutil.STATUS_ZOMBIE:  # The system's own peak would include this process's memory.
+    # The memory is polled, because the peak that the system records would include this process's own from before the
+    # exec.
+    while tool.status() != psutil.STATUS_ZOMBIE:
         time.sleep(0.02)
         peak = max(peak, tool.memory_info().rss)
     seconds = sum(tool.cpu_times()[:2])

@@ -38,7 +38,7 @@ def convolutions(resolution: str, cuda: bool) -> None:
         stepper(int(resolution), device, None)(1)
     rows = [
         {
-            "Pass": f"{problem.geometry.name}{', weights' * problem.for_weights}",
+            "Pass": f"{problem.geometry.name}, weights" if problem.for_weights else problem.geometry.name,
             "Shape": f"{problem.samples} x {problem.inputs} to {problem.outputs}, {problem.size[0]} px",
             "Uses": uses[problem],
             "Library ms": f"{library:.2f}",

@@ -32,7 +32,7 @@ _IMAGE = ImageShape.square(3, 1024)
 _LABELS = LabelTable.empty(1)
 
 
-def yardstick(batch: int = 4, augmented: bool = False) -> Recipe:
+def reference_recipe(batch: int = 4, augmented: bool = False) -> Recipe:
     """Returns the recipe that the counts are quoted for: --cfg stylegan2 at 1024 px."""
     aug, p = ("fixed", 1.0) if augmented else ("noaug", None)
     return make_recipe(RunConfig(cfg="stylegan2", batch=batch, aug=aug, p=p), _IMAGE)
@@ -61,7 +61,7 @@ def count_steps(recipe: Recipe, micro_batch: int, numerics: Numerics, steps: int
 
 
 class Step(NamedTuple):
-    """The launches of a mean step, each with its share of the steps, and the peak memory."""
+    """The launches of a mean step, each with the fraction of the steps in which it runs, and the peak memory."""
 
     work: list[tuple[float, Work]]
     phases: dict[str, list[Work]]
@@ -111,8 +111,11 @@ def step_on(
     )
 
 
-class _WatchedGroup(ProcessGroup):
-    """Rank 0 of eight. It adds up the all-reduces that are waited for before any convolution has been launched."""
+class _OverlapCounter(ProcessGroup):
+    """The process group of rank 0 of eight, which adds up the bytes of the all-reduces that no work overlaps.
+
+    Those are the ones that are waited for before any convolution has been launched.
+    """
 
     def __init__(self, counter: Counter) -> None:
         super().__init__(0, 8)
@@ -129,8 +132,8 @@ class _WatchedGroup(ProcessGroup):
         return wait
 
 
-class _Unread(Counter):
-    """Lets ADA read a number from a meta tensor."""
+class _CounterReadingZeros(Counter):
+    """A Counter under which reading a meta tensor gives 0, so that ADA's update can run."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         reads = func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta
@@ -140,8 +143,8 @@ class _Unread(Counter):
 def unhidden_bytes(has_spare_memory: bool) -> float:
     """Returns the bytes of a mean step's all-reduces that no work hides, among eight ranks with ADA."""
     recipe = make_recipe(RunConfig(cfg="auto", batch=32), _IMAGE)
-    with _Unread().counting() as counter:
-        group = _WatchedGroup(counter)
+    with _CounterReadingZeros().counting() as counter:
+        group = _OverlapCounter(counter)
         numerics = Numerics(torch.float16)
         trainer = build_trainer(
             recipe,
@@ -162,10 +165,12 @@ def unhidden_bytes(has_spare_memory: bool) -> float:
 def _memory_table(nhwc: bool) -> str:
     numerics = Numerics(torch.float16, torch.channels_last if nhwc else torch.contiguous_format)
     found = {
-        **count_phases(yardstick(), 4, numerics),
-        "With the updates": count_steps(yardstick(), 4, numerics),
-        "And augmentation at p = 1": count_steps(yardstick(augmented=True), 4, numerics),
-        "The same, batch 32 in micro-batches of 1 (first step)": count_steps(yardstick(32, True), 1, numerics, steps=1),
+        **count_phases(reference_recipe(), 4, numerics),
+        "With the updates": count_steps(reference_recipe(), 4, numerics),
+        "And augmentation at p = 1": count_steps(reference_recipe(augmented=True), 4, numerics),
+        "The same, batch 32 in micro-batches of 1 (first step)": count_steps(
+            reference_recipe(32, True), 1, numerics, steps=1
+        ),
     }
     rows = [
         {"Work": name, "Peak GiB": f"{peak / GIB:.2f}", "Launches": launches, "Traffic GiB": f"{traffic / GIB:.1f}"}

@@ -1,4 +1,4 @@
-"""Times the default against `--balance-fakes 0`, and compares that with what the planner's timeline has predicted.
+"""Times the default against `--balance-fakes 0`, and compares that with what the planner's simulator has predicted.
 
 Two CPU ranks do real work: one stands for a 24 GiB card at half speed, and the other for a 16 GiB card.
 """
@@ -38,12 +38,13 @@ def fakes(rounds: int, model: str) -> None:
         }
         for way, reports in zip(ways, zip(*runs, strict=True), strict=True)
     ]
-    gains = [_seconds(tied) / _seconds(free) for free, tied in runs]  # within each round
+    # Each ratio is taken within one round, so that a drift in the machine's speed cancels out.
+    gains = [_seconds(tied) / _seconds(free) for free, tied in runs]
     gain = statistics.median(gains)
     free, tied = (report["estimate"]["sec_per_kimg"] for report in runs[0])
     notes = [
         f"The default is {gain:.2f} times as fast ({min(gains):.2f} to {max(gains):.2f}).",
-        f"The timeline predicts {tied / free:.2f}, which is {tied / free / gain - 1:+.0%} off.",
+        f"The simulator predicts {tied / free:.2f}, which is {tied / free / gain - 1:+.0%} off.",
     ]
     click.echo(text_table(f"On the simulated pair: {model}", rows, notes, words={"Flags"}))
 

@@ -28,9 +28,12 @@ _SLOW = 1 / 3
 _DROP_STEP = 33
 _RECOVERY_STEP = 209
 _LAST_STEP = 385
-_FIRST_MOVE_STEPS = 3 * CYCLE_STEPS  # A change of speed must last three cycles.
-_SECOND_MOVE_STEPS = 7 * CYCLE_STEPS  # The cycle after a move is not counted.
-_SLOW_SHARES = 14, 16, 18  # of the fixed splits
+# The shares first change once a new speed has lasted for three cycles. The cycle after a change is not counted, so a
+# second change takes four more.
+_FIRST_MOVE_STEPS = 3 * CYCLE_STEPS
+_SECOND_MOVE_STEPS = 7 * CYCLE_STEPS
+# For comparison, fixed splits give the slow card these shares.
+_SLOW_SHARES = 14, 16, 18
 
 
 def _train(folder: Path, steps: int, flags: str, *speeds: tuple[int, float]) -> dict[int, float]:

@@ -1,4 +1,7 @@
-"""Measures the host's time for a mean step, launched and replayed as CUDA graphs. Hollow fake cards will do."""
+"""Measures the host's time for a mean step, launched kernel by kernel and replayed as CUDA graphs.
+
+It also runs on the fake CUDA of the tests in its hollow mode, which launches everything but computes nothing.
+"""
 
 import time
 

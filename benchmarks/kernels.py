@@ -65,11 +65,9 @@ def kernels(resolution: str, cuda: bool, cycles: int) -> None:
     with using(profile, device), _timing_convolutions(profile.stopwatch):
         whole = steppers["kernels"](CYCLE_STEPS) * CYCLE_STEPS
     parts = profile.stopwatch.take_milliseconds()
-    parts["Python and torch's other operations"] = whole - sum(
-        ms
-        for name, ms in parts.items()
-        if not name.startswith("winograd")  # which the convolutions include
-    )
+    # The time of the Winograd kernels is already part of the convolutions'.
+    timed = sum(ms for name, ms in parts.items() if not name.startswith("winograd"))
+    parts["Python and torch's other operations"] = whole - timed
     rows = [
         {
             "Part": name,

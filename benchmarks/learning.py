@@ -19,13 +19,15 @@ from training.networks.numerics import Numerics
 from training.snapshots.reader import load_file
 from training.worker.grids import generate
 
-Curve = dict[int, float]  # the score at each kimg
+# A curve has the score at each kimg.
+Curve = dict[int, float]
 
 _RECIPE = "--cfg auto --batch 32 --cbase 512 --cmax 32 --gamma 0.5 --fp32 1 --kimg 60 --snap 1"
-_RIGS = {0: "", 1: "", 2: "--rig p40,p100 --gpus all --batch-gpu 11 --balance-fakes 0"}  # by seed
-# Recorded from NVlabs/stylegan2-ada-pytorch with the same recipe, for three seeds.
+# These are the further flags for each seed. The last trains on an uneven rig, which must learn just as well.
+_RIGS = {0: "", 1: "", 2: "--rig p40,p100 --gpus all --batch-gpu 11 --balance-fakes 0"}
+# These scores were recorded from NVlabs/stylegan2-ada-pytorch with the same recipe, for three seeds.
 _UPSTREAM = {20: (33.1, 32.1, 29.5), 40: (13.9, 9.9, 10.1), 60: (9.8, 6.5, 8.5)}
-_LIMIT = 10  # for the median at the end
+_MAX_FINAL_MEDIAN = 10
 _FAKES = 2000
 _MICRO_BATCH = 100
 _ROWS = 4
@@ -57,8 +59,8 @@ def learning(outdir: Path, pictures: Path | None) -> None:
     _plot(curves, pictures / "learning.svg")
     _save_samples(snapshots[middle][end], pictures / "samples.png")
     click.echo(f"The curves, and samples of seed {middle}, are in {pictures}.")
-    if curves[middle][end] > _LIMIT:
-        raise click.ClickException(f"The median at {end} kimg is above {_LIMIT}.")
+    if curves[middle][end] > _MAX_FINAL_MEDIAN:
+        raise click.ClickException(f"The median at {end} kimg is above {_MAX_FINAL_MEDIAN}.")
 
 
 def _train(seed: int, outdir: Path) -> dict[int, Path]:
@@ -102,7 +104,8 @@ def _plot(curves: dict[int, Curve], path: Path) -> None:
     axes.set_yticks(ticks, [str(tick) for tick in ticks])
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):  # small, and the same each time
+    # These settings keep the file small, and the same from one run to the next.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 

@@ -28,7 +28,7 @@ from training.worker.feed import Feed
 
 _SIDE = 1024
 _BATCH = 4
-_DISTINCT = 20
+_DISTINCT_IMAGES = 20
 _RANKS = 8
 _FED_STEPS = 30
 
@@ -38,8 +38,8 @@ def _make_dataset(folder: Path, count: int) -> Path:
     folder.mkdir()
     random = np.random.default_rng(0)
     for place in range(count):
-        if place >= _DISTINCT:
-            os.link(folder / f"{place % _DISTINCT}.png", folder / f"{place}.png")
+        if place >= _DISTINCT_IMAGES:
+            os.link(folder / f"{place % _DISTINCT_IMAGES}.png", folder / f"{place}.png")
             continue
         smooth = Image.fromarray(random.integers(0, 248, (32, 32, 3), np.uint8)).resize((_SIDE, _SIDE))
         grain = random.integers(0, 8, (_SIDE, _SIDE, 3), np.uint8)

@@ -17,9 +17,11 @@ _FLAGS = f"--cfg auto --resolution 8 --cbase 32 --cmax 4 --batch {_BATCH} --tick
 
 
 class _Reading(NamedTuple):
+    """The time, the CPU time of all the run's processes, and the memory of the launcher, the rank and the loader."""
+
     wall: float
-    cpu: float  # of all the run's processes
-    mib: list[float]  # of the launcher, the rank and the loader's worker
+    cpu: float
+    mib: list[float]
 
 
 @click.command("long-run", help=__doc__)

@@ -48,7 +48,8 @@ def measured_peak(case: Case) -> int:
     """
     recipe, dataset, compute = case.settings()
     backend = None if case.kernels == "off" else kernels_for(_CPU, torch.float32)
-    gc.collect()  # or an earlier case's tensors could be freed within this record, and be taken off its peak
+    # Otherwise an earlier case's tensors could be freed during this one, which would lower its recorded peak.
+    gc.collect()
     with using(backend, _CPU), torch.profiler.profile(profile_memory=True) as profile:
         numerics = usual_numerics(compute, None)
         trainer = build_trainer(

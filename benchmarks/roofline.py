@@ -12,10 +12,12 @@ from torch_utils.counting import Work
 from torch_utils.ops.upfirdn2d import UpFirDnCall
 from torch_utils.ops.warp import WarpCall
 
-_OF_BANDWIDTH = 0.85  # what a kernel that only moves bytes reaches
-_LAUNCH_MS = 0.004  # the least that any launch takes on the card
+# A kernel that only moves bytes reaches this fraction of the peak bandwidth.
+_BANDWIDTH_EFFICIENCY = 0.85
+_MIN_LAUNCH_MS = 0.004
 
-# Instructions for each output, as `benchmarks.sass` counts them and a test holds them. The warp's are for a pixel.
+# These are the instructions for each output value, or for the warp each pixel. `benchmarks.sass` counts them, and a
+# test keeps this table in step with it.
 INSTRUCTIONS = {
     "blur": 35,
     "blur and activation": 53,
@@ -26,27 +28,31 @@ INSTRUCTIONS = {
     "warp": 6200,
     "warp's adjoint": 4200,
 }
-_CHANNELS_LAST = {(1, 1): 69, (2, 1): 21, (1, 2): 61}  # the short filter on sm_86, by its factors up and down
+# These are for the short filter on sm_86, by its factors up and down.
+_CHANNELS_LAST_INSTRUCTIONS = {(1, 1): 69, (2, 1): 21, (1, 2): 61}
 
 
 class CardModel(NamedTuple):
     capability: tuple[int, int]
-    peak_tflops: float  # in float32
+    # This is the peak in float32.
+    peak_tflops: float
     gb_per_sec: int
-    # What the library's convolutions reach: off the tensor cores, on them in 16 bits and in TF32, and of the bandwidth.
+    # The library's convolutions reach these rates without tensor cores, and with them in 16 bits and in TF32.
     plain_tflops: float
     half_tflops: float
     tf32_tflops: float
+    # They reach this fraction of the peak bandwidth.
     convolution_bandwidth: float
-    baseline_ms: int  # of a mean step at 1024 px with 4 samples
+    # NVIDIA's trainer takes this long for a mean step at 1024 px with 4 samples.
+    baseline_ms: int
 
     def on_tensor_cores(self, work: Work) -> bool:
         return self._tflops(work) != self.plain_tflops
 
     def milliseconds(self, work: Work) -> float:
-        share = self.convolution_bandwidth if work.name.startswith("convolution") else _OF_BANDWIDTH
+        share = self.convolution_bandwidth if work.name.startswith("convolution") else _BANDWIDTH_EFFICIENCY
         return max(
-            _LAUNCH_MS,
+            _MIN_LAUNCH_MS,
             work.flops / (1e9 * self._tflops(work)),
             work.traffic_bytes / (1e6 * share * self.gb_per_sec),
             _instructions(work) / (1e9 * self.peak_tflops / 2),
@@ -78,7 +84,7 @@ def _instructions(work: Work) -> int:
         return 0
     outputs = call.outer * call.inner * call.out_height * call.out_width
     if call.inner > 1:
-        return outputs * _CHANNELS_LAST[call.up, call.down]
+        return outputs * _CHANNELS_LAST_INSTRUCTIONS[call.up, call.down]
     if call.tap_count > 4:
         return outputs * INSTRUCTIONS["low-pass up" if call.up > 1 else "low-pass down"]
     blur = "blur and activation" if call.factors.rows else "blur"

@@ -19,7 +19,7 @@ from training.augment.transforms import draw_parameters
 from training.config.augpipe import PIPES
 from training.draws import Draws
 
-# The entry, and the factors up and down with the number of taps.
+# Each filter has its kernel's entry point, and its (factor up, factor down, number of taps).
 _FILTERS = {
     "blur": ("planar", (1, 1, 4)),
     "blur and activation": ("finishing", (1, 1, 4)),
@@ -28,7 +28,8 @@ _FILTERS = {
     "low-pass down": ("planar", (1, 2, 12)),
     "low-pass up": ("planar", (2, 1, 12)),
 }
-_DOUBLED_PIXELS = 42**2  # of a block of the adjoint; DOUBLED in warp.cu
+# A block of the warp's adjoint covers this many pixels of the doubled image. See DOUBLED in warp.cu.
+_DOUBLED_PIXELS = 42**2
 _SIDE = 1024
 _MAPS = 1000
 
@@ -86,9 +87,8 @@ def _parse(code: str) -> tuple[list[str], list[slice]]:
             continue
         instructions.append(text)
         target = re.search(r"BRA `\((\S+)\)", text)
-        if (
-            target and labels.get(target[1], len(instructions)) < len(instructions) - 1
-        ):  # Code ends in a branch to itself.
+        # A branch backwards closes a loop. The branch to itself with which all code ends is not one.
+        if target and labels.get(target[1], len(instructions)) < len(instructions) - 1:
             loops.append(slice(labels[target[1]], len(instructions)))
     return instructions, sorted(loops, key=lambda loop: loop.start)
 

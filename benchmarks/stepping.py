@@ -41,8 +41,9 @@ class TimedBackend:
 
 
 def as_a_rank(cuda: bool) -> torch.device:
-    """Sets this process up as a rank with one thread is, and returns its device."""
-    if not cuda and not ALLOCATOR_SETTINGS.keys() <= os.environ.keys():  # glibc reads them once, at the start
+    """Sets this process up like a rank with one thread, and returns its device."""
+    # glibc reads these settings only at start-up, so the process has to restart itself with them.
+    if not cuda and not ALLOCATOR_SETTINGS.keys() <= os.environ.keys():
         os.execve(sys.executable, sys.orig_argv, ALLOCATOR_SETTINGS | dict(os.environ))
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = True
@@ -66,7 +67,8 @@ def stepper(resolution: int, device: torch.device, nhwc: bool | None) -> Callabl
         for _ in range(steps):
             trainer.step(Reals(pixels, np.zeros(recipe.batch, np.int64)))
         trainer.flush()
-        trainer.stopwatch.take_milliseconds()  # waits for the card
+        # This waits for the card to finish.
+        trainer.stopwatch.take_milliseconds()
         return (time.perf_counter() - start) * 1000 / steps
 
     return run

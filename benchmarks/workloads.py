@@ -15,22 +15,24 @@ from training.config.recipe import Recipe
 from training.config.run_config import RunConfig
 from training.config.sizes import ImageShape
 
-# By resolution: channel base, largest width and batch. The first two are for the CPU.
+# Each resolution has its (--cbase, --cmax, --batch). The first two are small enough for the CPU.
 SIZES = {32: (1024, 64, 32), 128: (4096, 128, 8), 256: (16384, 512, 8), 512: (32768, 512, 8), 1024: (32768, 512, 4)}
-_P = 0.3
+_AUGMENT_P = 0.3
 
 
 def workload(resolution: int) -> Recipe:
     cbase, cmax, batch = SIZES[resolution]
     return make_recipe(
-        RunConfig(batch=batch, cbase=cbase, cmax=cmax, aug="fixed", p=_P), ImageShape.square(3, resolution)
+        RunConfig(batch=batch, cbase=cbase, cmax=cmax, aug="fixed", p=_AUGMENT_P), ImageShape.square(3, resolution)
     )
 
 
 def workload_flags(resolution: int) -> list[str]:
     """Returns the flags that make train.py use the recipe of `workload`."""
     cbase, cmax, batch = SIZES[resolution]
-    return f"--resolution {resolution} --cbase {cbase} --cmax {cmax} --batch {batch} --aug fixed --p {_P}".split()
+    return (
+        f"--resolution {resolution} --cbase {cbase} --cmax {cmax} --batch {batch} --aug fixed --p {_AUGMENT_P}".split()
+    )
 
 
 def sec_per_kimg(*runs: list[str], root: Path = SOURCE_ROOT) -> float:

@@ -30,10 +30,8 @@ _IMPORT_ALL = "import importlib, sys; [importlib.import_module(name) for name in
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="sg2-wheel-") as name:
         folder = Path(name)
-        sources = _run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=SOURCE_ROOT).split(
-            "\0"
-        )
-        sources = [source for source in sources if (SOURCE_ROOT / source).is_file()]
+        listing = _run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=SOURCE_ROOT)
+        sources = [source for source in listing.split("\0") if (SOURCE_ROOT / source).is_file()]
         library = _install(_build(sources, folder), folder)
 
         shipped = [source for source in sources if source.partition("/")[0] in (*_PACKAGES, "legacy.py")]
@@ -43,7 +41,8 @@ def main() -> None:
 
         _become_a_user(folder)
         modules = [source.removesuffix(".py").replace("/", ".") for source in shipped if source.endswith(".py")]
-        _run("python", "-I", "-c", _IMPORT_ALL, *modules)  # so every library that they need is declared
+        # Importing every module shows that the wheel declares all the libraries that they need.
+        _run("python", "-I", "-c", _IMPORT_ALL, *modules)
         _use_the_commands()
         _require(_digests(library) == installed, "The commands wrote in the installed copy.")
     print("The wheel works.")
@@ -64,7 +63,8 @@ def _install(wheel: Path, folder: Path) -> Path:
     """Installs the wheel in a new environment, and returns that environment's site-packages."""
     venv.create(folder / "venv", symlinks=True)
     library = Path(sysconfig.get_path("purelib", vars={"base": folder / "venv"}))
-    (borrowed := folder / "borrowed").mkdir()  # outside the environment, where pip removes nothing
+    # The links are kept outside the environment, so that pip cannot remove anything through them.
+    (borrowed := folder / "borrowed").mkdir()
     for path in _files_of("torch", set()):
         (borrowed / path.name).symlink_to(path)
     (library / "borrowed.pth").write_text(f"{borrowed}\n")
@@ -83,7 +83,8 @@ def _files_of(name: str, seen: set[str]) -> set[Path]:
     for requirement in package.requires or ():
         needed = re.split(r"[^\w.-]", requirement)[0]
         if needed not in seen and ("extra" not in requirement or needed.startswith("nvidia")):
-            with suppress(metadata.PackageNotFoundError):  # it is for another platform
+            # A requirement that is not installed is for another platform.
+            with suppress(metadata.PackageNotFoundError):
                 found |= _files_of(needed, seen)
     return found
 

@@ -30,15 +30,20 @@ from training.selftest.privacy import Scrubber
 from training.worker import provenance
 
 _GROUPS = ("tests", "sample", "two-ranks", "bandwidth", "speed")
-_SECONDS_TO_END = 15  # after Ctrl-C, in which pytest writes what it has found
-_KEPT_CHARACTERS = 3000  # from the end of an error
+# A stage that is interrupted gets this long to end, so that pytest can write what it has found.
+_GRACE_SECONDS = 15
+# Only this much of the end of an error is kept.
+_KEPT_CHARACTERS = 3000
 
 
 class _Stage(NamedTuple):
-    name: str  # its first word is one of _GROUPS
-    arguments: list[str]  # for Python; {} stands for the stage's folder
-    read: Callable[[Path], Any]  # reads the result from that folder
-    share: float = 1  # the largest fraction of the whole time that it may take
+    # The first word of the name is one of _GROUPS.
+    name: str
+    # These are Python's arguments, in which {} stands for the stage's folder.
+    arguments: list[str]
+    # This reads the result from that folder.
+    read: Callable[[Path], Any]
+    max_time_fraction: float = 1
 
 
 @click.command(help=__doc__)
@@ -58,7 +63,7 @@ def _main(out: Path, minutes: float, only: tuple[str, ...]) -> int:
 
     _save(report, out)
     for stage in stages:
-        if (seconds := min(end - time.monotonic() - _SECONDS_TO_END, stage.share * 60 * minutes)) > 0:
+        if (seconds := min(end - time.monotonic() - _GRACE_SECONDS, stage.max_time_fraction * 60 * minutes)) > 0:
             click.echo(f"{stage.name}: ", nl=False)
             outcomes[stage.name] = outcome = _scrubbed(_run(stage, seconds), scrub)
             _save(report, out)
@@ -69,19 +74,21 @@ def _main(out: Path, minutes: float, only: tuple[str, ...]) -> int:
 
 
 def _stages() -> Iterator[_Stage]:
-    workers = min(max(read_host().cpus // 2, 1), 6)  # each has a context, and its tests start more
+    # Each worker has a CUDA context and its tests start more, so there are only a few.
+    workers = min(max(read_host().cpus // 2, 1), 6)
     pytest = f"-m pytest -m gpu --quiet --tb=short --numprocesses={workers} -p no:cacheprovider"
     yield _Stage(
         "tests",
         [*pytest.split(), "--continue-on-collection-errors", "--basetemp={}/tests", "--junitxml={}/tests.xml"],
         _read_tests,
-        share=0.45,
+        max_time_fraction=0.45,
     )
     train = ["train.py", "--outdir={}/runs", "--batch=32", "--kernels=on", "--restarts=0"]
     yield _Stage("sample", [*train, "--gpus=0,", "--kimg=0.512", "--tick=0.256"], _read_run)
     yield _Stage("two-ranks", [*train, "--rig=6gb,4gb", "--rig-device=cuda", "--kimg=0.16"], _read_run)
     yield _Stage("bandwidth", ["-m", "benchmarks", "bandwidth", "--json"], _read_document)
-    benchmark = ["train.py", "--benchmark", "--json", "--gpus=0,", "--cfg=auto", "--kimg=0.001"]  # a single cycle
+    # So small a --kimg makes the benchmark time a single cycle.
+    benchmark = ["train.py", "--benchmark", "--json", "--gpus=0,", "--cfg=auto", "--kimg=0.001"]
     for kernels in ("on", "off"):
         for resolution in (256, 1024):
             arguments = [*benchmark, f"--resolution={resolution}", f"--kernels={kernels}"]
@@ -103,7 +110,8 @@ def _run(stage: _Stage, seconds: float) -> dict[str, Any]:
         if status != 0:
             output = "".join((folder / stream).read_text(errors="replace") for stream in ("stdout", "stderr"))
             outcome["error"] = output[-_KEPT_CHARACTERS:]
-        if "tests" in stage.name and outcome.get("result", {}).get("failed"):  # even if the time ran out later
+        # A failed test fails the stage, even if the time ran out afterwards.
+        if "tests" in stage.name and outcome.get("result", {}).get("failed"):
             outcome["status"] = "failed"
     return outcome
 
@@ -119,7 +127,7 @@ def _call(arguments: list[str], folder: Path, seconds: float) -> int | None:
     except subprocess.TimeoutExpired:
         process.send_signal(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
-            process.wait(_SECONDS_TO_END)
+            process.wait(_GRACE_SECONDS)
         return None
     finally:
         with suppress(ProcessLookupError):
@@ -146,7 +154,7 @@ def _read_run(folder: Path) -> dict[str, Any]:
     *_, tick = (run / "stats.jsonl").read_text().splitlines()
     figures = {name: figure["mean"] for name, figure in json.loads(tick).items() if isinstance(figure, dict)}
     ranks = json.loads((run / "plan.json").read_text())["ranks"]
-    return {"ranks": [_some(rank, "name", "batch", "micro_batch", "predicted_mib") for rank in ranks], "tick": figures}
+    return {"ranks": [_pick(rank, "name", "batch", "micro_batch", "predicted_mib") for rank in ranks], "tick": figures}
 
 
 def _read_document(folder: Path) -> Any:
@@ -157,10 +165,10 @@ def _read_benchmark(folder: Path) -> dict[str, Any]:
     document = _read_document(folder)
     keys = "name", "batch", "micro_batch", "numerics", "phase_ms", "peak_mib", "warm_up_peak_mib", "predicted_mib"
     speed = document["sec_per_kimg"]["median"]
-    return {"sec_per_kimg": speed, **_some(document["ranks"][0], *keys), "versions": document["versions"]}
+    return {"sec_per_kimg": speed, **_pick(document["ranks"][0], *keys), "versions": document["versions"]}
 
 
-def _some(document: dict[str, Any], *keys: str) -> dict[str, Any]:
+def _pick(document: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: document[key] for key in keys}
 
 

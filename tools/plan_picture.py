@@ -22,33 +22,34 @@ _STYLES = {r"^\$.*|^Plan.*": "bold", r"\(simulated\)": "yellow", r"#+": "green",
 
 def is_current(environment: Mapping[str, str]) -> bool:
     """Says whether the picture shows today's output. Only text is compared: the drawing varies with rich's version."""
-    return _description(_session(environment)) in PICTURE.read_text(encoding="utf-8")
+    return _description(_transcript(environment)) in PICTURE.read_text(encoding="utf-8")
 
 
-def _session(environment: Mapping[str, str] | None = None) -> str:
+def _transcript(environment: Mapping[str, str] | None = None) -> str:
     command = [sys.executable, str(SOURCE_ROOT / "train.py"), *_FLAGS.split()]
     output = subprocess.check_output(command, env=environment, text=True)
     return f"$ python train.py {_FLAGS}\n\n{output[output.index('Plan for') :].strip()}"
 
 
-def _description(session: str) -> str:
-    return f"<desc>{html.escape(session)}</desc>"
+def _description(transcript: str) -> str:
+    return f"<desc>{html.escape(transcript)}</desc>"
 
 
-def _draw(session: str) -> str:
-    text = Text(session)
+def _draw(transcript: str) -> str:
+    text = Text(transcript)
     for pattern, style in _STYLES.items():
         text.highlight_regex(f"(?m){pattern}", style)
-    console = Console(record=True, width=max(map(len, session.splitlines())), file=io.StringIO())
+    console = Console(record=True, width=max(map(len, transcript.splitlines())), file=io.StringIO())
     console.print(text)
     svg = console.export_svg(title="A plan for simulated cards", unique_id="plan")
-    svg = re.sub(r"\s*@font-face \{.*?\}", "", svg, flags=re.DOTALL)  # those fonts come from the network
-    return svg.replace("<style>", f"{_description(session)}\n<style>", 1).strip()
+    # Those fonts would be loaded from the network.
+    svg = re.sub(r"\s*@font-face \{.*?\}", "", svg, flags=re.DOTALL)
+    return svg.replace("<style>", f"{_description(transcript)}\n<style>", 1).strip()
 
 
 @click.command(help=__doc__)
 def main() -> None:
-    write_text(PICTURE, _draw(_session()))
+    write_text(PICTURE, _draw(_transcript()))
 
 
 if __name__ == "__main__":

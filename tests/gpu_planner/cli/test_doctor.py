@@ -1,4 +1,4 @@
-"""`doctor` and `watch`, against the stand-in libraries."""
+"""`doctor` and `watch`, against the fake NVIDIA libraries."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ def findings(cards, **settings):
     return result.stdout
 
 
-def test_a_sound_machine_passes_even_if_cuda_numbers_its_cards_differently():
+def test_a_healthy_machine_passes_even_if_cuda_numbers_its_cards_differently():
     text = findings([P100, P40], FAKE_PROCESSES="0 100 9000")
     assert "PROBLEM" not in text and "Driver: 580.65.06, 2 cards." in text and "has code for every card" in text
     assert "card 0 (Tesla P100) is CUDA's 1" in text
@@ -34,7 +34,7 @@ def test_a_lost_card_is_a_problem_even_if_it_is_hidden():
 @pytest.mark.parametrize("driver", ["530.30.02", "535.54.03", "535.104.05"])
 def test_processes_are_read_in_each_drivers_layout(driver):
     cards = machine([P100], FAKE_DRIVER=driver, FAKE_PROCESSES="0 11 500  0 22 600  0 33 700")
-    result = python("-c", "from gpu_planner import nvml; print(nvml.read_processes())", env=cards)
+    result = python("-c", "from gpu_planner.cards import nvml; print(nvml.read_processes())", env=cards)
     assert result.stdout == "[(0, 11, 500), (0, 22, 600), (0, 33, 700)]\n", result.stderr
 
 

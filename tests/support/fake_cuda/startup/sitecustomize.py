@@ -9,6 +9,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+_ROOT = Path(__file__).resolve().parents[4]
 _HOLLOW = bool(os.environ.get("FAKE_HOLLOW"))
 _TIMED_SUMS_FROM = 1_000_000
 
@@ -122,4 +123,10 @@ _hooks = {
 if _HOLLOW:
     _hooks["torch_utils.ops.selfcheck"] = _check_kernels_with_values
     _hooks["training.worker.setup"] = _count_steps
+# A hook on a module that has moved would never run, and the tests would go on without it. Python only prints an
+# ordinary exception from this file, so the process is ended instead.
+for _name in _hooks.keys() - {"torch"}:
+    if not _ROOT.joinpath(*_name.split(".")).with_suffix(".py").is_file():
+        print(f"{__file__} has a hook for {_name}, but there is no such module.", file=sys.stderr, flush=True)
+        os._exit(1)
 sys.meta_path.insert(0, _AfterImport(_hooks))
