@@ -12,7 +12,8 @@ def load_network_pkl(f: BinaryIO, force_fp16: bool = False) -> dict[str, Any]:
     Whatever cannot be used beside the generator is left out, with a logged warning.
     `force_fp16` makes the four largest blocks of each network run in 16 bits on a card.
     """
-    from training.snapshots.reader import load_snapshot  # and torch with it, which `--help` does without
+    # This brings torch with it, which `--help` should not wait for.
+    from training.snapshots.reader import load_snapshot
 
     return load_snapshot(f, str(getattr(f, "name", "the snapshot")), force_fp16)
 

@@ -1,6 +1,7 @@
-"""The discriminator: the modules of `portable_networks.py`, with a faster way through them.
+"""The discriminator: the modules of `portable_networks.py`, with a forward pass that uses the fused kernels.
 
-That has two parts: a trunk that treats samples singly, and a head that looks at groups of them.
+That pass has two parts. The trunk treats each sample by itself, and the head looks at groups of samples for the
+minibatch stddev. Ranks whose samples share a group exchange features between the two.
 """
 
 import itertools
@@ -46,7 +47,7 @@ class Discriminator(portable_networks.Discriminator):
     def forward(
         self, img: Tensor, c: Tensor | None = None, force_fp32: bool = False, update_emas: Any = None
     ) -> Tensor:
-        """Runs the kernels, unless the blocks and layers must be called one by one."""
+        """Uses the fused kernels, unless a hook or an edit requires each layer to be called as a module."""
         if is_hooked(self, self._as_built):
             return super().forward(img, c, force_fp32)
         checked("img", img, *ImageShape.of_network(self.img_channels, self.img_resolution, self.init_res))
@@ -59,6 +60,7 @@ class Discriminator(portable_networks.Discriminator):
         blocks = self._blocks()
         use_fp16 = {block.resolution: block.use_fp16 for block in blocks}
         formats = dict(zip(blocks, numerics.block_formats(use_fp16, dtype), strict=True))
+        # Only the skip convolution has no bias. No activation follows it, so its path's gain goes into its weight.
         forms = {
             layer: Form(*format, layer.weight_gain * (HALF_POWER if layer.bias is None else 1))
             for block, format in formats.items()
@@ -69,7 +71,7 @@ class Discriminator(portable_networks.Discriminator):
         x = None
         for block, format in formats.items():
             x = None if x is None else format.convert(x)
-            x, images = _through(block, x, images, format, weights)
+            x, images = _run_block(block, x, images, format, weights)
         assert x is not None
         x = x.to(dtype).contiguous()
         if self.b4.architecture == "skip":
@@ -101,10 +103,13 @@ def _layers(block: DiscriminatorBlock) -> list[Conv2dLayer]:
     return [layer for layer in block.children() if isinstance(layer, Conv2dLayer)]
 
 
-def _through(
+def _run_block(
     block: DiscriminatorBlock, x: Tensor | None, images: Tensor, format: Format, weights: dict[Conv2dLayer, Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """Returns the block's features, and the images as the next block takes them. No local outlives its use."""
+    """Returns the block's features, and the images as the next block takes them.
+
+    Each local is deleted after its last use, which lowers the peak memory of a pass that keeps no graph.
+    """
     if x is None or block.architecture == "skip":
         colours = format.convert(images)
         if block.architecture == "skip":
@@ -122,6 +127,7 @@ def _through(
 
 def _with_stddev(x: Tensor, sizes: Sequence[int]) -> Tensor:
     """Appends a channel with the stddev of each sample's group."""
+    # Consecutive groups of one size are computed together.
     runs = [(size, size * len(list(equal))) for size, equal in itertools.groupby(sizes)]
     spreads = []
     for (size, _), samples in zip(runs, x.split([length for _, length in runs]), strict=True):
@@ -132,4 +138,5 @@ def _with_stddev(x: Tensor, sizes: Sequence[int]) -> Tensor:
 
 
 def __getattr__(name: str) -> Any:
+    """Resolves the classes that this module had in the first release, which pickles of that time name."""
     return earlier_class(name, ("Head", "MinibatchStddev"))

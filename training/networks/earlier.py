@@ -16,6 +16,7 @@ class _EarlierLayer(nn.Module):
 
 
 def earlier_class(name: str, names: Collection[str]) -> type[nn.Module]:
+    """Serves a module's `__getattr__`. `names` are the classes that the module had in the first release."""
     if name not in names:
         raise AttributeError(name)
     return _EarlierLayer

@@ -1,4 +1,4 @@
-"""The generator: the modules of `portable_networks.py`, with a faster way through them."""
+"""The generator: the modules of `portable_networks.py`, with a forward pass that uses the fused kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,8 +29,8 @@ class Synthesis(portable_networks.SynthesisNetwork):
         self._as_built = outline(self)
 
     def forward(self, ws: Tensor, noise_mode: str = "random", force_fp32: bool = False, **options: Any) -> Tensor:
-        """Runs the kernels, unless the blocks and layers must be called one by one."""
-        if is_hooked(self, self._as_built) or not self._is_usual(noise_mode, options):
+        """Uses the fused kernels, unless a hook or an edit requires each layer to be called as a module."""
+        if is_hooked(self, self._as_built) or not self._kernels_can_draw(noise_mode, options):
             return super().forward(ws, noise_mode, force_fp32, **options)
         ws = checked("ws", ws, self.num_ws, self.w_dim).to(self.b4.const.dtype)
         sources: dict[str, NoiseSource] = {
@@ -49,11 +49,6 @@ class Synthesis(portable_networks.SynthesisNetwork):
         """The modulated convolutions, in the order of their w."""
         return [layer for block in self.blocks for layer in _convs(block)]
 
-    @property
-    def noise_sides(self) -> list[int]:
-        """The nominal side of each convolution's noise plane."""
-        return [layer.resolution for layer in self.convs]
-
     def draw(self, ws: Tensor, noise: NoiseSource, numerics: Numerics) -> Tensor:
         """Returns the images for `ws` by the kernels, with the given noise, precision and layout."""
         blocks = self.blocks
@@ -63,7 +58,7 @@ class Synthesis(portable_networks.SynthesisNetwork):
 
         x = self.b4.const.expand(len(ws), -1, -1, -1)
         image = None
-        place = 0
+        index = 0
         for block, format in zip(blocks, formats, strict=True):
             x = format.convert(x)
             skipped = None
@@ -71,16 +66,16 @@ class Synthesis(portable_networks.SynthesisNetwork):
                 skipped = double(conv2d(x, format.convert(block.skip.weight * (block.skip.weight_gain * HALF_POWER))))
             for layer in _convs(block):
                 gain = HALF_POWER if skipped is not None and layer is block.conv1 else 1.0
-                x = modulate(layer, format.convert(x), styles[place], noise(layer, place), gain)
-                place += 1
+                x = modulate(layer, format.convert(x), styles[index], noise(layer, index), gain)
+                index += 1
             x = x if skipped is None else x + skipped
             if block.num_torgb:
                 x, image = to_rgb(block.torgb, x, rgb_styles.pop(0), image)
         assert image is not None
         return image
 
-    def _is_usual(self, noise_mode: str, options: dict[str, Any]) -> bool:
-        """Tools pass options of their own, or give each sample its own noise planes."""
+    def _kernels_can_draw(self, noise_mode: str, options: dict[str, Any]) -> bool:
+        """The kernels cannot serve a tool that passes options of its own, or has reshaped the constant or the noise."""
         if noise_mode not in ("random", "const", "none") or options.keys() - {"fused_modconv", "update_emas"}:
             return False
         height, width = self.b4.const.shape[-2:]

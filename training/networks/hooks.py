@@ -1,6 +1,7 @@
 """Says whether a network must be run module by module, as its definition reads, rather than by the fused kernels.
 
-The kernels compute several layers at once, and never call their modules. That is right only while nobody could tell.
+The kernels compute several layers at once, and never call their modules. A hook on a layer would not fire,
+and an edit to one would be ignored, so a network with either takes the slow path.
 """
 
 import weakref
@@ -21,7 +22,18 @@ _FORWARDS: dict[type, Any] = {
     for kind in vars(portable_networks).values()
     if isinstance(kind, type) and issubclass(kind, nn.Module)
 }
-_SETTINGS = ("use_noise", "activation", "act_gain", "up", "down", "padding", "weight_gain", "bias_gain", "architecture")
+# The kernels assume that these attributes of a layer are still as they were built.
+_ASSUMED_ATTRIBUTES = (
+    "use_noise",
+    "activation",
+    "act_gain",
+    "up",
+    "down",
+    "padding",
+    "weight_gain",
+    "bias_gain",
+    "architecture",
+)
 
 _checked_filters: "weakref.WeakKeyDictionary[nn.Module, object]" = weakref.WeakKeyDictionary()
 
@@ -32,7 +44,7 @@ def register(kind: type[nn.Module]) -> None:
 
 
 def outline(network: nn.Module) -> tuple[Any, ...]:
-    """Returns what the kernels take for granted of a network's layers. A network keeps that of its construction."""
+    """Returns the attributes that the kernels assume of a network's layers. A network records them when built."""
     return _outline(list(network.modules())[1:])
 
 
@@ -47,15 +59,15 @@ def is_hooked(network: nn.Module, as_built: tuple[Any, ...]) -> bool:
         state = vars(part)
         if _FORWARDS.get(type(part)) is not type(part).forward or "forward" in state or any(map(state.get, _HOOKS)):
             return True
-    return _outline(parts) != as_built or not _has_usual_filters(network, parts)
+    return _outline(parts) != as_built or not _has_standard_filters(network, parts)
 
 
 def _outline(parts: list[nn.Module]) -> tuple[Any, ...]:
-    return tuple(tuple(map(vars(part).get, _SETTINGS)) for part in parts)
+    return tuple(tuple(map(vars(part).get, _ASSUMED_ATTRIBUTES)) for part in parts)
 
 
-def _has_usual_filters(network: nn.Module, parts: list[nn.Module]) -> bool:
-    """On a card a comparison has to wait, so there it is made only when the filters are known to have changed."""
+def _has_standard_filters(network: nn.Module, parts: list[nn.Module]) -> bool:
+    """On a card a comparison would wait for the queued work, so it is repeated only after a filter has changed."""
     filters = [found for part in parts if (found := part._buffers.get("resample_filter")) is not None]
     if all(one.is_cpu for one in filters):
         usual = blur_filter()

@@ -16,8 +16,9 @@ from torch_utils.snapshots.portable_networks import Conv2dLayer, FullyConnectedL
 from training.networks.earlier import earlier_class
 
 _BLUR = (1 / 8, 3 / 8, 3 / 8, 1 / 8)
-_BLUR_UP = tuple(2 * tap for tap in _BLUR)  # makes up for the inserted zeros
-_SLOPE = 0.2
+# Upsampling inserts a zero between samples on each axis, and the doubled taps make up for that.
+_BLUR_UP = tuple(2 * tap for tap in _BLUR)
+_LEAKY_SLOPE = 0.2
 
 
 class Style(NamedTuple):
@@ -89,8 +90,9 @@ def to_rgb(layer: ToRGBLayer, x: Tensor, styles: Tensor, image: Tensor | None) -
 
 
 def _leaky(clamp: float | None = None, gain: float = 1.0) -> Activation:
-    return Activation(_SLOPE, math.sqrt(2) * gain, None if clamp is None else clamp * gain)
+    return Activation(_LEAKY_SLOPE, math.sqrt(2) * gain, None if clamp is None else clamp * gain)
 
 
 def __getattr__(name: str) -> Any:
+    """Resolves the classes that this module had in the first release, which pickles of that time name."""
     return earlier_class(name, ("Conv", "Dense", "Skip", "StyledConv", "ToRGB"))

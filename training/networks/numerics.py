@@ -10,10 +10,12 @@ from torch import Tensor
 
 from training.config.run_config import ComputeSettings
 
-TENSOR_CORES = (7, 0)  # the least capability that has them
-_TF32 = (8, 0)
-_HALF_FROM = 32  # px; as in NVIDIA's own networks of 256 px
-_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+# Cards have tensor cores from this compute capability on.
+TENSOR_CORES = (7, 0)
+_TF32_CAPABILITY = (8, 0)
+# On cards with tensor cores, blocks from this side up use 16 bits, as in NVIDIA's own networks of 256 px.
+_HALF_FROM_SIDE = 32
+_DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
 class Format(NamedTuple):
@@ -28,17 +30,19 @@ class Format(NamedTuple):
 class Numerics:
     """The precision and the memory layouts in which a network's blocks are computed."""
 
-    half: torch.dtype | None = None  # for the blocks that may use 16 bits; None keeps the weights' dtype there too
+    # The dtype of the blocks that may use 16 bits. With None, they keep the weights' dtype.
+    half: torch.dtype | None = None
     half_layout: torch.memory_format = torch.contiguous_format
     full_layout: torch.memory_format = torch.contiguous_format
-    half_from: int | None = None  # In a network that may use 16 bits at all, the blocks from this side up do too.
+    # If a network uses 16 bits in any block, then all its blocks from this side up do too.
+    half_from: int | None = None
 
     @classmethod
     def for_inference(cls, device: torch.device, force_fp32: bool) -> "Numerics":
         return cls(torch.float16 if device.type == "cuda" and not force_fp32 else None)
 
     def block_formats(self, use_fp16: Mapping[int, bool], full: torch.dtype) -> list[Format]:
-        """Returns the formats of a network's blocks, given by its side whether each is one that may use 16 bits."""
+        """Returns each block's format. `use_fp16` says, for each block's side, whether it may use 16 bits."""
         least = self.half_from if self.half_from and any(use_fp16.values()) else math.inf
         return [self.block_format(allowed or side >= least, full) for side, allowed in use_fp16.items()]
 
@@ -53,7 +57,7 @@ def weight_dtype(compute: ComputeSettings) -> torch.dtype:
 def usual_numerics(compute: ComputeSettings, capability: tuple[int, int] | None) -> Numerics:
     """Returns the numerics for a card of that capability, or for the CPU if it is None.
 
-    Tensor cores and the CPU's convolutions want channels-last.
+    Channels-last is chosen for tensor cores and for the CPU, whose convolutions are faster in it.
     """
     halves = {"auto": torch.float16 if capability else None, "fp16": torch.float16, "bf16": torch.bfloat16}
     if capability:
@@ -68,13 +72,13 @@ def usual_numerics(compute: ComputeSettings, capability: tuple[int, int] | None)
     layouts = (torch.channels_last if nhwc else torch.contiguous_format for nhwc in (half_nhwc, full_nhwc))
     half_layout, full_layout = layouts
     widened = compute.precision == "auto" and capability is not None and capability >= TENSOR_CORES
-    return Numerics(halves.get(compute.precision), half_layout, full_layout, _HALF_FROM if widened else None)
+    return Numerics(halves.get(compute.precision), half_layout, full_layout, _HALF_FROM_SIDE if widened else None)
 
 
 def uses_tensor_cores(compute: ComputeSettings, capability: tuple[int, int], dtype: torch.dtype) -> bool:
     """Says whether a convolution in that dtype runs on tensor cores."""
     if dtype == torch.float32:
-        return capability >= _TF32 and compute.allow_tf32
+        return capability >= _TF32_CAPABILITY and compute.allow_tf32
     return dtype != torch.float64 and capability >= TENSOR_CORES
 
 
@@ -85,4 +89,4 @@ def device_numerics(compute: ComputeSettings, device: torch.device) -> Numerics:
 def describe_numerics(numerics: Numerics, use_fp16: bool, full: torch.dtype) -> str:
     """Names a block's precision and layout, as in "fp16 NHWC"."""
     dtype, layout = numerics.block_format(use_fp16, full)
-    return f"{_NAMES[dtype]} {'NHWC' if layout == torch.channels_last else 'NCHW'}"
+    return f"{_DTYPE_NAMES[dtype]} {'NHWC' if layout == torch.channels_last else 'NCHW'}"

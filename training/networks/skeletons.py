@@ -1,4 +1,4 @@
-"""Builds a network without drawing or holding its weights, and then gives it some."""
+"""Builds a network without allocating or initialising its weights, for when they are about to be replaced."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,10 @@ from torch.overrides import TorchFunctionMode
 
 
 class _ShapesOnly(TorchFunctionMode):
-    """Creates weights as meta tensors. Under `torch.device("meta")` the first draw or division imports for 2 s."""
+    """Creates weights as meta tensors.
+
+    `torch.device("meta")` would do the same, but its first random draw or division spends 2 s on imports.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.randn, torch.zeros, torch.full):

@@ -26,7 +26,8 @@ def find_styles(
     width = ready.scales.shape[1]
     affines = [*(layer.affine for layer in layers), *(rgb.affine for rgb in torgbs)]
 
-    # [layers, width, N] from here on.
+    # A block's toRGB takes the w after that of its last convolution, which is every second w from the end.
+    # From here on, tensors are [layers, width, N].
     w = torch.cat([ws[:, :count], ws[:, 1 - 2 * len(torgbs) :: 2]], dim=1).permute(1, 2, 0) * affines[0].weight_gain
     weights, biases = (_stacked([getattr(affine, name) for affine in affines], width) for name in ("weight", "bias"))
     styles, rgb_styles = torch.baddbmm(biases[:, :, None], weights, w).split([count, len(torgbs)])
@@ -66,11 +67,13 @@ def _stacked(tensors: Sequence[Tensor], width: int) -> Tensor:
 def _unpadded(table: Tensor, widths: Sequence[int]) -> list[Tensor]:
     """Splits [..., layers, width, N] into each layer's [..., N, its width], without the padding."""
     sizes: list[int] = []
-    places = []  # of the parts that are not padding
+    # These are the indices of the parts that are not padding.
+    places = []
     for width in widths:
         places.append(len(sizes))
         sizes.append(width)
         if padding := table.shape[-2] - width:
             sizes.append(padding)
-    parts = table.flatten(-3, -2).mT.split(sizes, dim=-1)  # its backward pass is one launch, where slices take many
+    # The backward pass of one split is a single kernel launch, whereas each slice would take launches of its own.
+    parts = table.flatten(-3, -2).mT.split(sizes, dim=-1)
     return [parts[place] for place in places]

@@ -1,4 +1,4 @@
-"""Writes networks in the format that a file's extension names."""
+"""Writes networks for other programs: as a snapshot, as safetensors, in rosinality's format, or as ONNX."""
 
 import importlib.util
 import json
@@ -19,7 +19,8 @@ from training.snapshots.rosinality import to_rosinality
 from training.snapshots.writer import dump_snapshot, own_tensors, portable_twin
 
 _ONNX_OPSET = 18
-_PUBLIC_TEXTS = ("class_name", "resolution")  # Any other text in `training_set_kwargs` may be a path.
+# Only these strings of `training_set_kwargs` are exported. Any other may be a path, which is private.
+_PUBLIC_STRINGS = ("class_name", "resolution")
 
 _log = logging.getLogger(__name__)
 
@@ -31,11 +32,12 @@ def export(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
 
 
 def _for_sharing(contents: dict[str, Any]) -> dict[str, Any]:
-    """Returns the contents without the dataset's place. What only the dataset knew of the labels is added."""
+    """Removes the dataset's path from the contents, and adds what only the dataset knew about the labels."""
     if not (options := contents.get("training_set_kwargs")):
         return contents
-    public = {key: value for key, value in options.items() if key in _PUBLIC_TEXTS or not isinstance(value, str)}
-    if Path(str(options.get("path"))).parts[-3:] == SAMPLE.parts[-3:]:  # Every copy of the project finds it by these.
+    public = {key: value for key, value in options.items() if key in _PUBLIC_STRINGS or not isinstance(value, str)}
+    # The built-in sample is the exception, since every installation can find it by the end of its path.
+    if Path(str(options.get("path"))).parts[-3:] == SAMPLE.parts[-3:]:
         public["path"] = "/".join(SAMPLE.parts[-3:])
     facts = label_facts(getattr(contents.get("G_ema"), "c_dim", 0), contents)
     return contents | {"training_set_kwargs": public} | ({"labels": facts} if facts else {})
@@ -67,13 +69,14 @@ def _rosinality(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
     torch.save(saved, file)
 
 
-class _Drawing(nn.Module):
+class _OnnxGenerator(nn.Module):
     def __init__(self, G: nn.Module) -> None:
         super().__init__()
         self.G = G
 
     def forward(self, z: Tensor, psi: Tensor, c: Tensor | None = None) -> Tensor:
-        each = psi[torch.arange(z.shape[0]).clamp(max=psi.shape[0] - 1)]  # A lone psi is for all.
+        # `psi` has one value for each sample, or a single value for all of them.
+        each = psi[torch.arange(z.shape[0]).clamp(max=psi.shape[0] - 1)]
         return self.G(z, c, each[:, None], noise_mode="const", force_fp32=True)
 
 
@@ -84,10 +87,11 @@ def _onnx(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
     inputs = {"z": torch.ones(2, G.z_dim), "psi": torch.ones(3)} | ({"c": torch.ones(2, G.c_dim)} if G.c_dim else {})
     batch, psis = torch.export.Dim("batch"), torch.export.Dim("one_or_batch")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The exporter's remarks are about torch's own insides.
+        # The exporter's warnings are about torch's internals, and mean nothing to the user.
+        warnings.simplefilter("ignore")
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         program = torch.onnx.export(
-            _Drawing(portable_twin(G).float()).eval(),
+            _OnnxGenerator(portable_twin(G).float()).eval(),
             tuple(inputs.values()),
             input_names=list(inputs),
             output_names=["image"],
@@ -98,6 +102,7 @@ def _onnx(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
         )
         assert program is not None
         model = program.model_proto
-        for node in model.graph.node:  # These hold Python's stack, with this machine's paths.
+        # Each node's metadata holds a Python stack trace, with this machine's paths in it.
+        for node in model.graph.node:
             del node.metadata_props[:]
         file.write(model.SerializeToString())

@@ -20,16 +20,17 @@ from training.snapshots.loading import (
     MAX_WIDTH,
     checked_init_res,
     discriminator_sizes,
-    filled,
     generator_sizes,
+    load_network,
     refuse_layers,
     with_stated_base,
 )
 from training.snapshots.rosinality import from_rosinality
-from training.snapshots.stored import STYLEGAN3, TENSORFLOW_NETWORK, DamageError, StoredModule, StoredWeights
+from training.snapshots.stored import STYLEGAN3_REFUSAL, TENSORFLOW_NETWORK, DamageError, StoredModule, StoredWeights
 from training.snapshots.tensorflow import from_tensorflow
 
-_SETTINGS = ("use_noise", "act_gain", "weight_gain")
+# A user may have edited these attributes of a layer, and our networks have no option that would keep the edit.
+_FIXED_ATTRIBUTES = ("use_noise", "act_gain", "weight_gain")
 _LINEAR_LAYERS = ("affine", "embed", "out", "skip")
 
 _Positive = Annotated[float, msgspec.Meta(gt=1e-30, lt=1e30)]
@@ -60,7 +61,7 @@ def network_of(class_name: str, stored: Any, latent_avg: Any) -> nn.Module | Non
     """Returns the network of that class, whichever program stored it, or None if `stored` is something else."""
     if isinstance(stored, StoredWeights):
         try:
-            return _exported(class_name, stored)
+            return _from_safetensors(class_name, stored)
         except msgspec.DecodeError:
             raise DamageError(f"it is damaged: its {class_name} has impossible options") from None
     if isinstance(stored, StoredModule) and stored.class_name == class_name:
@@ -73,52 +74,57 @@ def network_of(class_name: str, stored: Any, latent_avg: Any) -> nn.Module | Non
 
 
 def with_fp16(network: Any) -> nn.Module:
-    """Returns a network with the same weights, whose four largest blocks use 16 bits on a card, with their clamp."""
+    """Returns a network with the same weights, whose four largest blocks use 16 bits on a card and are clamped."""
     options = network.init_kwargs | {"num_fp16_res": 4, "conv_clamp": 256}
     return holding(skeleton(type(network), options), network.state_dict())
 
 
 def _generator(stored: StoredModule) -> nn.Module:
     if "input" in stored.layer("synthesis"):
-        raise InputError(STYLEGAN3)
+        raise InputError(STYLEGAN3_REFUSAL)
     tensors = stored.tensors()
     sizes = with_stated_base(generator_sizes(tensors), stored.layer("synthesis").argument("channel_base"))
-    return _checked(Generator, sizes | _settings(stored), stored, tensors)
+    return _load_checked(Generator, sizes | _options_of_layers(stored), stored, tensors)
 
 
 def _discriminator(stored: StoredModule) -> nn.Module:
     tensors = stored.tensors()
-    options = with_stated_base(discriminator_sizes(tensors), stored.argument("channel_base")) | _settings(stored)
+    options = with_stated_base(discriminator_sizes(tensors), stored.argument("channel_base")) | _options_of_layers(
+        stored
+    )
     groups = stored.layer("b4").layer("mbstd")
-    options["group_size"] = None if groups["group_size"] is None else groups.whole("group_size", 1, MAX_WIDTH)
+    options["group_size"] = None if groups["group_size"] is None else groups.integer("group_size", 1, MAX_WIDTH)
     options["init_res"] = _init_res(stored)
-    return _checked(Discriminator, options, stored, tensors)
+    return _load_checked(Discriminator, options, stored, tensors)
 
 
 def _augment_pipe(stored: StoredModule) -> nn.Module:
-    named = [name for name in TRANSFORMS if name in stored]  # A file may be older than a transform.
+    # A file lacks the transforms that were added after it was written.
+    named = [name for name in TRANSFORMS if name in stored]
     return AugmentPipe([name for name in named if stored[name]], float(stored["p"])).eval()
 
 
 _BUILDERS = {"Generator": _generator, "Discriminator": _discriminator, "AugmentPipe": _augment_pipe}
 
 
-def _exported(class_name: str, stored: StoredWeights) -> nn.Module:
+def _from_safetensors(class_name: str, stored: StoredWeights) -> nn.Module:
     tensors = stored.tensors
     if class_name == "AugmentPipe":
-        used = msgspec.json.decode(stored.options, type=_ExportedPipe).transforms
+        used = msgspec.json.decode(stored.options_json, type=_ExportedPipe).transforms
         return AugmentPipe([name for name in TRANSFORMS if name in used], float(tensors["p"])).eval()
-    stated = msgspec.json.decode(stored.options, type=_ExportedOptions)
+    stated = msgspec.json.decode(stored.options_json, type=_ExportedOptions)
     settings = {name: getattr(stated, name) for name in ("conv_clamp", "num_fp16_res", "mapping_rate")}
     if class_name == "Generator":
-        return filled(Generator, with_stated_base(generator_sizes(tensors), stated.channel_base) | settings, tensors)
+        return load_network(
+            Generator, with_stated_base(generator_sizes(tensors), stated.channel_base) | settings, tensors
+        )
     settings |= {"group_size": stated.group_size, "init_res": checked_init_res(stated.init_res)}
-    return filled(
+    return load_network(
         Discriminator, with_stated_base(discriminator_sizes(tensors), stated.channel_base) | settings, tensors
     )
 
 
-def _settings(stored: StoredModule) -> dict[str, Any]:
+def _options_of_layers(stored: StoredModule) -> dict[str, Any]:
     """Returns the options that only the layers' states give."""
     layers = stored.modules()
     clamps = {
@@ -150,20 +156,21 @@ def _only(values: set[Any], what: str) -> Any:
     return values.pop()
 
 
-def _checked(
+def _load_checked(
     kind: type[Generator | Discriminator], options: dict[str, Any], stored: StoredModule, tensors: dict[str, Tensor]
 ) -> nn.Module:
-    if (side := stored.whole("img_resolution", 4, MAX_RESOLUTION)) != options["img_resolution"]:
+    """Loads the network, and refuses it if the stored layers would compute anything else than ours do."""
+    if (side := stored.integer("img_resolution", 4, MAX_RESOLUTION)) != options["img_resolution"]:
         raise InputError(f"its img_resolution is {side}, and its blocks end at {options['img_resolution']}")
     if "mapping_layers" in options:
-        stored["mapping"].whole("num_layers", options["mapping_layers"], options["mapping_layers"])
-    odd = [
+        stored["mapping"].integer("num_layers", options["mapping_layers"], options["mapping_layers"])
+    other_activations = [
         name
         for name, layer in stored.modules().items()
         if "activation" in layer and layer["activation"] != ("linear" if name.endswith(_LINEAR_LAYERS) else "lrelu")
     ]
-    refuse_layers(kind, odd)
-    network = filled(kind, options, tensors)
+    refuse_layers(kind, other_activations)
+    network = load_network(kind, options, tensors)
     layers = stored.modules()
     refuse_layers(
         kind, [name for name, ours in network.named_modules() if name in layers and _is_edited(layers[name], ours)]
@@ -173,5 +180,5 @@ def _checked(
 
 def _is_edited(stored: StoredModule, ours: nn.Module) -> bool:
     """Says whether a layer has a setting that the rebuilt one would silently lose."""
-    settings = [(stored[name], vars(ours)[name]) for name in _SETTINGS if name in stored and name in vars(ours)]
+    settings = [(stored[name], vars(ours)[name]) for name in _FIXED_ATTRIBUTES if name in stored and name in vars(ours)]
     return not all(isinstance(theirs, int | float) and abs(theirs / own - 1) < 1e-5 for theirs, own in settings)

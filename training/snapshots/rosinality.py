@@ -17,16 +17,17 @@ from training.snapshots.loading import (
     MAX_MAPPING_LAYERS,
     MAX_RESOLUTION,
     discriminator_sizes,
-    filled,
     generator_sizes,
+    load_network,
     with_stated_base,
 )
 
-_SETTINGS: dict[str, Any] = {"conv_clamp": None, "num_fp16_res": 0, "mapping_rate": 0.01}
-_MEAN_OF = 4096
-_LEVELS = len(block_sides(MAX_RESOLUTION))
-# The axes of length 1 that their tensors have before ours, and after.
-_AXES = {
+# That port has no options for these, and always behaves as these values say.
+_FIXED_OPTIONS: dict[str, Any] = {"conv_clamp": None, "num_fp16_res": 0, "mapping_rate": 0.01}
+_MEAN_W_SAMPLES = 4096
+_MAX_LEVELS = len(block_sides(MAX_RESOLUTION))
+# Some of their tensors have extra axes of length 1. This gives how many come first and how many last, by name.
+_EXTRA_AXES = {
     "input.input": (1, 0),
     r"conv\.weight": (1, 0),
     r"noise\.weight": (1, 0),
@@ -115,41 +116,43 @@ def _discriminator_names(blocks: int) -> dict[str, str | Tensor]:
 def _state(state: dict[Any, Any], class_name: str) -> dict[str, Tensor]:
     if not all(isinstance(value, Tensor) for value in state.values()):
         raise InputError(f"its {class_name} is not a state dict")
-    tensors = {str(name).removeprefix("module."): tensor for name, tensor in state.items()}  # as DataParallel saves
+    # DataParallel saves every name with this prefix.
+    tensors = {str(name).removeprefix("module."): tensor for name, tensor in state.items()}
     if any("iwt." in name or "dwt." in name for name in tensors):
         raise InputError("it holds a SWAGAN, and only StyleGAN2 is supported")
     return tensors
 
 
 def _generator(state: dict[str, Tensor], latent_avg: Any) -> nn.Module:
-    levels = 1 + sum(f"to_rgbs.{level}.bias" in state for level in range(_LEVELS - 1))
+    levels = 1 + sum(f"to_rgbs.{level}.bias" in state for level in range(_MAX_LEVELS - 1))
     depth = sum(f"style.{layer + 1}.weight" in state for layer in range(MAX_MAPPING_LAYERS))
     names = _generator_names(levels, depth)
     source = torch.Generator().manual_seed(0)
-    # The earliest files have no noise.
-    planes = {name: 4 << (int(name[13:]) + 1) // 2 for name in names if name.startswith("noises.")}
+    # The earliest files have no noise planes, so some are drawn. The other tensors are checked before that.
+    planes = {name: 4 << (int(name.rpartition("_")[2]) + 1) // 2 for name in names if name.startswith("noises.")}
     if not any(name.startswith("noises.") for name in state):
         _imported(state, {name: ours for name, ours in names.items() if name not in planes})
         if 4 << levels - 1 > 2048:
             raise InputError("it has no noise, and is larger than any file of that time")
         state = state | {name: torch.randn(1, 1, side, side, generator=source) for name, side in planes.items()}
     tensors = _imported(state, names)
-    options = generator_sizes(tensors) | _SETTINGS
-    if options["channel_max"] == 512:  # Its own classes have this width, and by default that base.
+    options = generator_sizes(tensors) | _FIXED_OPTIONS
+    # That port's classes have this width, and by default this base.
+    if options["channel_max"] == 512:
         options = with_stated_base(options, 32768)
-    known = isinstance(latent_avg, Tensor)
-    tensors["mapping.w_avg"] = latent_avg.flatten().clone() if known else torch.zeros(options["w_dim"])
-    G: Any = filled(Generator, options, tensors)
-    if not known:
-        parts = [G.mapping(torch.randn(256, G.z_dim, generator=source))[:, 0] for _ in range(_MEAN_OF // 256)]
+    has_mean = isinstance(latent_avg, Tensor)
+    tensors["mapping.w_avg"] = latent_avg.flatten().clone() if has_mean else torch.zeros(options["w_dim"])
+    G: Any = load_network(Generator, options, tensors)
+    if not has_mean:
+        parts = [G.mapping(torch.randn(256, G.z_dim, generator=source))[:, 0] for _ in range(_MEAN_W_SAMPLES // 256)]
         G.mapping.w_avg.copy_(torch.cat(parts).mean(0))
     return G
 
 
 def _discriminator(state: dict[str, Tensor]) -> nn.Module:
-    blocks = sum(f"convs.{place}.skip.1.weight" in state for place in range(1, _LEVELS))
+    blocks = sum(f"convs.{place}.skip.1.weight" in state for place in range(1, _MAX_LEVELS))
     tensors = _imported(state, _discriminator_names(blocks))
-    return filled(Discriminator, discriminator_sizes(tensors) | _SETTINGS | {"group_size": 4}, tensors)
+    return load_network(Discriminator, discriminator_sizes(tensors) | _FIXED_OPTIONS | {"group_size": 4}, tensors)
 
 
 def _imported(state: dict[str, Tensor], names: dict[str, str | Tensor]) -> dict[str, Tensor]:
@@ -159,8 +162,8 @@ def _imported(state: dict[str, Tensor], names: dict[str, str | Tensor]) -> dict[
             state[name].shape == usual.shape and state[name].float().allclose(usual)
         )
 
-    if odd := sorted(state.keys() ^ names.keys()) or list(filter(is_other_filter, names)):
-        differences = printable(first_few([name[:100] for name in odd]))
+    if differing := sorted(state.keys() ^ names.keys()) or list(filter(is_other_filter, names)):
+        differences = printable(first_few([name[:100] for name in differing]))
         raise InputError(f"its networks are not rosinality's StyleGAN2; they differ in {differences}")
     tensors = {}
     for theirs, ours in names.items():
@@ -172,7 +175,8 @@ def _imported(state: dict[str, Tensor], names: dict[str, str | Tensor]) -> dict[
 
 def _exported(network: Any, names: dict[str, str | Tensor]) -> dict[str, Tensor]:
     tensors = network.state_dict()
-    scale = network.init_kwargs["mapping_rate"] / _SETTINGS["mapping_rate"]  # which their layers assume
+    # Their mapping layers assume one learning-rate multiplier, so any other is folded into the weights.
+    scale = network.init_kwargs["mapping_rate"] / _FIXED_OPTIONS["mapping_rate"]
     state = {}
     for theirs, ours in names.items():
         tensor = tensors[ours].float() if isinstance(ours, str) else ours
@@ -183,10 +187,11 @@ def _exported(network: Any, names: dict[str, str | Tensor]) -> dict[str, Tensor]
 
 
 def _extra_axes(name: str) -> tuple[int, int]:
-    return next((axes for ending, axes in _AXES.items() if re.search(f"{ending}$", name)), (0, 0))
+    return next((axes for ending, axes in _EXTRA_AXES.items() if re.search(f"{ending}$", name)), (0, 0))
 
 
 def _departures(G: Any) -> Iterator[str]:
+    """Yields a warning for each way in which the generator differs from what that port expects."""
     options = G.init_kwargs
     widths = block_widths(G.img_resolution, options["channel_base"], options["channel_max"])
     usual = [block_widths(G.img_resolution, 16384 * multiplier, 512) for multiplier in (1, 2)]

@@ -1,4 +1,7 @@
-"""A module as a snapshot stores it: a class name and a state, with no code. Nothing in the state is trusted."""
+"""What a file holds, as plain data: modules as class names and states, arrays, and stand-ins for anything else.
+
+Nothing in a state is trusted, so every accessor checks what it returns.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +13,18 @@ from torch import Tensor
 from dnnlib.errors import InputError
 from dnnlib.text import printable
 
-STYLEGAN3 = "it holds a StyleGAN3 generator, and only StyleGAN2 is supported"
-TENSORFLOW_NETWORK = "TensorFlow network"  # the class name of those
+STYLEGAN3_REFUSAL = "it holds a StyleGAN3 generator, and only StyleGAN2 is supported"
+# Every network of NVIDIA's TensorFlow releases is stored under this class name.
+TENSORFLOW_NETWORK = "TensorFlow network"
 
+# The dicts in which `nn.Module` keeps its children and its tensors.
 _TABLES = ("_modules", "_parameters", "_buffers")
-_MAX_MODULES = 500  # a 1024 px generator has 72
+# A 1024 px generator has 72 modules.
+_MAX_MODULES = 500
 _MAX_ENTRIES = 200
 _MAX_DEPTH = 8
-_MAX_USES = 3  # The three networks may be one.
+# G, D and G_ema may all be the same object, and so share their arrays.
+_MAX_USES = 3
 
 
 class DamageError(InputError):
@@ -28,14 +35,15 @@ class Unknown:
     """Stands for something that has no place in a snapshot. Whatever the pickle then gives it is dropped."""
 
     def __init__(self, reason: str) -> None:
-        self.reason = reason  # why a network that holds it cannot be read
+        # This is what the user is told if a network holds it.
+        self.reason = reason
 
 
 @dataclass(frozen=True)
 class StoredWeights:
     """A network of a safetensors file."""
 
-    options: str  # JSON
+    options_json: str
     tensors: dict[str, Tensor]
 
 
@@ -85,11 +93,11 @@ class StoredModule:
             raise InputError(f"its {self.class_name} is not StyleGAN2's: its '{name}' is no layer")
         return layer
 
-    def whole(self, name: str, least: int, most: int) -> int:
+    def integer(self, name: str, least: int, most: int) -> int:
         """Returns the attribute `name`, which must be an integer from `least` to `most`."""
-        return self.whole_of(self[name], name, least, most)
+        return self.checked_integer(self[name], name, least, most)
 
-    def whole_of(self, value: Any, name: str, least: int, most: int) -> int:
+    def checked_integer(self, value: Any, name: str, least: int, most: int) -> int:
         if type(value) is not int or not least <= value <= most:
             raise DamageError(f"the {name} of its {self.class_name} is not a whole number from {least} to {most:,}")
         return value
@@ -119,7 +127,8 @@ class StoredModule:
     def modules(self) -> dict[str, "StoredModule"]:
         """Returns this module and all below it by path. A file can make a cycle, so the walk is bounded."""
         found = [("", self)]
-        for path, module in found:  # it grows meanwhile
+        # The list grows while the loop runs.
+        for path, module in found:
             if len(found) > _MAX_MODULES or path.count(".") > _MAX_DEPTH:
                 raise InputError(f"its {self.class_name} has far more layers than StyleGAN2's")
             found += module._entries("_modules", StoredModule, path).items()

@@ -14,24 +14,25 @@ from training.snapshots.loading import (
     MAX_WIDTH,
     checked_init_res,
     discriminator_sizes,
-    filled,
     generator_sizes,
+    load_network,
     with_stated_base,
 )
 from training.snapshots.stored import TENSORFLOW_NETWORK, StoredModule
 
 _MAX_VARIABLES = 2000
-_KNOWN = re.compile(
-    # What the tensors' shapes tell too.
+_KNOWN_SETTINGS = re.compile(
+    # These settings only repeat what the tensors' shapes say.
     r"resolution(_[hw])?|num_channels|label_size|d?latent_size|fmap_(base|max|min|decay)|architecture|mapping_layers"
     r"|mapping_fmaps|label_fmaps|res_log2|dlatent_broadcast"
-    # What is read here.
+    # These are read below.
     r"|conv_clamp|num_fp16_res|mapping_lrmul|mbstd_group_size|init_res|min_h|min_w"
-    # What has no bearing on the network.
+    # These have no bearing on the trained network.
     r"|truncation_\w+|style_mixing_prob|\w+_avg_beta|randomize_noise|structure|conditioning|fused_modconv|impl"
     r"|freeze_layers|freezeD|dtype"
 )
-_ONLY_VALUES: dict[str, Any] = {
+# Each of these settings is supported only with the value given here.
+_REQUIRED_VALUES: dict[str, Any] = {
     "nonlinearity": "lrelu",
     "mapping_nonlinearity": "lrelu",
     "resample_kernel": [1, 3, 3, 1],
@@ -70,15 +71,20 @@ class _Network:
     """A network's checked settings, and its variables with those of its components."""
 
     def __init__(self, stored: StoredModule) -> None:
-        self.version = stored.whole_of(stored.state.get("version"), "version", 0, 100)
+        self.version = stored.checked_integer(stored.state.get("version"), "version", 0, 100)
         if self.version < 4:
             raise InputError(f"it is of version {self.version}, from StyleGAN 1 or earlier; StyleGAN2's are 4 and 5")
         self.stored = stored
         self.settings = dict(stored.state["static_kwargs"])
         for name, value in self.settings.items():
-            if name in _ONLY_VALUES and (list(value) if isinstance(value, tuple) else value) != _ONLY_VALUES[name]:
-                raise InputError(f"its {name} is not {_ONLY_VALUES[name]}, which is all that is supported")
-        if unknown := [str(name) for name in self.settings if name not in _ONLY_VALUES and not _KNOWN.fullmatch(name)]:
+            if (
+                name in _REQUIRED_VALUES
+                and (list(value) if isinstance(value, tuple) else value) != _REQUIRED_VALUES[name]
+            ):
+                raise InputError(f"its {name} is not {_REQUIRED_VALUES[name]}, which is all that is supported")
+        if unknown := [
+            str(name) for name in self.settings if name not in _REQUIRED_VALUES and not _KNOWN_SETTINGS.fullmatch(name)
+        ]:
             raise InputError(f"it has settings that are not supported: {printable(first_few(unknown))}")
         self.variables = {name: value for name, value in self._variables() if name != "lod"}
 
@@ -88,26 +94,23 @@ class _Network:
             raise InputError(f"its {name} is not a number from 0 to {MAX_WIDTH:,}")
         return value
 
-    def options(self, usual_rate: float) -> dict[str, Any]:
+    def options(self, default_rate: float) -> dict[str, Any]:
         return {
             "conv_clamp": self.number("conv_clamp", None) or None,
             "num_fp16_res": min(int(self.number("num_fp16_res", 0) or 0), 16),
-            "mapping_rate": self.number("mapping_lrmul", None) or usual_rate,
+            "mapping_rate": self.number("mapping_lrmul", None) or default_rate,
         }
 
     def init_res(self, resolution: int) -> list[int]:
         """Returns the size of a discriminator's last block. Each fork has settings of its own for that."""
         height, width = (self.number(f"resolution_{side}", None) for side in "hw")
-        usual = (
-            [int(4 * side // resolution) for side in (height, width)]
-            if height and width and height != width
-            else [4, 4]
-        )
-        least = [self.settings.get(f"min_{side}", size) for side, size in zip("hw", usual, strict=True)]
+        is_oblong = height and width and height != width
+        implied = [int(4 * side // resolution) for side in (height, width)] if is_oblong else [4, 4]
+        least = [self.settings.get(f"min_{side}", size) for side, size in zip("hw", implied, strict=True)]
         return checked_init_res(self.settings.get("init_res") or least)
 
     def nominal_sides(self) -> dict[str, int]:
-        """Returns our name for each block, by theirs. One fork names the blocks by their true sizes."""
+        """Returns each block's nominal side, by its name. It goes by order, as one fork names blocks by true sizes."""
         names = {found[0] for name in self.variables if (found := re.search(r"\b[0-9]{1,5}x[0-9]{1,5}(?=/)", name))}
         ordered = sorted(names, key=lambda name: int(name.partition("x")[0]))
         return {name: 4 << min(level, 16) for level, name in enumerate(ordered)}
@@ -134,7 +137,7 @@ def _generator(network: _Network) -> nn.Module:
             case ["dlatent_avg"]:
                 tensors["mapping.w_avg"] = value
             case ["mapping", layer, "weight" | "bias" as part] if ours := _mapping_layer(layer, "Dense"):
-                tensors[f"{ours}.{part}"] = _as_ours(value)
+                tensors[f"{ours}.{part}"] = _in_our_layout(value)
             case ["synthesis", noise] if found := re.fullmatch("noise([0-9]{1,2})", noise):
                 level, second = divmod(int(found[1]) + 1, 2)
                 tensors[f"synthesis.b{4 << level}.conv{second}.noise_const"] = (
@@ -143,16 +146,17 @@ def _generator(network: _Network) -> nn.Module:
             case ["synthesis", block, "Const", "const"] if sides.get(block) == 4:
                 tensors["synthesis.b4.const"] = value.squeeze(0)
             case ["synthesis", block, layer, part] if block in sides and layer in _G_LAYERS and part in _PARTS:
-                value = _as_ours(value) + (part == "mod_bias")
+                # TensorFlow adds 1 to a style after the affine layer, and we hold that 1 in the bias.
+                value = _in_our_layout(value) + (part == "mod_bias")
                 flipped = layer == "Conv0_up" and value.ndim == 4
                 tensors[f"synthesis.b{sides[block]}.{_G_LAYERS[layer]}.{_PARTS[part]}"] = (
                     value.flip(2, 3) if flipped else value
                 )
             case _:
                 left_over.append(name)
-    _refuse(left_over, "generator")
+    _refuse_left_over(left_over, "generator")
     sizes = with_stated_base(generator_sizes(tensors), 2 * int(network.number("fmap_base", 16384) or 0))
-    return filled(Generator, sizes | network.options(0.01), tensors)
+    return load_network(Generator, sizes | network.options(0.01), tensors)
 
 
 def _discriminator(network: _Network) -> nn.Module:
@@ -162,21 +166,22 @@ def _discriminator(network: _Network) -> nn.Module:
     for name, value in network.variables.items():
         match name.split("/"):
             case ["Output", "weight" | "bias" as part]:
-                tensors[f"b4.out.{part}"] = _as_ours(value)
+                tensors[f"b4.out.{part}"] = _in_our_layout(value)
             case [layer, "weight" | "bias" as part] if ours := _mapping_layer(layer, "Mapping"):
-                tensors[f"{ours}.{part}"] = _as_ours(value)
-            case [layer, "weight" | "bias" as part] if layer.startswith("FromRGB_lod"):  # It was grown progressively.
+                tensors[f"{ours}.{part}"] = _in_our_layout(value)
+            # A network that was grown progressively has a FromRGB for each resolution, and the first is the full one.
+            case [layer, "weight" | "bias" as part] if layer.startswith("FromRGB_lod"):
                 if layer == "FromRGB_lod0":
-                    tensors[f"b{max(sides.values(), default=4)}.fromrgb.{part}"] = _as_ours(value)
+                    tensors[f"b{max(sides.values(), default=4)}.fromrgb.{part}"] = _in_our_layout(value)
             case [block, layer, "weight" | "bias" as part] if block in sides and layer in _D_LAYERS:
-                tensors[f"b{sides[block]}.{_D_LAYERS[layer]}.{part}"] = _as_ours(value)
+                tensors[f"b{sides[block]}.{_D_LAYERS[layer]}.{part}"] = _in_our_layout(value)
             case _:
                 left_over.append(name)
-    _refuse(left_over, "discriminator")
+    _refuse_left_over(left_over, "discriminator")
     sizes = discriminator_sizes(tensors)
     group_size = network.number("mbstd_group_size", 4 if network.version == 4 else None)
     options = {"group_size": int(group_size or 0) or None, "init_res": network.init_res(sizes["img_resolution"])}
-    return filled(Discriminator, sizes | network.options(0.1) | options, tensors)
+    return load_network(Discriminator, sizes | network.options(0.1) | options, tensors)
 
 
 def _mapping_layer(layer: str, stem: str) -> str | None:
@@ -185,12 +190,12 @@ def _mapping_layer(layer: str, stem: str) -> str | None:
     return "mapping.embed" if layer == "LabelEmbed" else None
 
 
-def _as_ours(value: Tensor) -> Tensor:
-    """Dense weights are [in, out] there, and convolutions' are [height, width, in, out]."""
+def _in_our_layout(value: Tensor) -> Tensor:
+    """In TensorFlow a dense weight is [in, out], and a convolution's is [height, width, in, out]."""
     return value.permute(3, 2, 0, 1) if value.ndim == 4 else value.T if value.ndim == 2 else value
 
 
-def _refuse(left_over: list[str], network: str) -> None:
+def _refuse_left_over(left_over: list[str], network: str) -> None:
     if not left_over:
         return
     hints = {

@@ -1,9 +1,9 @@
-"""Runs a pickle as plain data, in time and memory that follow the file's length.
+"""Reads a pickle as plain data, in time and memory that are bounded by the file's length.
+
+The few globals that snapshots use are answered with stand-ins from this module, and every other with an `Unknown`.
 
 `pickle.Unpickler` will not do, even with `find_class` replaced: a few bytes can make it allocate gigabytes, overflow
 the C stack, hash for ever, or set attributes on the globals that it is allowed.
-
-Answers the few globals that snapshots use with functions of this module, and all others with an Unknown.
 """
 
 import io
@@ -11,7 +11,6 @@ import math
 import pickle
 import pickletools
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO, cast
 
@@ -22,11 +21,12 @@ from torch import Tensor
 from dnnlib.easydict import EasyDict
 from dnnlib.errors import InputError
 from dnnlib.text import printable
-from training.snapshots.stored import STYLEGAN3, TENSORFLOW_NETWORK, StoredArray, StoredModule, Unknown
+from training.snapshots.stored import STYLEGAN3_REFUSAL, TENSORFLOW_NETWORK, StoredArray, StoredModule, Unknown
 
-_MAX_STEPS = 500_000  # a 1024 px snapshot takes 67,000
-_MAX_NAME = 256
-_CHUNK = 1 << 24
+# A 1024 px snapshot takes 67,000 steps.
+_MAX_STEPS = 500_000
+_MAX_NAME_LENGTH = 256
+_CHUNK_BYTES = 1 << 24
 
 _LITERALS = {
     "INT",
@@ -48,10 +48,37 @@ _LITERALS = {
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _CONTAINERS: dict[str, type] = {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_SET": set}
-_OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}  # the others take all since the mark
+# How many items these instructions take from the stack. The others take all that lie above the last mark.
+_OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}
 
 
-_ODD_KEY = Unknown("it has a key that is neither a name nor a number")
+_STORAGE_TYPES = {
+    "torch.FloatStorage": torch.float32,
+    "torch.DoubleStorage": torch.float64,
+    "torch.HalfStorage": torch.float16,
+    "torch.BFloat16Storage": torch.bfloat16,
+    "torch.LongStorage": torch.int64,
+    "torch.IntStorage": torch.int32,
+    "torch.ByteStorage": torch.uint8,
+    # No network uses the types below, but their sizes are needed to read past such data.
+    "torch.ShortStorage": torch.int16,
+    "torch.CharStorage": torch.int8,
+    "torch.BoolStorage": torch.uint8,
+    "torch.ComplexFloatStorage": torch.complex64,
+    "torch.ComplexDoubleStorage": torch.complex128,
+    "torch.QInt32Storage": torch.int32,
+    "torch.QInt8Storage": torch.int8,
+    "torch.QUInt8Storage": torch.uint8,
+    "torch.storage.UntypedStorage": torch.uint8,
+}
+# Protocols 0 to 2 name these modules as Python 2 did.
+_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+# These are the class names that plain `pickle.dump` records when a user saves a network that we have loaded.
+_OWN_CLASS = re.compile(
+    r"(?:training\.(?:networks\.\w+|augment\.pipe)|torch_utils\.snapshots\.portable_networks)\.([A-Z]\w*)"
+)
+
+_UNUSABLE_KEY = Unknown("it has a key that is neither a name nor a number")
 
 
 class Source:
@@ -62,47 +89,84 @@ class Source:
         self._file = file
         self._head = io.BytesIO(head)
         self._last = b""
-        self.length = 0  # the bytes read so far
+        self.bytes_read = 0
 
     def read(self, size: int) -> bytes:
         chunks = []
         while size > 0:
-            chunks.append(self._noted(self._head.read(min(size, _CHUNK)) or self._file.read(min(size, _CHUNK))))
+            chunks.append(
+                self._counted(self._head.read(min(size, _CHUNK_BYTES)) or self._file.read(min(size, _CHUNK_BYTES)))
+            )
             size -= len(chunks[-1])
         return b"".join(chunks)
 
     def readline(self) -> bytes:
         """Reads a name or a number, or else one of protocol 0's texts, which may have any length."""
-        limit = -1 if self._last in (pickle.UNICODE, pickle.PERSID) else _MAX_NAME
+        limit = -1 if self._last in (pickle.UNICODE, pickle.PERSID) else _MAX_NAME_LENGTH
         line = self._head.readline()
-        return self._noted(line if line.endswith(b"\n") else line + self._file.readline(limit))
+        return self._counted(line if line.endswith(b"\n") else line + self._file.readline(limit))
 
-    def _noted(self, data: bytes) -> bytes:
+    def _counted(self, data: bytes) -> bytes:
         if not data:
             raise EOFError
         self._last = data
-        self.length += len(data)
+        self.bytes_read += len(data)
         return data
 
 
-class PickleMachine(ABC):
-    """Interprets a pickle. Subclasses say what globals and states mean. A damaged one raises any kind of error."""
+class _NumberType:
+    """Stands in for numpy.dtype, which is unsafe because its pickled state can describe pointers to objects."""
 
-    def __init__(self) -> None:
+    def __init__(self, code: str, *_: Any) -> None:
+        self.code = code
+        self.big_endian = False
+
+    def number(self, data: bytes) -> Any:
+        if not re.fullmatch(r"[biuf][1248]", self.code):
+            return Unknown("it holds a NumPy value that is not a plain number")
+        return np.frombuffer(data, (">" if self.big_endian else "<") + self.code).item()
+
+
+class Unpickler:
+    """Interprets pickles, within one budget of steps and memory. A damaged pickle may raise any kind of error.
+
+    `size` returns the number of bytes that the file is known to have, which bounds what its tensors may take.
+    """
+
+    def __init__(self, size: Callable[[], int]) -> None:
         self._steps = 0
+        self._size = size
+        self._allocated = 0
+        self._encoded = 0
+        self._globals: dict[str, Any] = {
+            **_STORAGE_TYPES,
+            "_codecs.encode": self._bytes,
+            "builtins.bytes": lambda: b"",
+            "builtins.dict": _empty_dict,
+            "builtins.object": lambda: None,
+            "builtins.set": self._set,
+            "copyreg.__newobj__": lambda kind: kind(),
+            "copyreg._reconstructor": self._instance,
+            "collections.OrderedDict": _empty_dict,
+            "dnnlib.util.EasyDict": lambda: EasyDict(),
+            "numpy.dtype": _NumberType,
+            # Some trainers store their flags in one. They are of no use here.
+            "argparse.Namespace": _empty_dict,
+            "numpy.ndarray": None,
+            "numpy.core.multiarray._reconstruct": lambda *_: StoredArray(),
+            "numpy.core.multiarray.scalar": _NumberType.number,
+            "numpy.core.numeric._frombuffer": lambda data, kind, shape, order: StoredArray(
+                self._array(shape, kind, order == "F", data)
+            ),
+            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+            "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+            "torch._utils._rebuild_tensor_v2": self._tensor,
+            "torch.storage._load_from_bytes": self._storage,
+            "torch_utils.persistence._reconstruct_persistent_obj": _stored_module,
+        }
 
-    @abstractmethod
-    def find(self, module: str, name: str) -> Any: ...
-
-    @abstractmethod
-    def set_state(self, target: Any, state: Any) -> None: ...
-
-    def count_steps(self, count: int) -> None:
-        self._steps += count
-        if self._steps > _MAX_STEPS:
-            raise InputError(f"it has over {_MAX_STEPS:,} parts, far more than a snapshot")
-
-    def run(self, source: Source, persistent: Callable[[Any], Any] | None = None) -> Any:
+    def load(self, source: Source, persistent: Callable[[Any], Any] | None = None) -> Any:
+        """Returns the next pickle's object. `persistent` resolves the ids by which torch.save names its storages."""
         stack: list[Any] = []
         marks: list[int] = []
         memo: dict[int, Any] = {}
@@ -112,7 +176,7 @@ class PickleMachine(ABC):
             return [stack.pop() for _ in range(start, len(stack))][::-1]
 
         for opcode, argument, _ in pickletools.genops(cast(BinaryIO, source)):
-            self.count_steps(1)
+            self._count_steps(1)
             match opcode.name:
                 case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
                     pass
@@ -141,7 +205,7 @@ class PickleMachine(ABC):
                 case "DICT":
                     stack.append(dict(_pairs(take(None))))
                 case "FROZENSET":
-                    stack.append(frozenset(as_keys(take(None))))
+                    stack.append(frozenset(_as_keys(take(None))))
                 case "APPEND" | "APPENDS" | "SETITEM" | "SETITEMS" | "ADDITEMS":
                     items = take(_OPERANDS.get(opcode.name))
                     _add(stack[-1], opcode.name, items)
@@ -150,8 +214,9 @@ class PickleMachine(ABC):
                 case "STACK_GLOBAL":
                     stack.append(self.find(*checked_keys(take(2))))
                 case "REDUCE" | "NEWOBJ":
-                    function, arguments = take(2)  # only what `find` returned can be called
-                    self.count_steps(len(arguments))
+                    # Nothing on the stack is callable but the stand-ins that `find` has returned.
+                    function, arguments = take(2)
+                    self._count_steps(len(arguments))
                     unknown = next((one for one in (function, *arguments) if isinstance(one, Unknown)), None)
                     stack.append(unknown or function(*arguments))
                 case "NEWOBJ_EX" if isinstance(stack[-3], Unknown):
@@ -159,121 +224,15 @@ class PickleMachine(ABC):
                 case "BUILD":
                     state = stack.pop()
                     if not isinstance(stack[-1], Unknown):
-                        self.set_state(stack[-1], state)
+                        self._set_state(stack[-1], state)
                 case "PERSID" | "BINPERSID" if persistent:
                     stack.append(persistent(stack.pop() if argument is None else argument))
                 case name:
                     raise ValueError(f"{name} has no use in a snapshot")
         return stack.pop()
 
-
-def checked_keys(keys: Iterable[Any]) -> list[Any]:
-    """Returns the keys as a list, and refuses any but names and numbers."""
-    keys = list(keys)
-    if not all(map(_is_key, keys)):
-        raise ValueError("a key is neither a name nor a number")
-    return keys
-
-
-def as_keys(keys: Iterable[Any]) -> list[Any]:
-    """Returns the keys of a dict or a set, with an Unknown in place of each that is neither a name nor a number."""
-    return [key if _is_key(key) or isinstance(key, Unknown) else _ODD_KEY for key in keys]
-
-
-def _is_key(key: Any) -> bool:
-    """Only short strings and small integers are sure to be quick to hash."""
-    return len(key) <= _MAX_NAME if type(key) is str else type(key) is int and abs(key) < 1 << 60
-
-
-def _pairs(items: list[Any]) -> Iterable[tuple[Any, Any]]:
-    return zip(as_keys(items[::2]), items[1::2], strict=True)
-
-
-def _add(target: Any, instruction: str, items: list[Any]) -> None:
-    if isinstance(target, Unknown):
-        return
-    if instruction.startswith("APPEND"):
-        list.extend(target, items)
-    elif instruction.startswith("SETITEM"):
-        dict.update(target, _pairs(items))
-    else:
-        set.update(target, as_keys(items))
-
-
-_STORAGE_TYPES = {
-    "torch.FloatStorage": torch.float32,
-    "torch.DoubleStorage": torch.float64,
-    "torch.HalfStorage": torch.float16,
-    "torch.BFloat16Storage": torch.bfloat16,
-    "torch.LongStorage": torch.int64,
-    "torch.IntStorage": torch.int32,
-    "torch.ByteStorage": torch.uint8,
-    # No network has the rest, but the length of their data is needed to read past them.
-    "torch.ShortStorage": torch.int16,
-    "torch.CharStorage": torch.int8,
-    "torch.BoolStorage": torch.uint8,
-    "torch.ComplexFloatStorage": torch.complex64,
-    "torch.ComplexDoubleStorage": torch.complex128,
-    "torch.QInt32Storage": torch.int32,
-    "torch.QInt8Storage": torch.int8,
-    "torch.QUInt8Storage": torch.uint8,
-    "torch.storage.UntypedStorage": torch.uint8,
-}
-_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}  # Protocols 0 to 2 use these names.
-# What plain `pickle.dump` records for the networks that this reader returns.
-_OWN_CLASS = re.compile(
-    r"(?:training\.(?:networks\.\w+|augment\.pipe)|torch_utils\.snapshots\.portable_networks)\.([A-Z]\w*)"
-)
-
-
-class _NumberType:
-    """Replaces numpy.dtype, whose own state can describe object pointers."""
-
-    def __init__(self, code: str, *_: Any) -> None:
-        self.code = code
-        self.big_endian = False
-
-    def number(self, data: bytes) -> Any:
-        if not re.fullmatch(r"[biuf][1248]", self.code):
-            return Unknown("it holds a NumPy value that is not a plain number")
-        return np.frombuffer(data, (">" if self.big_endian else "<") + self.code).item()
-
-
-class SnapshotMachine(PickleMachine):
-    """`size` gives the bytes that the file is known to have, which bound what its tensors may take."""
-
-    def __init__(self, size: Callable[[], int]) -> None:
-        super().__init__()
-        self._size = size
-        self._allocated = 0
-        self._encoded = 0
-        self._globals: dict[str, Any] = {
-            **_STORAGE_TYPES,
-            "_codecs.encode": self._bytes,
-            "builtins.bytes": lambda: b"",
-            "builtins.dict": lambda: {},  # noqa: PIE807 (`dict` would take unchecked keys)
-            "builtins.object": lambda: None,
-            "builtins.set": self._set,
-            "copyreg.__newobj__": lambda kind: kind(),
-            "copyreg._reconstructor": self._instance,
-            "collections.OrderedDict": lambda: {},  # noqa: PIE807 (likewise)
-            "dnnlib.util.EasyDict": lambda: EasyDict(),
-            "numpy.dtype": _NumberType,
-            "argparse.Namespace": lambda: {},  # noqa: PIE807 (a trainer's flags, which are of no use)
-            "numpy.ndarray": None,
-            "numpy.core.multiarray._reconstruct": lambda *_: StoredArray(),
-            "numpy.core.multiarray.scalar": _NumberType.number,
-            "numpy.core.numeric._frombuffer": lambda data, kind, shape, order: StoredArray(
-                self._array(shape, kind, order == "F", data)
-            ),
-            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-            "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
-            "torch._utils._rebuild_tensor_v2": self._tensor,
-            "torch.storage._load_from_bytes": self._storage,
-            "torch_utils.persistence._reconstruct_persistent_obj": _module,
-        }
-
     def find(self, module: str, name: str) -> Any:
+        """Returns the stand-in for a global that the pickle names. Nothing is ever imported."""
         full_name = f"{_PYTHON_2_MODULES.get(module, module)}.{name}".replace("numpy._core.", "numpy.core.")
         if full_name in self._globals:
             return self._globals[full_name]
@@ -283,19 +242,20 @@ class SnapshotMachine(PickleMachine):
             return lambda: StoredModule(TENSORFLOW_NETWORK)
         return Unknown(f"it refers to {printable(full_name)}, which is no part of a snapshot and could run code")
 
-    def set_state(self, target: Any, state: Any) -> None:
+    def _set_state(self, target: Any, state: Any) -> None:
         if isinstance(target, StoredModule):
             target.state = state
         elif isinstance(target, StoredArray):
             target.values = self._array(*state[1:])
         elif isinstance(target, _NumberType):
             target.big_endian = state[1] == ">"
-        elif not isinstance(target, dict):  # a state_dict has notes on versions as its state
+        # A state_dict is pickled with notes on versions as its state. They are dropped.
+        elif not isinstance(target, dict):
             raise TypeError("nothing else has a state")
 
     def _set(self, items: list[Any]) -> set[Any]:
-        self.count_steps(len(items))
-        return set(as_keys(items))
+        self._count_steps(len(items))
+        return set(_as_keys(items))
 
     def _bytes(self, text: str, _encoding: str) -> bytes:
         """Protocols 0 to 2 store bytes as text, always in Latin-1."""
@@ -305,10 +265,10 @@ class SnapshotMachine(PickleMachine):
         return text.encode("latin-1")
 
     def _instance(self, kind: Callable[[], Any], _base: Any, items: dict[Any, Any] | None) -> Any:
-        """Protocols 0 and 1 make an object so, with its items if it is a dict."""
+        """Stands in for `copyreg._reconstructor`, by which protocols 0 and 1 make an object and fill a dict."""
         made = kind()
         if items is not None:
-            self.count_steps(len(items))
+            self._count_steps(len(items))
             dict.update(made, dict.items(items))
         return made
 
@@ -317,18 +277,18 @@ class SnapshotMachine(PickleMachine):
             return Unknown("it holds a NumPy array that is not of plain numbers")
         if len(shape) > 8 or any(type(size) is not int or size < 0 for size in shape):
             raise TypeError("no shape")
-        self.allocate(len(data))
+        self._allocate(len(data))
         values = np.frombuffer(data, (">" if kind.big_endian else "<") + kind.code)
         return torch.from_numpy(values.reshape(shape, order="F" if by_columns else "C").astype(np.float32))
 
     def _storage(self, payload: bytes) -> Tensor | Unknown:
         """Reads a storage in torch's old format: five pickles, the fourth naming the type; an 8-byte count; values."""
-        self.allocate(len(payload))
+        self._allocate(len(payload))
         stream = io.BytesIO(payload)
         parts = []
         for _ in range(5):
             # A persistent id is ('storage', type, key, device, size, view).
-            parts.append(self.run(Source(stream), lambda saved: saved[1]))
+            parts.append(self.load(Source(stream), lambda saved: saved[1]))
             if isinstance(parts[-1], Unknown):
                 return parts[-1]
         dtype = parts[3]
@@ -343,18 +303,63 @@ class SnapshotMachine(PickleMachine):
     ) -> Tensor | Unknown:
         if len(size) > 8 or len(stride) > 8 or any(type(number) is not int for number in (offset, *size, *stride)):
             raise TypeError("no shape")
-        if math.prod(size) > len(storage):  # as after `expand`
+        # A view made by `expand` can be far larger than its storage, and loading it would copy it in full.
+        if math.prod(size) > len(storage):
             return Unknown("it holds a tensor that is larger than its data")
-        self.allocate(math.prod(size) * storage.itemsize)
-        return storage.as_strided(size, stride, offset)  # checks the bounds
+        self._allocate(math.prod(size) * storage.itemsize)
+        # `as_strided` refuses a view that reaches outside the storage.
+        return storage.as_strided(size, stride, offset)
 
-    def allocate(self, size: int) -> None:
+    def _allocate(self, size: int) -> None:
         """Refuses to allocate over twice the bytes read: a value counts once for its storage, once for its tensor."""
         self._allocated += size
         if self._allocated > 2 * self._size():
             raise InputError("it is damaged: its tensors are larger than their data")
 
+    def _count_steps(self, count: int) -> None:
+        self._steps += count
+        if self._steps > _MAX_STEPS:
+            raise InputError(f"it has over {_MAX_STEPS:,} parts, far more than a snapshot")
 
-def _module(record: dict[str, Any]) -> StoredModule | Unknown:
+
+def checked_keys(keys: Iterable[Any]) -> list[Any]:
+    """Returns the keys as a list, and refuses any but names and numbers."""
+    keys = list(keys)
+    if not all(map(_is_key, keys)):
+        raise ValueError("a key is neither a name nor a number")
+    return keys
+
+
+def _as_keys(keys: Iterable[Any]) -> list[Any]:
+    """Returns the keys of a dict or a set, with an Unknown in place of each that is neither a name nor a number."""
+    return [key if _is_key(key) or isinstance(key, Unknown) else _UNUSABLE_KEY for key in keys]
+
+
+def _is_key(key: Any) -> bool:
+    """Only short strings and small integers are sure to be quick to hash."""
+    return len(key) <= _MAX_NAME_LENGTH if type(key) is str else type(key) is int and abs(key) < 1 << 60
+
+
+def _pairs(items: list[Any]) -> Iterable[tuple[Any, Any]]:
+    return zip(_as_keys(items[::2]), items[1::2], strict=True)
+
+
+def _add(target: Any, instruction: str, items: list[Any]) -> None:
+    if isinstance(target, Unknown):
+        return
+    if instruction.startswith("APPEND"):
+        list.extend(target, items)
+    elif instruction.startswith("SETITEM"):
+        dict.update(target, _pairs(items))
+    else:
+        set.update(target, _as_keys(items))
+
+
+def _empty_dict() -> dict[Any, Any]:
+    """Stands in for `dict`, which would accept items whose keys have not been checked."""
+    return {}
+
+
+def _stored_module(record: dict[str, Any]) -> StoredModule | Unknown:
     module = StoredModule(record["class_name"], record["state"])
-    return Unknown(STYLEGAN3) if module.class_name == "SynthesisInput" else module
+    return Unknown(STYLEGAN3_REFUSAL) if module.class_name == "SynthesisInput" else module

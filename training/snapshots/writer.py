@@ -1,4 +1,8 @@
-"""Writes snapshots in StyleGAN2-ADA's container."""
+"""Writes snapshots in StyleGAN2-ADA's container.
+
+That stores each module as a class name, a state and the source of its class. Our networks need this project's kernels,
+so each is stored as its twin from `portable_networks.py`, which needs only torch and which other programs can run.
+"""
 
 import inspect
 import pickle
@@ -13,7 +17,8 @@ from torch_utils.persistence import _reconstruct_persistent_obj
 from torch_utils.snapshots import portable_networks
 from training.networks.skeletons import holding, skeleton
 
-_PORTABLE_TEXT = inspect.getsource(portable_networks)  # now, since the checkout may change during a run
+# The source is read on import, because the checkout may change while a run is going.
+_PORTABLE_SOURCE = inspect.getsource(portable_networks)
 
 
 def write_snapshot(path: Path, contents: Mapping[str, Any]) -> None:
@@ -32,7 +37,7 @@ def own_tensors(network: nn.Module) -> dict[str, Tensor]:
 
 
 def portable_twin(network: Any) -> nn.Module:
-    """Returns the network's twin of the classes that a snapshot carries, with arguments nested as NVIDIA's are."""
+    """Returns a copy of the network that is made of the portable classes, with its arguments nested as NVIDIA's are."""
     twin = skeleton(getattr(portable_networks, type(network).__name__), network.portable_kwargs)
     return holding(twin, own_tensors(network))
 
@@ -41,4 +46,4 @@ class _SnapshotPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, nn.Module):
             return NotImplemented
-        return _reconstruct_persistent_obj, (portable_networks.stored_form(value, _PORTABLE_TEXT),)
+        return _reconstruct_persistent_obj, (portable_networks.stored_form(value, _PORTABLE_SOURCE),)

@@ -102,7 +102,7 @@ def test_blocks_are_called_alone_and_every_module_is_rebuilt_from_its_arguments(
 def test_options_are_changed_as_attributes_here_and_in_a_reader_that_executes_the_source(G):
     """As the legacy.py of NVlabs/stylegan3 does for --force-fp16."""
     twin = writer.portable_twin(G)
-    executed = object.__new__(subclass(writer._PORTABLE_TEXT, "Generator"))
+    executed = object.__new__(subclass(writer._PORTABLE_SOURCE, "Generator"))
     executed.__setstate__(pickle.loads(pickle.dumps({**vars(twin), "_modules": {}})))
     for network in (G, executed):
         options = network.init_kwargs
