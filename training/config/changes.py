@@ -1,4 +1,4 @@
-"""Changes of settings in the course of a run: applies them, refuses them, and puts them into words."""
+"""Changes of settings in the course of a run: applies those allowed, refuses the rest, and describes them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace

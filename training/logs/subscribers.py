@@ -34,18 +34,19 @@ def usual_subscribers(
     progress = attempt.checkpoint.progress_for(recipe) if attempt.checkpoint else Progress()
     step = attempt.checkpoint.step if attempt.checkpoint else 0
 
-    def go_back(event: Event | ProgressUpdate) -> None:
+    def rewind_logs(event: Event | ProgressUpdate) -> None:
         if isinstance(event, Started):
             with writing("the logs"):
                 rewind(folder.handle, step, progress.tick, event.kimg)
 
+    # This is the kimg of the last tick before the checkpoint. TensorBoard must drop the points after it.
     logged_kimg = (recipe.images_at(step) - progress.tick_images(step, recipe.batch)) // 1000
     with _progress_bar(placement.plan.simulated) as advance_bar:
         yield [
-            go_back,
+            rewind_logs,
             TickLog(recipe, placement, attempt),
             functools.partial(_write_records, inputs, placement, folder.handle),
-            TensorBoard(folder.handle, void_from=logged_kimg + 1 if step else 0),
+            TensorBoard(folder.handle, purge_step=logged_kimg + 1 if step else 0),
             advance_bar,
         ]
 
@@ -108,7 +109,8 @@ def _progress_bar(simulated: bool) -> Iterator[Subscriber]:
         console=console_on(sys.stdout),
         transient=True,
         refresh_per_second=2,
-        speed_estimate_period=600,  # long enough to take in the lazy regularisers of a slow rig
+        # Even on a slow rig, ten minutes include the steps that run the lazy regularisers.
+        speed_estimate_period=600,
         redirect_stdout=False,
         redirect_stderr=False,
     )
@@ -116,7 +118,8 @@ def _progress_bar(simulated: bool) -> Iterator[Subscriber]:
     def advance(event: Event | ProgressUpdate) -> None:
         if not isinstance(event, ProgressUpdate):
             return
-        if not bar.tasks:  # The first count is where the run stands, and says nothing of its speed.
+        if not bar.tasks:
+            # The bar starts at the first count, so that a continued run's earlier images do not inflate its speed.
             if event.work != TRAINING:
                 return
             bar.add_task("", total=event.total, completed=event.images)

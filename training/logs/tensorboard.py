@@ -14,20 +14,21 @@ from training.rundir.folder import writing
 
 
 class TensorBoard:
-    """Appends whole records by itself. TensorBoard's own writer has a thread, which a full disk would end."""
+    """Appends whole records to the file itself, since a full disk would kill the thread of TensorBoard's writer."""
 
-    def __init__(self, folder: Path, void_from: int) -> None:
-        """Prepares a new event file. TensorBoard drops what earlier files have from the step `void_from` on."""
+    def __init__(self, folder: Path, purge_step: int) -> None:
+        """Prepares a new event file. TensorBoard drops what earlier files have from `purge_step` on."""
         self._path = folder / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}"
         self._unwritten: list[Any] = [
             {"file_version": "brain.Event:2"},
-            {"step": void_from, "session_log": {"status": "START"}},
+            {"step": purge_step, "session_log": {"status": "START"}},
         ]
         self._library: Any = None
         try:
             from tensorboard.compat.proto.event_pb2 import Event as Record
             from tensorboard.summary.writer.record_writer import RecordWriter
-        except Exception:  # absent, or its protobuf clashes with another package's, which is no reason to lose a run
+        except Exception:
+            # TensorBoard is not installed, or its protobuf clashes with another package's. Neither should end a run.
             return
         self._library = Record, RecordWriter
 

@@ -11,10 +11,14 @@ from training.config.recipe import Recipe
 from training.events import Event, MetricComputed, ProgressUpdate, Tick
 from training.launch.task import Attempt, Placement
 
-_SATURATED = 0.99  # At its limit, ADA's p still dips now and then.
-_SLOWER = 1.25
-_RECENT_TICKS = 51  # enough to take in a snapshot and its metrics
-_LEAST_STEPS = 16  # Shorter stretches do not all hold the same phases.
+# ADA's p counts as being at its limit from this value on, since even there it dips now and then.
+_SATURATED_P = 0.99
+# A card gets a warning once it has slowed down by this factor more than the others have.
+_SLOWDOWN_FACTOR = 1.25
+# The time left is estimated over this many ticks, which by default include one snapshot and its metrics.
+_RECENT_TICKS = 51
+# Speeds are compared over at least this many steps, since shorter stretches differ in their lazy regularisers.
+_MIN_COMPARED_STEPS = 16
 
 
 class TickLog:
@@ -25,7 +29,8 @@ class TickLog:
         self._slowdowns = SlowdownWatch()
         self._last_kimg: float | None = None
         self._saturated_ticks = 0
-        self._recent = collections.deque[tuple[float, float]](maxlen=_RECENT_TICKS)  # their total seconds and kimg
+        # For each of the latest ticks, the run's total seconds and kimg at its end.
+        self._recent = collections.deque[tuple[float, float]](maxlen=_RECENT_TICKS)
 
     def __call__(self, event: Event | ProgressUpdate) -> None:
         if isinstance(event, Tick):
@@ -66,7 +71,7 @@ class TickLog:
         )
 
     def _time_left(self, tick: Tick) -> str:
-        """Estimates it from the latest ticks, with their maintenance. The first is spent on building and tuning."""
+        """Estimates the time left from the latest ticks. Tick 0 gives no estimate, as it is mostly start-up."""
         self._recent.append((tick.stats["Timing/total_sec"]["mean"], tick.kimg))
         if not tick.tick:
             return "-"
@@ -80,9 +85,9 @@ class TickLog:
             steps = round((tick.kimg - self._last_kimg) * 1000 / self._recipe.batch)
             for rank, factor in self._slowdowns.slowed(self._by_rank(tick, "work_sec"), steps).items():
                 slowed = f"{self._placement.name_rank(rank)} takes {factor:.1f} times as long as it did."
-                yield f"{slowed} {as_typed(self._cures(rank))}"
+                yield f"{slowed} {as_typed(self._slowdown_advice(rank))}"
         self._last_kimg = tick.kimg
-        saturated = self._recipe.ada_target is not None and tick.stats["Progress/augment"]["mean"] >= _SATURATED
+        saturated = self._recipe.ada_target is not None and tick.stats["Progress/augment"]["mean"] >= _SATURATED_P
         self._saturated_ticks = self._saturated_ticks + 1 if saturated else 0
         if self._saturated_ticks == 2:
             yield (
@@ -90,14 +95,14 @@ class TickLog:
                 "images. More data, --mirror 1, or a higher --gamma or --target would help."
             )
 
-    def _cures(self, rank: int) -> str:
+    def _slowdown_advice(self, rank: int) -> str:
         plan = self._placement.plan
-        cures = "See whether it is hot or shared: python -m gpu_planner watch"
+        advice = "See whether it is hot or shared: python -m gpu_planner watch"
         if len(plan.cards) > 1 and not self._placement.compute.deterministic:
-            cures += "\nContinued with --balance speed, the run would give it less of the batch."
+            advice += "\nContinued with --balance speed, the run would give it less of the batch."
         if len(plan.cards) > 1 and self._attempt.may_move:
-            cures += f"\nTo go on without it: python -m gpu_planner release {plan.cards[rank].uuid}"
-        return cures
+            advice += f"\nTo go on without it: python -m gpu_planner release {plan.cards[rank].uuid}"
+        return advice
 
 
 class SlowdownWatch:
@@ -107,7 +112,7 @@ class SlowdownWatch:
         self._steps = 0
         self._work = list[float]()
         self._best: list[float] = []
-        self._named: set[int] = set()
+        self._reported: set[int] = set()
 
     def slowed(self, work_seconds: Sequence[float], steps: int) -> dict[int, float]:
         """Takes each rank's work in the latest steps, and returns the ranks that have newly slowed, with the factor.
@@ -116,7 +121,7 @@ class SlowdownWatch:
         """
         self._work = [old + new for old, new in zip(self._work or [0] * len(work_seconds), work_seconds, strict=True)]
         self._steps += steps
-        if self._steps < _LEAST_STEPS:
+        if self._steps < _MIN_COMPARED_STEPS:
             return {}
         now = [max(seconds, 1e-9) / self._steps for seconds in self._work]
         self._best = list(map(min, self._best or now, now))
@@ -126,8 +131,8 @@ class SlowdownWatch:
         slow = set()
         for rank, factor in enumerate(factors):
             others = factors[:rank] + factors[rank + 1 :]
-            if factor > _SLOWER * statistics.median_low(others or [1]):
+            if factor > _SLOWDOWN_FACTOR * statistics.median_low(others or [1]):
                 slow.add(rank)
-        fresh = slow - self._named
-        self._named = slow
-        return {rank: factors[rank] for rank in sorted(fresh)}
+        newly_slow = slow - self._reported
+        self._reported = slow
+        return {rank: factors[rank] for rank in sorted(newly_slow)}

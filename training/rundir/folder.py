@@ -179,7 +179,8 @@ class RunFolder(logging.Handler):
 
     def make(self, outdir: Path, description: str, node: int | None) -> None:
         """Makes the next numbered folder in `outdir`, and locks it."""
-        while not self._made:  # A run that starts at the same moment may take the name first.
+        # Another run that starts at the same moment may take the name first, and then the next number is tried.
+        while not self._made:
             self._create(outdir / f"{next_number(outdir):05}-{description}")
         self.take(self._made[0], node)
 

@@ -28,14 +28,16 @@ def continued(config: RunConfig, point: Point) -> tuple[RunConfig, Recipe, float
     if point.checkpoint:
         present_p = point.checkpoint.augment_p
     else:
-        from training.snapshots.transfer import stored_augment_p  # and torch, on the CPU only
+        # This is imported late because it imports torch, which a launcher needs only to read a snapshot.
+        from training.snapshots.transfer import stored_augment_p
 
         assert point.snapshot is not None
         present_p = stored_augment_p(point.snapshot)
     recipe = retuned(point.recipe, config, point.step, present_p)
     if recipe.steps < point.step:
         raise InputError(f"--kimg {recipe.kimg:g}: {point.folder} is at {point.kimg:g} kimg already.")
-    if point.snapshot:  # The steps begin again, as the optimisers do, while the count of images goes on.
+    if point.snapshot:
+        # A snapshot has no optimiser state, so the steps count from 0 again, while the count of images goes on.
         if recipe.steps == point.step:
             raise InputError(f"{point.folder} has finished at {point.kimg:g} kimg. Give the branch a higher --kimg.")
         recipe = dataclasses.replace(recipe, image_offset=recipe.images_at(point.step))
@@ -73,12 +75,13 @@ def changes_from(
     before = Setup(point.recipe, point.options.mirror, then.digest, then.images)
     changes = describe_changes(before, Setup(recipe, dataset.mirror, now.digest, now.images))
     if config.initstrength is None:
-        changes.pop("initstrength", None)  # p goes on from where it is
+        # ADA goes on from its present p, so the value that it started from is not a change to report.
+        changes.pop("initstrength", None)
     return changes
 
 
 def check_steps_remain(point: Point, recipe: Recipe, changes: dict[str, str]) -> None:
-    """Refuses changes under which no step would be made, since the earlier results would pass for theirs."""
+    """Refuses to change a run that has no steps left, since its results would then seem to come from the changes."""
     if recipe.steps == point.step and (words := [text for name, text in changes.items() if name != "kimg"]):
         raise InputError(
             f"{point.folder} has finished at {point.kimg:g} kimg with other settings, so these would train nothing: "
@@ -88,7 +91,7 @@ def check_steps_remain(point: Point, recipe: Recipe, changes: dict[str, str]) ->
 
 
 def check_place(config: RunConfig, point: Point, changes: dict[str, str]) -> list[str]:
-    """Refuses to change a run by a command that seems meant for a new one. Returns notes on flags that cannot apply."""
+    """Refuses to change a run in place if --outdir or --desc suggests a new one. Returns notes on unused flags."""
     folder = point.folder
     if config.name:
         _check_source(config, point)
@@ -116,7 +119,8 @@ def has_finished(start: Start, recipe: Recipe, config: RunConfig) -> bool:
     if not (point and point.checkpoint and start.continues) or point.step < recipe.steps:
         return False
     metrics = asked_metrics(config)
-    if metrics is None:  # The default counts if the run has been computing it.
+    if metrics is None:
+        # Without --metrics, the default metric is due only if the run has been computing it.
         metrics = (METRICS[DEFAULT],) if scored_kimgs(point.folder, METRICS[DEFAULT]) else ()
     unscored = any(point.kimg not in scored_kimgs(point.folder, metric) for metric in metrics)
     if point.checkpoint.document.progress.metrics_due and unscored:

@@ -32,7 +32,8 @@ def open_data(config: RunConfig, seed: int) -> Dataset:
         subset=config.subset,
         seed=seed,
         resolution=config.resolution,
-        rgb=config.data is None and config.resolution is not None,  # The sample then stands for the user's photos.
+        # With --resolution, the grey sample stands in for the user's photos, so it is given their three channels.
+        rgb=config.data is None and config.resolution is not None,
     )
 
 
@@ -48,7 +49,8 @@ def trained_on(snapshot: Path, stored: Mapping[str, Any]) -> Path:
     path = stored.get("path")
     if not isinstance(path, str):
         raise InputError(f"{snapshot} does not say what it was trained on. Give the images with --data.")
-    if Path(path).parts[-3:] == SAMPLE.parts[-3:]:  # of another copy of the project
+    # The snapshot may come from another copy of the project, whose sample has another path but the same images.
+    if Path(path).parts[-3:] == SAMPLE.parts[-3:]:
         return SAMPLE
     if not os.path.exists(path):
         raise InputError(f"{snapshot} was trained on {path}, which is not here. Give the images with --data.")
@@ -121,6 +123,7 @@ def _changed_images(dataset: Dataset, then: Contents, now: Contents, unreadable:
     try:
         if all(dataset.read_or_replace([place])[1] for place in places):
             return []
-    except DatasetAway:  # The loader waits for it.
+    except DatasetAway:
+        # A dataset that cannot be reached has not changed. The loader will wait for it to come back.
         return []
     return [f"{counted(len(places), 'image')}: {first_few([dataset.names[place] for place in places])}"]

@@ -1,4 +1,4 @@
-"""Carries out a RunConfig in the launcher: trains, or plans, times or reproduces."""
+"""The three things that the launcher does with a RunConfig: train, plan a dry run, or time a benchmark."""
 
 import dataclasses
 import logging
@@ -46,7 +46,7 @@ def run_training(
             if not start.continues:
                 check_outdir(user_path(config.outdir))
             inputs = find_inputs(config, nodes, start)
-            if finished := _finished(start, inputs, nodes):
+            if finished := _finished_note(start, inputs, nodes):
                 RUN_LOG.info(printable(finished))
                 return 0, folder.path
             claim.releases = nodes.count == 1 and not config.in_process
@@ -58,7 +58,8 @@ def run_training(
                 attempt = dataclasses.replace(attempt, checkpoint=copy)
             planner = Planner(_waiting_until(limit.end, inputs), nodes, claim, start.home_node)
             placement = planner.place()
-            if config.wait and inputs.contents:  # Days may have passed.
+            # The wait for cards may have taken days, and the images may have been edited meanwhile.
+            if config.wait and inputs.contents:
                 check_unchanged(inputs.dataset, inputs.contents, attempt.checkpoint)
         return supervisor.run(inputs, planner, placement, attempt), folder.path
 
@@ -70,7 +71,7 @@ def run_dry(config: RunConfig, nodes: Nodes) -> DryRun:
         if not start.continues and not config.benchmark:
             check_outdir(user_path(config.outdir))
         inputs = find_inputs(config, nodes, start)
-        notes = list(filter(None, [_finished(start, inputs, nodes)]))
+        notes = list(filter(None, [_finished_note(start, inputs, nodes)]))
         placement = Planner(inputs, nodes, None, start.home_node).place()
     try:
         check_torch(placement.cards)
@@ -91,7 +92,7 @@ def run_benchmark(config: RunConfig, nodes: Nodes, claim: Claim) -> tuple[int, d
     return outcome, launcher.result
 
 
-def _finished(start: Start, inputs: Inputs, nodes: Nodes) -> str:
+def _finished_note(start: Start, inputs: Inputs, nodes: Nodes) -> str:
     """Returns a sentence that says that the run has finished, or "" if there is work to do."""
     if start.point and any(nodes.gather(has_finished(start, inputs.recipe, inputs.config))):
         return f"{start.point.folder} has finished. A higher --kimg would continue it."

@@ -79,7 +79,7 @@ class Chart {
       const distance = (place) => Math.abs(this.px(x[place]) - (event.clientX - plot.getBoundingClientRect().left));
       this.point(x.reduce((nearest, _, place) => (distance(place) < distance(nearest) ? place : nearest), 0));
     };
-    // A finger's choice stays, to be read once the finger is out of the way.
+    // On a touch screen the chosen point stays selected, so that it can be read once the finger is lifted.
     plot.onpointerleave = (event) => event.pointerType === "touch" || this.point(null);
     plot.onblur = () => this.point(null);
     plot.onkeydown = (event) => {
@@ -155,7 +155,7 @@ class Chart {
       });
   }
 
-  // Reads out the values at a place in `x`; with null, the latest, and without the cursor.
+  // Shows the values at an index of `x` in the legend. With null it shows the latest, and hides the cursor.
   point(chosen) {
     const place = (this.place = chosen ?? this.latest);
     this.moment.textContent = this.spec.hold && chosen === null ? "latest" : kimg(this.x[place]);

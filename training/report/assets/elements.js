@@ -14,7 +14,7 @@ const html = (tag, attributes = {}, ...children) => fill(document.createElement(
 const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-// Eight colours, and past those the same again with dashes.
+// There are eight colours. Further lines use them again, with dashes.
 const pen = (colour) => `pen${colour % 8}${colour >= 8 ? " dashed" : ""}`;
 
 const swatch = (colour) => html("span", { class: `swatch ${pen(colour)}` });
@@ -26,7 +26,7 @@ function number(value, digits = 3) {
   const text =
     size >= 1e7 || (size > 0 && size < 1e-4)
       ? Number(value.toPrecision(digits)).toExponential()
-      : (value || 0).toLocaleString("en", rounding); // "|| 0" drops the sign of a zero
+      : (value || 0).toLocaleString("en", rounding); // The "|| 0" turns -0 into 0.
   return text.replaceAll("-", "−");
 }
 

@@ -22,7 +22,8 @@ function showTable(runs, settings) {
 }
 
 function showSideBySide(runs) {
-  const at = (sheet) => sheet.kimg ?? -1; // The sheet from before training comes before that of kimg 0.
+  // The grid from before training has no kimg, and must come before the one of kimg 0.
+  const at = (sheet) => sheet.kimg ?? -1;
   const stops = [...new Set(runs.flatMap((run) => run.sheets.map(at)))].sort((a, b) => a - b);
   if (!stops.length) return;
   const words = (value) => (value < 0 ? "before training" : `at ${kimg(value)}`);

@@ -50,5 +50,5 @@ function showRun(run) {
   showState(run.state, run.progress.timestamp);
 }
 
-// The mark of a killed launcher comes after this script.
+// The mark of a killed launcher is appended after this script, so wait until the whole page has been parsed.
 addEventListener("DOMContentLoaded", () => showRun(JSON.parse(byId("run").textContent)));

@@ -4,7 +4,7 @@ const RELOAD_MS = 30_000;
 
 const moment = (seconds) => new Date(seconds * 1000).toLocaleString("en-GB", { dateStyle: "long", timeStyle: "short" });
 
-// Returns the state's name, and words on it if it calls for attention.
+// Returns the state's name, and a message if the state calls for attention.
 function judge({ name, reason, written, silence }) {
   const again = "It can be continued from its last checkpoint.";
   if (byId("died") || name === "died") return ["died", `The run has died: its launcher was killed. ${again}`];
@@ -21,9 +21,9 @@ function keepReloading() {
   for (const kind of ["pointerdown", "pointermove", "keydown", "wheel"]) {
     addEventListener(kind, () => (touched = Date.now()), { passive: true });
   }
-  const looksBack = () => byId("settings").open || byId("slider").valueAsNumber < Number(byId("slider").max);
+  const isBrowsing = () => byId("settings").open || byId("slider").valueAsNumber < Number(byId("slider").max);
   setInterval(() => {
-    if (Date.now() - touched > RELOAD_MS / 3 && !looksBack()) location.reload();
+    if (Date.now() - touched > RELOAD_MS / 3 && !isBrowsing()) location.reload();
   }, RELOAD_MS);
 }
 
@@ -33,7 +33,8 @@ function showState(state, lastTick) {
   byId("state").classList.toggle("caution", Boolean(words));
   Object.assign(byId("ending"), { textContent: words, hidden: !words });
   if (words) document.title = `(${name}) ${document.title}`;
-  const reloads = name && name !== "finished"; // A stopped run may be requeued.
+  // The page keeps reloading for a stopped run too, since a scheduler may requeue it.
+  const reloads = name && name !== "finished";
   const last = lastTick ? `The last tick ended on ${moment(lastTick)}. ` : "";
   byId("updated").textContent = `${last}${reloads ? "This page reloads itself." : ""}`;
   if (reloads) keepReloading();
