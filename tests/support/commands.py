@@ -1,10 +1,12 @@
 """Runs the project's commands as a user does."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,7 +14,8 @@ import torch
 from PIL import Image
 
 import legacy
-from tests.support import ROOT
+from tests.support import ON_FAKE_CARDS, ROOT
+from tests.support.fork_server import ForkServer
 from training.commands.train import _train
 from training.config.run_config import config_of
 from training.data.dataset import SAMPLE
@@ -31,16 +34,44 @@ TINY = ("--cfg", "auto", "--cbase", "128", "--cmax", "8", "--subset", "48", "--w
 SPECK = tuple("--cbase 32 --cmax 4 --batch 4 --workers 1 --metrics none".split())
 
 
-def python(*arguments, env=None, cwd=ROOT, timeout=600):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=timeout
-    )
+def python(*arguments, env=None, cwd=ROOT, timeout=600, fresh=False):
+    """Runs Python in a new process, and returns the `CompletedProcess`.
+
+    Unless it must be `fresh`, one of the project's commands runs in a fork that has done its imports already.
+    """
+    arguments, environment = list(map(str, arguments)), os.environ | (env or {})
+    if not fresh and _is_a_command(arguments, cwd) and _may_fork(environment):
+        return _fork_server(_start_up_variables(environment)).run(arguments, environment, cwd, timeout)
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout)
 
 
-def train(outdir, *flags, env=None):
-    """Returns the run folder."""
-    result = python(ROOT / "train.py", "--outdir", outdir, *flags, env=env)
+def _is_a_command(arguments, cwd):
+    if arguments[0] == "-m":
+        return arguments[1] in ("gpu_planner", "training.runs")
+    return arguments[0].endswith(".py") and Path(cwd, arguments[0]).parent == ROOT
+
+
+def _may_fork(environment):
+    """Only the tests without cards fork, and only if the command's interpreter would start as all the others do."""
+    without_cards = os.environ.get("FAKE_CARDS") == "" and not ON_FAKE_CARDS
+    return without_cards and _start_up_variables(environment) == _start_up_variables(os.environ)
+
+
+def _start_up_variables(environment):
+    """Returns the variables that the loader, Python and torch read only once, which a fork would therefore ignore."""
+    prefixes = ("LD_", "PYTHON", "LANG", "LC_", "OMP_", "MALLOC_")
+    return frozenset((name, value) for name, value in environment.items() if name.startswith(prefixes))
+
+
+@functools.cache
+def _fork_server(start_up_variables):
+    return ForkServer()
+
+
+def train(outdir, *flags, env=None, fresh=False):
+    """Returns the run folder. Where the rank's process is beside the point, `--in-process` saves some seconds."""
+    result = python(ROOT / "train.py", "--outdir", outdir, *flags, env=env, fresh=fresh)
     assert result.returncode == 0, result.stdout + result.stderr
     return max(outdir.iterdir())
 
