@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import signal
 
@@ -22,6 +23,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA card")
     if item.get_closest_marker("exhaustive") and not EVERYTHING:
         pytest.skip("runs only with SG2_TEST_EVERYTHING=1")
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector all that has been imported, which each full collection would walk again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

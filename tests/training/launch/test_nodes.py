@@ -25,7 +25,7 @@ def test_nodes_with_different_rigs_give_the_weights_of_one_process(tmp_path):
     ranks = json.loads((folder / "plan.json").read_text())["ranks"]
     assert [(rank["node"], rank["index"], rank["batch"]) for rank in ranks] == [(1, 1, 7), (0, 0, 3), (1, 0, 4)]
     assert not (tmp_path / "0").exists() and "drifted" not in results[1][1]
-    assert_same_networks(folder, train(tmp_path / "alone", *FLAGS))
+    assert_same_networks(folder, train(tmp_path / "alone", *FLAGS, "--in-process"))
 
 
 @pytest.mark.thorough
@@ -36,7 +36,7 @@ def test_nodes_restart_together_and_under_max_restarts_outlive_a_launcher(tmp_pa
     (folder,) = (tmp_path / "1").iterdir()
     plans = [(entry["step"], entry["plan"]["ranks"][1]["micro_batch"]) for entry in manifest(folder)["plans"]]
     assert plans == [(0, 6), (1, 3), (3, 6)] and "torchrun has restarted this run" in results[0][1]
-    assert_same_networks(folder, train(tmp_path / "alone", *FLAGS))
+    assert_same_networks(folder, train(tmp_path / "alone", *FLAGS, "--in-process"))
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_a_job_requeues_itself_until_its_run_has_finished_and_saves_when_it_is_c
     assert has_ended(job, "JobState=COMPLETED") and has_ended(job, "Restarts=2"), log.read_text()
     folder = tmp_path / "runs" / "faces"
     assert [plan["step"] for plan in manifest(folder)["plans"]] == [0, 1, 2]
-    assert last_digest(folder) == last_digest(train(tmp_path / "calm", *flags))
+    assert last_digest(folder) == last_digest(train(tmp_path / "calm", *flags, "--in-process"))
 
     job = submit("--kimg", "99", "--tick", "0.004")
     assert eventually(lambda: "tick 4" in log.read_text())

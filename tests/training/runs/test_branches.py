@@ -35,7 +35,7 @@ FLAGS = (*SPECK, *"--resume-kimg 7.976 --kimg 8.024 --tick 0.012 --snap 1 --targ
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     home = tmp_path_factory.mktemp("parent")
-    return train(home / "runs", "--data", write_images(home / "images", range(12)), *FLAGS)
+    return train(home / "runs", "--data", write_images(home / "images", range(12)), *FLAGS, "--in-process")
 
 
 @pytest.fixture
@@ -76,25 +76,15 @@ def test_a_branch_with_nothing_changed_ends_as_its_parent_did_and_leaves_that_un
     assert "mirror = false" in (branch / "config.toml").read_text()  # or it would follow the parent's
     assert "Branching from" in python("train.py", "--config", branch / "config.toml", "--dry-run").stdout
     shutil.rmtree(parent)
-    again = python("train.py", "--reproduce", branch, "--outdir", tmp_path / "again")
+    again = python("train.py", "--reproduce", branch, "--outdir", tmp_path / "again", "--in-process")
     assert again.returncode == 0 and "up to 8.024 kimg" in again.stdout, again.stdout + again.stderr
 
 
 def test_from_a_snapshot_alone_the_settings_the_count_and_p_carry_over(parent, tmp_path):
     (parent / "training-state-000000004.safetensors").unlink()
     p = statistics(parent)[1]["Progress/augment"]["mean"]
-    branch = train(
-        tmp_path / "other",
-        "--resume",
-        f"{parent}@7",
-        "--branch",
-        "--initstrength",
-        "0",
-        "--glr",
-        "0.001",
-        "--kimg",
-        "8",
-    )
+    flags = "--branch --initstrength 0 --glr 0.001 --kimg 8 --in-process".split()
+    branch = train(tmp_path / "other", "--resume", f"{parent}@7", *flags)
     first = statistics(branch)[0]
     assert (first["Progress/kimg"]["mean"], first["Progress/augment"]["mean"]) == (7.996, p) and p > 0
     then, now = manifest(parent)["recipe"], manifest(branch)["recipe"]
@@ -194,7 +184,7 @@ def test_a_run_whose_last_snapshot_is_missing_or_cut_short_has_not_finished(pare
     snapshot.unlink() if size is None else snapshot.write_bytes(whole[:size])
     assert not finished()
     if size == 0:
-        train(parent.parent, "--resume", parent)
+        train(parent.parent, "--resume", parent, "--in-process")
         assert finished() and snapshot.stat().st_size == len(whole)
 
 

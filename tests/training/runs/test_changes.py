@@ -34,14 +34,14 @@ from training.rundir.record import read_manifest
 
 def test_each_change_is_logged_marked_and_reproduced(tmp_path):
     images = write_images(tmp_path / "images", range(0, 24, 2))
-    first = "--name run --nkimg 1 --kimg 1.1 --tick 0.024 --freezed 2 --initstrength 0.25 --img-snap 1"
+    first = "--name run --nkimg 1 --kimg 1.1 --tick 0.024 --freezed 2 --initstrength 0.25 --img-snap 1 --in-process"
     command = ("--outdir", tmp_path, "--data", images, *SPECK, *first.split())
     assert python("train.py", *command, env=with_faults(tmp_path, "0 2 stop")).returncode == 143
     folder = tmp_path / "run"
     write_images(images, [5, 7])
     flags = "--batch 6 --aug fixed --augpipe bg --ema-kimg 0.01 --mirror 1 --freezed 0 --fp32 1 --kimg 1.04".split()
     assert_refused(python("train.py", "--resume", folder, *flags), "images (14, and 12 before)", "--accept-data-change")
-    train(tmp_path, "--resume", folder, *flags, "--accept-data-change")
+    train(tmp_path, "--resume", folder, *flags, "--accept-data-change", "--in-process")
 
     ticks = [(line["Progress/kimg"]["mean"], line["Progress/augment"]["mean"]) for line in statistics(folder)]
     assert ticks == [(1.004, 0.25), (1.03, 0.25), (1.042, 0.25)]
@@ -57,7 +57,7 @@ def test_each_change_is_logged_marked_and_reproduced(tmp_path):
     assert all(sentence in log for sentence in re.split(r"(?<=\.) (?=--|The)", change["text"]))
     assert json.dumps(change) in (folder / "report.html").read_text()
 
-    again = python("train.py", "--reproduce", folder, "--outdir", tmp_path / "again")
+    again = python("train.py", "--reproduce", folder, "--outdir", tmp_path / "again", "--in-process")
     assert again.returncode == 0 and "match at 3 snapshots" in again.stdout, again.stdout + again.stderr
     (images / "004.png").unlink()
     assert_refused(python("train.py", "--reproduce", folder), "on 12 images", "some of them are gone")

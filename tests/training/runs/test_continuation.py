@@ -32,14 +32,14 @@ FLAGS = (*TINY, *"--batch 6 --kimg 0.12 --tick 0.024 --cond 1 --mirror 1 --freez
 
 
 def resume(folder, *flags):
-    return python("train.py", "--resume", folder, *flags)
+    return python("train.py", "--resume", folder, *flags, "--in-process")
 
 
 @pytest.fixture(scope="module")
 def stopped_once(tmp_path_factory):
     outdir = tmp_path_factory.mktemp("stopped")
     env = with_faults(outdir, "0 6 stop") | {"CUDA_VISIBLE_DEVICES": ""}
-    assert python("train.py", "--outdir", outdir, *FLAGS, env=env).returncode == 143
+    assert python("train.py", "--outdir", outdir, *FLAGS, "--in-process", env=env).returncode == 143
     return next(outdir.glob("0*"))
 
 
@@ -50,7 +50,7 @@ def stopped(stopped_once, tmp_path):
 
 def test_a_continued_run_is_the_uninterrupted_one_bit_for_bit_whatever_it_writes(stopped, tmp_path):
     often = ("--snap", "1", "--state-minutes", "1e-6", "--workers", "2", "--keep", "1", "--keep-checkpoints", "2")
-    whole = train(tmp_path / "whole", *FLAGS, *often)
+    whole = train(tmp_path / "whole", *FLAGS, *often, "--in-process")
     assert train(stopped.parent, "--resume", "latest") == stopped
     assert last_digest(stopped) == last_digest(whole) and last_digest(whole)[0] == 20
 
@@ -72,7 +72,7 @@ def test_three_cards_may_become_two(tmp_path):
     assert python("train.py", *flags, *three, env=with_faults(tmp_path, "2 5 stop")).returncode == 143
     folder = train(tmp_path / "runs", "--resume", "latest", "--rig", "p100-12,p100", "--batch-gpu", "3")
     assert [len(entry["plan"]["ranks"]) for entry in manifest(folder)["plans"]] == [3, 2]
-    found, alone = last_snapshot(folder), last_snapshot(train(tmp_path / "alone", *flags))
+    found, alone = last_snapshot(folder), last_snapshot(train(tmp_path / "alone", *flags, "--in-process"))
     for name in ("G", "D", "G_ema", "augment_pipe"):
         torch.testing.assert_close(found[name].state_dict(), alone[name].state_dict(), rtol=0, atol=1e-6)
 
@@ -88,7 +88,7 @@ def test_a_damaged_state_gives_way_to_the_one_before_and_retuning_is_recorded_an
     plans = manifest(stopped)["plans"]
     assert [(plan["step"], plan["recipe"]["g_rate"]) for plan in plans] == [(0, 0.0025), (7, 0)]
     assert "--gamma changes from 0.0341333 to 2." in plans[1]["reason"]
-    again = python("train.py", "--reproduce", stopped, "--outdir", stopped.parent)
+    again = python("train.py", "--reproduce", stopped, "--outdir", stopped.parent, "--in-process")
     assert again.returncode == 0 and "match at 3 snapshots, up to 0.066 kimg" in again.stdout, again.stderr
     assert str(stopped) in python("train.py", "--resume", "latest", "--outdir", stopped.parent).stdout
 
@@ -121,7 +121,7 @@ def test_a_dataset_is_known_by_its_contents(tmp_path):
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(images / f"{number}.bmp")
     (images / "2.bmp").write_text("<html>")
-    flags = ("--data", images, *"--cbase 32 --cmax 4 --batch 4 --kimg 0.004 --metrics none".split())
+    flags = ("--data", images, *"--cbase 32 --cmax 4 --batch 4 --kimg 0.004 --metrics none --in-process".split())
     folder = train(images.parent / "runs", *flags)
     assert (folder / "log.txt").read_text().count("2.bmp is not an image. The next readable image takes its place") == 1
 
@@ -148,7 +148,7 @@ def test_a_state_of_format_1_still_continues_alike(tmp_path):
     fixtures, folder = ROOT / "tests" / "fixtures", tmp_path / "00000-old"
     folder.mkdir()
     shutil.copy(fixtures / "state-format-1.safetensors", folder / "training-state-000000006.safetensors")
-    found = last_snapshot(train(tmp_path, "--resume", folder))
+    found = last_snapshot(train(tmp_path, "--resume", folder, "--in-process"))
     for key, expected in json.loads((fixtures / "state-format-1-outcome.json").read_text()).items():
         network, _, name = key.partition(".")
         assert found[network].state_dict()[name].flatten().tolist() == pytest.approx(expected, abs=1e-9)

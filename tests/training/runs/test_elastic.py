@@ -23,7 +23,9 @@ from tests.support.elastic import exact_flags, grow_rebalance_and_release
 def test_a_run_that_grows_is_rebalanced_and_gives_up_its_master_ends_as_if_undisturbed(tmp_path):
     flags = exact_flags(tmp_path)
     run = grow_rebalance_and_release(tmp_path, flags, rig=("--rig", "3xp100"))
-    undisturbed = train(tmp_path / "undisturbed", *flags, "--kimg", manifest(run)["snapshots"][-1]["kimg"])
+    undisturbed = train(
+        tmp_path / "undisturbed", *flags, "--kimg", manifest(run)["snapshots"][-1]["kimg"], "--in-process"
+    )
     assert_same_networks(run, undisturbed)
     ticks = [[line["Progress/kimg"]["mean"] for line in statistics(folder)] for folder in (run, undisturbed)]
     assert ticks[0] == ticks[1][: len(ticks[0])]

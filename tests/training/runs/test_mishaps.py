@@ -28,7 +28,7 @@ FLAGS = (*SPECK, "--name", "run", "--kimg", "0.08")  # twenty steps, and no chec
 @pytest.fixture(scope="module")
 def calm(tmp_path_factory):
     home = tmp_path_factory.mktemp("calm")
-    return last_digest(train(home / "runs", "--data", write_images(home / "images", range(12)), *FLAGS))
+    return last_digest(train(home / "runs", "--data", write_images(home / "images", range(12)), *FLAGS, "--in-process"))
 
 
 @pytest.fixture
@@ -39,6 +39,8 @@ def job(tmp_path):
 
     def run(*faults, flags=(), through=(), **options):
         env = os.environ | with_faults(tmp_path, *faults) | {"TMPDIR": str(tmp_path / "tmp")}
+        if not (through or options):
+            return python(*arguments, *flags, env=env, timeout=300)
         command = [*through, sys.executable, *arguments, *flags]
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
         return subprocess.run(command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, text=True, timeout=300, **streams)
@@ -160,7 +162,7 @@ def test_a_signal_while_the_cards_change_finds_the_run_saved_and_says_so(job):
 
 
 def test_a_dataset_that_is_away_for_a_moment_is_waited_for_and_changes_no_bit(job, tmp_path, calm):
-    result = job.run(f"0 3 move {job.images} {tmp_path / 'away'} 3")
+    result = job.run(f"0 3 move {job.images} {tmp_path / 'away'} 3", flags=["--in-process"])
     assert result.returncode == 0 and result.stdout.count("Waiting for it") == 1, result.stderr
     assert last_digest(job.folder) == calm and "takes its place" not in result.stdout
 
@@ -171,7 +173,7 @@ def test_a_dataset_that_stays_away_saves_and_stops_the_run(job, tmp_path, calm, 
     assert result.returncode == 2 and "It has not come back in" in result.stderr and saved_step(job.folder) > 3
     if not flags:
         (tmp_path / "away").rename(job.images)
-        assert job.run("0 99 die").returncode == 0 and last_digest(job.folder) == calm
+        assert job.run(flags=["--in-process"]).returncode == 0 and last_digest(job.folder) == calm
 
 
 @pytest.mark.parametrize("kind", ["zip", "folder"])
@@ -232,4 +234,4 @@ def test_a_run_that_its_folder_cannot_take_is_saved_in_the_temporary_one(job, tm
     if len(faults) == 2:
         subprocess.run(re.search("bring it back: (.*)", result.stderr)[1], shell=True, check=True)
         copy = job.folder
-    assert python("train.py", "--resume", copy).returncode == 0 and last_digest(Path(copy)) == calm
+    assert python("train.py", "--resume", copy, "--in-process").returncode == 0 and last_digest(Path(copy)) == calm

@@ -35,15 +35,15 @@ def flags(tmp_path):
     return ("--data", write_images(tmp_path / "images", range(12)), "--outdir", tmp_path / "runs", *SPECK)
 
 
-@pytest.mark.parametrize("stops", [1, thorough(10)])
-def test_the_same_command_starts_continues_and_ends_a_run_whose_stops_change_no_bit(tmp_path, flags, stops):
+@pytest.mark.parametrize(("stops", "more"), [(1, []), thorough(10, ["--in-process"])])
+def test_the_same_command_starts_continues_and_ends_a_run_whose_stops_change_no_bit(tmp_path, flags, stops, more):
     flags = (*flags, "--kimg", 0.004 * (stops + 1), "--tick", "0.012", "--target", "0", "--initstrength", "0.3")
     # The time is up before the ranks have started, so each start makes one step.
-    results = [python("train.py", *flags, "--name", "job", "--max-time", "1s") for _ in range(stops + 2)]
+    results = [python("train.py", *flags, "--name", "job", "--max-time", "1s", *more) for _ in range(stops + 2)]
     assert [result.returncode for result in results] == [124] * stops + [0, 0], results[-1].stderr
     assert "to end within --max-time" in results[0].stdout and "has finished" in results[-1].stdout
     (folder,) = (tmp_path / "runs").iterdir()
-    calm = train(tmp_path / "calm", *flags, "--outdir", tmp_path / "calm")
+    calm = train(tmp_path / "calm", *flags, "--outdir", tmp_path / "calm", "--in-process")
     assert folder.name == "job" and last_digest(folder) == last_digest(calm)
     assert statistics(folder)[0]["Progress/augment"]["mean"] == 0.3
     assert "name" not in (folder / "config.toml").read_text().split()
@@ -107,7 +107,7 @@ def test_a_rank_that_dies_while_the_time_runs_out_is_not_passed_off_as_saved(tmp
 
 def test_a_restart_by_torchrun_does_not_give_a_run_its_time_again(tmp_path, flags):
     env = {"TORCHELASTIC_RUN_ID": "job", "TORCHELASTIC_ERROR_FILE": "logs/attempt_0/error.json"}
-    results = [python("train.py", *flags, "--max-time", "1s", env=env) for _ in range(2)]
+    results = [python("train.py", *flags, "--max-time", "1s", "--in-process", env=env) for _ in range(2)]
     assert [result.returncode for result in results] == [124, 124] and "ends at once" in results[1].stderr
     assert last_digest(next((tmp_path / "runs").iterdir()))[0] == 1
 

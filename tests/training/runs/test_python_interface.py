@@ -50,7 +50,8 @@ def test_it_trains_as_the_command_does_twice_in_one_process_and_leaves_that_as_i
     with caplog.at_level(logging.ERROR, "training"):  # A program that silences the log still gets log.txt.
         assert training.train(training.RunConfig(resume=run, kimg=1), kimg=0.02) == run
     assert (run.kimg, surroundings()) == (0.02, before) and "tick 2  kimg" in (run.folder / "log.txt").read_text()
-    assert last_digest(run.folder) == last_digest(train(tmp_path / "command", *TINY, "--batch", "4", "--kimg", "0.02"))
+    by_command = train(tmp_path / "command", *TINY, "--batch", "4", "--kimg", "0.02", "--in-process")
+    assert last_digest(run.folder) == last_digest(by_command)
 
 
 @pytest.mark.parametrize(

@@ -67,9 +67,18 @@ def test_weights_and_biases_gets_every_tick_of_a_continued_run_in_one_run_of_its
     from wandb.proto.wandb_internal_pb2 import Record
 
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
-    flags = ("--data", write_images(tmp_path / "images", range(8)), *SPECK, "--tick", "0.004", "--name", "run")
-    train(tmp_path / "runs", *flags, "--kimg", "0.008", "--wandb", "faces", env=env)
-    folder = train(tmp_path / "runs", *flags, "--kimg", "0.012", env=env)
+    flags = (
+        "--data",
+        write_images(tmp_path / "images", range(8)),
+        *SPECK,
+        "--tick",
+        "0.004",
+        "--name",
+        "run",
+        "--in-process",
+    )
+    train(tmp_path / "runs", *flags, "--kimg", "0.008", "--wandb", "faces", env=env, fresh=True)
+    folder = train(tmp_path / "runs", *flags, "--kimg", "0.012", env=env, fresh=True)
     logs = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
     assert len(logs) == 2 and logs[0].name == logs[1].name
 

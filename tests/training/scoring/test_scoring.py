@@ -46,7 +46,7 @@ def scores(folder, name):
 
 
 def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_same(tmp_path, weights):
-    flags = ("--outdir", tmp_path / "runs", *FLAGS, *QUICK, "--weights", weights)
+    flags = ("--outdir", tmp_path / "runs", *FLAGS, *QUICK, "--weights", weights, "--in-process")
     assert python("train.py", *flags, env=with_faults(tmp_path, "0 2 stop_in_metrics")).returncode == 143
     (folder,) = (tmp_path / "runs").iterdir()
     assert not list(folder.glob("metric-*"))
@@ -55,9 +55,9 @@ def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_
     assert [line["kimg"] for line in scores(folder, "ppl2_wend")] == [0.012, 0.02]
     assert "Warning: pr_quick24 failed: ZeroDivisionError" in (folder / "log.txt").read_text()
     assert "ppl2_wend_quick24" in (folder / "report.html").read_text()
-    assert last_digest(folder) == last_digest(train(tmp_path / "plain", *FLAGS))
+    assert last_digest(folder) == last_digest(train(tmp_path / "plain", *FLAGS, "--in-process"))
 
-    train(folder.parent, "--resume", folder)  # it has finished, but for the metric that failed
+    train(folder.parent, "--resume", folder, "--in-process")  # it has finished, but for the metric that failed
     assert [line["kimg"] for line in scores(folder, "pr")] == [0.012, 0.02]
 
     network = ("--network", folder / "network-snapshot-000000.pkl", "--weights", weights)
@@ -73,7 +73,7 @@ def test_a_run_scores_its_snapshots_through_a_stop_and_a_failure_and_learns_the_
 @pytest.mark.thorough
 def test_a_scored_snapshot_outlasts_the_next_and_a_run_is_scored_in_one_start(tmp_path, weights):
     quick = ("--metrics", "ppl2_wend", "--num-images", "24", "--weights", weights)
-    flags = ("--outdir", tmp_path, "--name", "run", *FLAGS, *quick, "--nkimg", "0.992", "--kimg", "2")
+    flags = ("--outdir", tmp_path, "--name", "run", *FLAGS, *quick, "--nkimg", "0.992", "--kimg", "2", "--in-process")
     assert python("train.py", *flags, env=with_faults(tmp_path, "0 3 stop")).returncode == 143
     folder = tmp_path / "run"
     assert best_snapshots(folder) == {"ppl2_wend_quick24": "network-snapshot-000001.004.pkl"}
