@@ -10,7 +10,7 @@ ENV PIP_BREAK_SYSTEM_PACKAGES=1 \
 # The metrics need a torchvision that matches it.
 COPY . /opt/stylegan2-hetero
 RUN torch="$(python3 -c 'from importlib.metadata import version; print(version("torch"))')" \
-    && python3 -m pip install --no-cache-dir "torch==$torch" "/opt/stylegan2-hetero[lmdb,metrics,tensorboard,video]" \
+    && python3 -m pip install --no-cache-dir "torch==$torch" "/opt/stylegan2-hetero[lmdb,metrics,tensorboard]" \
     && python3 -c "import torchvision"
 
 # So any user has a home, and its .cache outlasts the container. Packages in a mounted .local are the host's.

@@ -1,6 +1,5 @@
 """Wording for messages, and text from outside made safe for a terminal."""
 
-import json
 from collections.abc import Sequence
 
 
@@ -39,11 +38,3 @@ def duration(seconds: float) -> str:
 def rough_duration(seconds: float) -> str:
     """Formats an estimate, in the two largest units of `duration`."""
     return " ".join(duration(seconds).split()[:2])
-
-
-def decoded(data: bytes) -> str:
-    """Returns the text of a file in UTF-8, -16 or -32, with or without a BOM, or else in Windows' Western encoding."""
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")

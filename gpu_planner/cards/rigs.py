@@ -16,9 +16,9 @@ from xml.etree import ElementTree
 import msgspec
 from msgspec import Meta
 
+from dnnlib.decoding import decoded
 from dnnlib.errors import InputError
 from dnnlib.files import read_limited, user_path
-from dnnlib.text import decoded
 from gpu_planner.cards import nvml
 from gpu_planner.cards.card import (
     DRAIN_PROBLEM,
@@ -295,7 +295,7 @@ def _repeated(entry: str) -> list[Card]:
 
 
 def _from_file(path: Path) -> list[Card]:
-    text = decoded(read_limited(path, _MAX_FILE_MIB, "a rig file"))
+    text = decoded(read_limited(path, _MAX_FILE_MIB, "a rig file"), f"--rig {path}")
     if text.lstrip().startswith(("{", "[")) and f"\n<{XML_ROOT}" not in text:
         return cards_from_json(text)
     if f"<{XML_ROOT}" in text:

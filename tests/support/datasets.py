@@ -2,8 +2,10 @@
 
 import json
 import zipfile
+from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from tests.support.pictures import shown_png
 
@@ -23,3 +25,18 @@ def written(result, path="out.zip"):
 
 def labels_of(listing):
     return [label for _, label in listing["labels"]]
+
+
+def photo(number, size=(96, 64)):
+    """Soft blots of colour, the same for each number."""
+    blots = np.random.default_rng(number).integers(0, 256, (4, 6, 3), np.uint8)
+    return Image.fromarray(blots).resize(size, Image.Resampling.BICUBIC)
+
+
+def save(image, name, **options):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(name, **options)
+
+
+def sources_of(listing):
+    return [name for _, name in listing["sources"]]

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from dnnlib.decoding import best_match
 from dnnlib.errors import InputError
 from dnnlib.text import counted, first_few
 from training.data.archive import Archive, reading
@@ -19,16 +20,21 @@ from training.data.archive import Archive, reading
 Label = int | list[float]
 
 LISTING = "dataset.json"
+# This is the most classes that a dataset may have, and the longest label vector.
 MAX_WIDTH = 100_000
-_GLANCE_BYTES = 1 << 20
-_MAX_NAME = 255
+# `lists_labels` reads only this much of dataset.json.
+_PREFIX_BYTES = 1 << 20
+_MAX_CLASS_NAME_LENGTH = 255
 
 
 @dataclass(frozen=True)
 class LabelTable:
-    values: NDArray[Any]  # class numbers [N], or vectors [N, width]
-    width: int  # 0 for an unconditional dataset
-    names: tuple[str, ...] = ()  # of the classes, if they have any
+    """The labels of all the images: class numbers [N] or vectors [N, width]. A width of 0 means no labels."""
+
+    values: NDArray[Any]
+    width: int
+    # These are the names of the classes, if they have any.
+    names: tuple[str, ...] = ()
 
     @classmethod
     def empty(cls, count: int) -> "LabelTable":
@@ -53,7 +59,7 @@ class LabelTable:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What a snapshot keeps, for the commands that draw from it. One-hot vectors count as classes."""
+        """What a snapshot records about the labels, for the commands that draw. One-hot vectors count as classes."""
         one_hot = self.values.ndim == 1 or (np.isin(self.values, (0, 1)).all() and (self.values.sum(1) == 1).all())
         return {"vectors": not one_hot, "names": list(self.names), "empty": self.empty_classes}
 
@@ -82,8 +88,8 @@ def find_listing(files: Sequence[str], names: Sequence[str]) -> str | None:
 def lists_labels(archive: Archive, listing: str) -> bool:
     """Says whether dataset.json has labels, by its beginning, since parsing a large one takes seconds. Never fails."""
     with suppress(InputError), reading(listing), archive.stream(listing) as file:
-        start = file.read(_GLANCE_BYTES).replace(b"\0", b"")  # UTF-16 and UTF-32 pad ASCII with zeros.
-        return bool(re.search(rb'"labels"\s*:\s*\[\s*\[', start))
+        start = str(best_match(file.read(_PREFIX_BYTES)) or "")
+        return bool(re.search(r'"labels"\s*:\s*\[\s*\[', start))
     return False
 
 
@@ -125,7 +131,7 @@ def numbered(classes: Sequence[str]) -> tuple[list[Label], list[str]]:
 
 def _common_folder(names: Sequence[str]) -> str:
     """Returns the folder that all the names lie in, with its final slash, or "" if there is none."""
-    # What the first and the last name share, all share.
+    # A prefix that the first and the last name have in sorted order is one that all the names have.
     first = min(names)
     last = max(names)
     ends = [at + 1 for at, letter in enumerate(first) if letter == "/" and last.startswith(first[: at + 1])]
@@ -134,7 +140,8 @@ def _common_folder(names: Sequence[str]) -> str:
 
 def _parse(data: bytes) -> tuple[dict[str, Any], list[str]]:
     try:
-        document = json.loads(data)  # knows UTF-8, -16 and -32, with or without a BOM
+        # Given bytes, `json` reads UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
+        document = json.loads(data)
     except UnicodeDecodeError as error:
         raise InputError(f"dataset.json is not valid JSON: save it as UTF-8 ({error})") from None
     except (ValueError, RecursionError) as error:
@@ -154,15 +161,17 @@ def _parse(data: bytes) -> tuple[dict[str, Any], list[str]]:
         key = plain_name(name)
         if key not in listed:
             listed[key] = label
-        elif listed[key] is not label and listed[key] != label:  # NaN is no second label; `_checked` refuses it
+        # NaN differs from itself, but is not a second label. `_checked` refuses it with a better message.
+        elif listed[key] is not label and listed[key] != label:
             raise InputError(f"dataset.json gives {name} two different labels")
     names = document.get("class_names")
-    return listed, [str(name)[:_MAX_NAME] for name in names] if isinstance(names, list) else []
+    return listed, [str(name)[:_MAX_CLASS_NAME_LENGTH] for name in names] if isinstance(names, list) else []
 
 
 def plain_name(name: str) -> str:
     """Normalises a file name, so that it is the same whether Linux, Windows or macOS wrote it."""
-    with suppress(UnicodeError):  # an ASCII locale leaves a file name's bytes undecoded
+    # In an ASCII locale, Python leaves the other bytes of a file's name undecoded.
+    with suppress(UnicodeError):
         name = name.encode(errors="surrogateescape").decode()
     return unicodedata.normalize("NFC", name.replace("\\", "/").removeprefix("./"))
 
@@ -172,10 +181,10 @@ def _checked(labels: dict[str, Any]) -> list[Label]:
     length = len(first) if isinstance(first, list) else None
     for name, label in labels.items():
         if length is None:
-            sound = _is_number(label) and label == int(label) and 0 <= label < MAX_WIDTH
+            is_valid = _is_number(label) and label == int(label) and 0 <= label < MAX_WIDTH
         else:
-            sound = isinstance(label, list) and 0 < len(label) == length <= MAX_WIDTH and all(map(_is_number, label))
-        if not sound:
+            is_valid = isinstance(label, list) and 0 < len(label) == length <= MAX_WIDTH and all(map(_is_number, label))
+        if not is_valid:
             raise InputError(
                 f"the label of {name} is {json.dumps(label)[:60]}. Labels must all be class numbers from 0 to "
                 f"{MAX_WIDTH - 1:,}, or all lists of equally many numbers, {MAX_WIDTH:,} at most"
@@ -184,4 +193,5 @@ def _checked(labels: dict[str, Any]) -> list[Label]:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e38  # false for NaN too
+    # The comparison is false for NaN too, and for what float32 cannot hold.
+    return type(value) in (int, float) and abs(value) < 1e38

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.support.datasets import photo, save
 from training.commands.dataset_tool import main
 
 
@@ -19,3 +20,10 @@ def tool(tmp_path, monkeypatch, capfd):
         return subprocess.CompletedProcess(flags, stop.value.code, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture
+def three(tool):
+    """Puts a.png, b.png and c.png in the source folder."""
+    for number, name in enumerate("abc"):
+        save(photo(number, (8, 8)), f"in/{name}.png")
