@@ -55,6 +55,23 @@ def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator
             signal.signal(number, signal.SIG_IGN if received and earlier is _exit else earlier)
 
 
+@contextmanager
+def exiting_on(*numbers: int) -> Iterator[None]:
+    """Turns the first of those signals into SystemExit during the block, unless the process already ignores it.
+
+    Later ones are ignored until the block ends, so that they cannot interrupt the cleaning up.
+    """
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+
+    def stop(number: int) -> None:
+        for other in heeded:
+            signal.signal(other, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    with handling(heeded, stop):
+        yield
+
+
 def _exit(number: int, frame: object) -> None:
     ignore_stop_signals()
     sys.exit(128 + number)

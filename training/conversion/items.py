@@ -1,4 +1,4 @@
-"""A source of images, of whatever kind."""
+"""What every kind of source is turned into: a stream of items, each of which is one image that can be opened."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -12,16 +12,19 @@ from training.data.labels import Label
 
 class Item(NamedTuple):
     name: str
-    open: Callable[[], AbstractContextManager[Image.Image]]  # may be called in any thread
+    # This may be called in any thread.
+    open: Callable[[], AbstractContextManager[Image.Image]]
     label: Label | None = None
-    is_frame: bool = False  # of a video
+    is_video_frame: bool = False
 
 
 @dataclass(frozen=True)
 class Source:
-    count: int  # an estimate, if there are videos
-    items: Callable[[], Iterator[Item]]  # from the beginning, each time
-    # Fewer items that tell what all are like, such as one frame of each video.
+    # The count is an estimate if there are videos.
+    count: int
+    # Each call starts from the first item again.
+    items: Callable[[], Iterator[Item]]
+    # This yields enough of the items to tell what all are like, such as one frame of each video.
     headers: Callable[[], Iterator[Item]] | None = None
     labelled: bool = False
     class_names: Sequence[str] = ()

@@ -19,7 +19,10 @@ _Store = Callable[[str, IO[bytes]], None]
 
 
 class Output:
-    """A dataset that is being written: numbered PNG files, and their labels and sources in dataset.json."""
+    """A dataset that is being written: numbered PNG files, and their labels and sources in dataset.json.
+
+    The two lists of dataset.json are written to temporary files as they grow, so that they take no memory.
+    """
 
     def __init__(self, store: _Store, listing: IO[bytes], sources: IO[bytes]) -> None:
         self._store = store
@@ -32,21 +35,22 @@ class Output:
         name = f"{self._count // 1000:05}/img{self._count:08}.png"
         self._store(name, io.BytesIO(png))
         if label is not None:
-            self._list((", " if self._labelled else '{"labels": [') + json.dumps([name, label]))
+            self._append_to_listing((", " if self._labelled else '{"labels": [') + json.dumps([name, label]))
             self._labelled = True
-        self._sources.write(f"{', ' * bool(self._count)}{json.dumps([name, source])}".encode())
+        separator = ", " if self._count else ""
+        self._sources.write((separator + json.dumps([name, source])).encode())
         self._count += 1
 
     def finish(self, facts: Mapping[str, object]) -> None:
-        self._list("]" if self._labelled else '{"labels": null')
-        self._list("".join(f', "{name}": {json.dumps(value)}' for name, value in facts.items() if value))
-        self._list(', "sources": [')
+        self._append_to_listing("]" if self._labelled else '{"labels": null')
+        self._append_to_listing("".join(f', "{name}": {json.dumps(value)}' for name, value in facts.items() if value))
+        self._append_to_listing(', "sources": [')
         self._sources.seek(0)
         shutil.copyfileobj(self._sources, self._listing)
-        self._list("]}")
+        self._append_to_listing("]}")
         self._store(LISTING, self._listing)
 
-    def _list(self, text: str) -> None:
+    def _append_to_listing(self, text: str) -> None:
         self._listing.write(text.encode())
 
 
@@ -81,9 +85,10 @@ def new_dataset(dest: Path, facts: Mapping[str, object]) -> Iterator[Output]:
             yield output
             output.finish(facts)
         if nearest == dest:
-            _fill(dest, draft)
+            _move_contents(dest, draft)
         else:
-            check_vacant(dest)  # again, after what may have been hours
+            # The conversion may have taken hours, and something may have appeared there meanwhile.
+            check_vacant(dest)
             dest.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(dest)
 
@@ -100,7 +105,8 @@ def _writing(dest: Path, kind: type[ReportedError]) -> Iterator[None]:
         raise kind(f"--dest {dest}: cannot write there: {error.strerror or error}.") from None
 
 
-def _fill(dest: Path, draft: Path) -> None:
+def _move_contents(dest: Path, draft: Path) -> None:
+    """Moves all that is in `draft` into the folder `dest`. If that fails, it moves everything back."""
     with ExitStack() as undo:
         for name in sorted(os.listdir(draft)):
             check_vacant(dest / name)
@@ -122,7 +128,8 @@ def _folder(path: Path) -> Iterator[_Store]:
 @contextmanager
 def _zip(path: Path) -> Iterator[_Store]:
     def store(name: str, content: IO[bytes]) -> None:
-        member = zipfile.ZipInfo(name)  # with a fixed date, so that the same images give the same file
+        # A new ZipInfo has a fixed date, so the same images always give the same zip.
+        member = zipfile.ZipInfo(name)
         member.external_attr = 0o100644 << 16
         member.file_size = content.seek(0, os.SEEK_END)
         content.seek(0)

@@ -19,7 +19,7 @@ class Shape:
 
     @property
     def size(self) -> tuple[int, int]:
-        """That of the result. center-crop-wide puts its band on a square."""
+        """The size of the result. center-crop-wide puts its band of rows on a square."""
         return self.width, self.width if self.transform == "center-crop-wide" else self.height
 
     def apply(self, image: Image.Image) -> Image.Image | None:
@@ -28,7 +28,7 @@ class Shape:
         if self.transform == "center-crop":
             image = covering(image, *inner)
         elif self.transform == "center-crop-wide":
-            # This distorts, but the published datasets were made so.
+            # This distorts the picture, but published datasets were made in this way, and must come out the same.
             rows = self._band(image)
             if image.width < self.width or rows < self.height:
                 return None

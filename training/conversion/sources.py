@@ -16,12 +16,14 @@ from dnnlib.text import counted, first_few
 from training.conversion.items import Item, Source
 from training.conversion.label_table import read_label_file
 from training.conversion.published import reader_for
+from training.conversion.settings import DatasetSettings
 from training.conversion.videos import count_frames, frames, is_video_name
 from training.data.archive import Archive, naming, reading
 from training.data.images import SHEET_ENDING, is_heif_name, is_image_name, opened
 from training.data.labels import Label, find_listing, folder_classes, loose_files, numbered, read_listing
 
-_LONE_VIDEO_FPS = 1
+# A video that --source names by itself gives this many frames a second, unless --fps is given.
+_DEFAULT_FPS = 1
 
 
 @dataclass
@@ -32,24 +34,20 @@ class _Files:
     archive: Archive
     names: list[str]
     listing: str | None = None
-    others: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
     labels: Sequence[Label] | None = None
     class_names: Sequence[str] = ()
-    title: str = ""  # the end of its path that tells it from the other sources
+    # The title is the end of the path, long enough to tell this source from the others.
+    title: str = ""
 
 
-def open_sources(
-    paths: Sequence[Path],
-    limit: int | None,
-    from_folders: bool,
-    label_file: Path | None,
-    label_column: str | None,
-    fps: float | None,
-) -> Source:
-    """Keeps only the first `limit` images. With several sources, each item's name begins with its source's."""
+def open_sources(settings: DatasetSettings) -> Source:
+    """Returns all the sources as one. If there are several, each item's name begins with its source's."""
+    paths, limit, fps = settings.sources, settings.max_images, settings.fps
     if len({os.path.realpath(path) for path in paths}) < len(paths):
         raise InputError(f"--source names one source twice: {first_few(list(map(str, paths)))}.")
-    parts = [_open(path, bool(fps), labelling=from_folders or bool(label_file)) for path in paths]
+    relabels = settings.labels_from_folders or bool(settings.labels)
+    parts = [_open(path, with_videos=bool(fps), relabels=relabels) for path in paths]
     titles = dict(zip(paths, _titles(paths), strict=True))
     files = [part for part in parts if isinstance(part, _Files)]
     for part in files:
@@ -57,15 +55,17 @@ def open_sources(
     has_videos = any(is_video_name(name) for part in files for name in part.names)
     if fps and not has_videos:
         raise InputError("--fps has no effect, since --source has no video. Drop it.")
-    notes = [f"Took {_LONE_VIDEO_FPS} frame a second. --fps sets another rate."] * (has_videos and not fps)
-    if from_folders:
+    notes = []
+    if has_videos and not fps:
+        notes.append(f"Took {_DEFAULT_FPS} frame a second. --fps sets another rate.")
+    if settings.labels_from_folders:
         _label_by_folders(files)
-    elif label_file:
-        notes += _label_by_table(files, label_file, label_column, limit)
+    elif settings.labels:
+        notes += _label_by_table(files, settings.labels, settings.label_column, limit)
     else:
         for part in files:
             _label_by_listing(part, limit)
-    sources = [_source(part, fps or _LONE_VIDEO_FPS) if isinstance(part, _Files) else part for part in parts]
+    sources = [_source(part, fps or _DEFAULT_FPS) if isinstance(part, _Files) else part for part in parts]
     _check_labels_agree(paths, sources)
 
     def chained(for_headers: bool) -> Iterator[Item]:
@@ -74,8 +74,9 @@ def open_sources(
                 for item in (source.headers if for_headers and source.headers else source.items)():
                     yield item._replace(name=_full_name(titles[path], item.name)) if len(paths) > 1 else item
 
+    count = sum(source.count for source in sources)
     return Source(
-        count=min(sum(source.count for source in sources), limit or 1 << 62),
+        count=min(count, limit or count),
         items=lambda: itertools.islice(chained(False), limit),
         headers=lambda: itertools.islice(chained(True), limit),
         labelled=sources[0].labelled,
@@ -84,12 +85,12 @@ def open_sources(
     )
 
 
-def _open(path: Path, with_videos: bool, labelling: bool) -> _Files | Source:
+def _open(path: Path, with_videos: bool, relabels: bool) -> _Files | Source:
     with naming(f"--source {path}"):
         if not os.path.exists(path):
             raise InputError("there is no such file or folder")
         if reader := reader_for(path):
-            if labelling:
+            if relabels:
                 raise InputError("--labels-from-folders and --labels need a folder or a zip of images")
             return reader(path)
         if os.path.isfile(path) and (_is_picture(path.name) or is_video_name(path.name)):
@@ -98,7 +99,8 @@ def _open(path: Path, with_videos: bool, labelling: bool) -> _Files | Source:
         files = [name for name in archive.names() if not name.endswith(SHEET_ENDING)]
         names = [name for name in files if _is_picture(name) or (with_videos and is_video_name(name))]
         if not names:
-            raise InputError("it holds no images" + ", but videos, which need --fps" * any(map(is_video_name, files)))
+            hint = ", but videos, which need --fps" if any(map(is_video_name, files)) else ""
+            raise InputError(f"it holds no images{hint}")
         archive.check_packing(names)
         listing = find_listing(files, names)
         return _Files(path, archive, names, listing, sorted(set(files) - {*names, listing}))
@@ -118,7 +120,7 @@ def _titles(paths: Sequence[Path]) -> list[str]:
 
 
 def _full_name(title: str, name: str) -> str:
-    """A source that is one file has that file's name already."""
+    """Puts the source's title before an item's name, without repeating the name of a source that is one file."""
     folder, _, last = title.rpartition("/")
     return f"{folder if name.partition('#')[0] == last else title}/{name}".lstrip("/")
 
@@ -131,7 +133,7 @@ def _label_by_listing(part: _Files, limit: int | None) -> None:
 
 
 def _label_by_folders(parts: list[_Files]) -> None:
-    """Folders of one name are one class, in whichever source. If no source has such folders, each source is a class."""
+    """Makes a class of each folder's name, across all sources. If none has folders, each source is a class."""
     found = [folder_classes(part.names) for part in parts]
     if len(parts) > 1 and not any(found):
         found = [[os.path.splitext(part.title)[0]] * len(part.names) for part in parts]
@@ -142,24 +144,25 @@ def _label_by_folders(parts: list[_Files]) -> None:
                 f"class. Outside such folders: {first_few(loose_files(part.names), 20)}."
             )
     with naming("--labels-from-folders"):
-        _deal(parts, *numbered([name for classes in found for name in classes or ()]))
+        _assign_labels(parts, *numbered([name for classes in found for name in classes or ()]))
 
 
 def _label_by_table(parts: list[_Files], table: Path, column: str | None, limit: int | None) -> list[str]:
-    for part in parts:  # Only the images that are read need a label.
+    # Only the images that are read need a label.
+    for part in parts:
         part.names = part.names[:limit]
         limit = limit and max(limit - len(part.names), 0)
-        part.others = [name for name in part.others if (part.archive.path / name).resolve() != table.resolve()]
+        part.ignored = [name for name in part.ignored if (part.archive.path / name).resolve() != table.resolve()]
     folders = [os.path.dirname(part.title) if part.archive.path != part.path else part.title for part in parts]
     files = [(folder, name) for folder, part in zip(folders, parts, strict=True) for name in part.names]
     classes, notes = read_label_file(table, files, column)
     numbers: list[Label] = [one for one in classes if isinstance(one, int)]
     with naming(f"--labels {table}"):
-        _deal(parts, *((numbers, []) if numbers else numbered(list(map(str, classes)))))
+        _assign_labels(parts, *((numbers, []) if numbers else numbered(list(map(str, classes)))))
     return notes
 
 
-def _deal(parts: list[_Files], labels: list[Label], class_names: list[str]) -> None:
+def _assign_labels(parts: list[_Files], labels: list[Label], class_names: list[str]) -> None:
     rest = iter(labels)
     for part in parts:
         part.labels = list(itertools.islice(rest, len(part.names)))
@@ -186,22 +189,21 @@ def _source(part: _Files, fps: float) -> Source:
             else:
                 yield Item(name, functools.partial(opened, name, part.archive.open), label)
 
-    videos = list(filter(is_video_name, part.others))
-    others = [name for name in part.others if not is_video_name(name)]
-    notes = [f"Ignored {counted(len(others), 'file')} of no known image type: {first_few(others)}."] * bool(others)
-    notes += [f"Ignored {counted(len(videos), 'video')}: {first_few(videos)}. --fps 1 would take frames."] * bool(
-        videos
-    )
+    notes = []
+    if others := [name for name in part.ignored if not is_video_name(name)]:
+        notes.append(f"Ignored {counted(len(others), 'file')} of no known image type: {first_few(others)}.")
+    if videos := list(filter(is_video_name, part.ignored)):
+        notes.append(f"Ignored {counted(len(videos), 'video')}: {first_few(videos)}. --fps 1 would take frames.")
     count = sum(count_frames(name, part.archive.open, fps) if is_video_name(name) else 1 for name in part.names)
     return Source(count, items, lambda: items(1), part.labels is not None, part.class_names, notes)
 
 
 def _frames(archive: Archive, name: str, fps: float, label: Label | None) -> Iterator[Item]:
-    """Yields a video's frames. Where it breaks off, there follows one item that cannot be opened."""
+    """Yields a video's frames. If it breaks off, the last item is one that cannot be opened, and says why."""
     try:
         for seconds, draw in frames(name, archive.open, fps):
             title = f"{name}#t={seconds:.3f}"
-            yield Item(title, functools.partial(_drawn, title, draw), label, is_frame=True)
+            yield Item(title, functools.partial(_drawn, title, draw), label, is_video_frame=True)
     except InputError as error:
         yield Item(name, functools.partial(_refuse, str(error)))
 

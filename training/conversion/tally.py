@@ -11,10 +11,10 @@ from training.conversion.convert import Result, Verdict
 from training.conversion.copies import Copy, Signatures
 from training.data.labels import empty_class_warnings
 
-_EXAMPLES = 5
+_MAX_EXAMPLES = 5
 
 
-class _Some:
+class _CountWithExamples:
     """A count of images, with the names of the first few."""
 
     def __init__(self) -> None:
@@ -23,7 +23,8 @@ class _Some:
 
     def add(self, name: str) -> None:
         self.count += 1
-        self._names += [name] * (self.count <= _EXAMPLES)
+        if self.count <= _MAX_EXAMPLES:
+            self._names.append(name)
 
     def __str__(self) -> str:
         rest = self.count - len(self._names)
@@ -31,7 +32,7 @@ class _Some:
 
 
 class Names:
-    """The names of all the images, in one block of memory."""
+    """The names of all the images, packed into one block, since millions of strings would take far more memory."""
 
     def __init__(self) -> None:
         self._text = bytearray()
@@ -40,8 +41,8 @@ class Names:
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def __getitem__(self, place: int) -> str:
-        return self._text[self._ends[place] : self._ends[place + 1]].decode(errors="surrogatepass")
+    def __getitem__(self, index: int) -> str:
+        return self._text[self._ends[index] : self._ends[index + 1]].decode(errors="surrogatepass")
 
     def append(self, name: str) -> None:
         self._text += name.encode(errors="surrogatepass")
@@ -49,10 +50,12 @@ class Names:
 
 
 class Tally:
+    """What one pass over the images has found."""
+
     def __init__(self) -> None:
-        self._verdicts = collections.defaultdict[Verdict, _Some](_Some)
-        self._enlarged = _Some()
-        self._stretched = _Some()
+        self._verdicts = collections.defaultdict[Verdict, _CountWithExamples](_CountWithExamples)
+        self._enlarged = _CountWithExamples()
+        self._stretched = _CountWithExamples()
         self._frames = collections.Counter[str]()
         self._classes: set[int] = set()
         self._label_widths: set[int] = set()
@@ -63,12 +66,14 @@ class Tally:
         return self._verdicts[verdict].count
 
     def add(self, result: Result) -> None:
-        name, _, label, is_frame = result.item
+        name, _, label, is_video_frame = result.item
         self._verdicts[result.verdict].add(name)
         if result.signature:
             self.signatures.add(len(self.names), result.signature)
-            self._frames[name.rpartition("#")[0]] += is_frame
-            self._classes.update([label] if isinstance(label, int) else [])
+            if is_video_frame:
+                self._frames[name.rpartition("#")[0]] += 1
+            if isinstance(label, int):
+                self._classes.add(label)
             self._label_widths.add(len(label) if isinstance(label, list) else 0)
             if result.enlarged:
                 self._enlarged.add(name)
@@ -76,16 +81,18 @@ class Tally:
                 self._stretched.add(name)
         self.names.append(name)
 
-    def is_sound(self, skip_bad: bool) -> bool:
-        return not self.count(Verdict.ODD_SIZED) and (skip_bad or not self.count(Verdict.UNREADABLE))
+    def has_faults(self, skip_bad: bool) -> bool:
+        """Says whether some image keeps the dataset from being written."""
+        return bool(self.count(Verdict.ODD_SIZED) or (self.count(Verdict.UNREADABLE) and not skip_bad))
 
-    def refuse_faults(self, size: tuple[int, int] | None, commonest: tuple[int, int], skip_bad: bool) -> None:
+    def refuse_faults(self, size: tuple[int, int] | None, likeliest_size: tuple[int, int], skip_bad: bool) -> None:
+        """Raises if no dataset can be written, with the flags that would cure each kind of fault."""
         faults = []
         if (count := self.count(Verdict.UNREADABLE)) and not skip_bad:
             faults.append(f"Unreadable: {counted(count, 'image')}. Give --skip-bad to leave such images out")
         if count := self.count(Verdict.ODD_SIZED):
             wanted = "{}x{}".format(*size) if size else "of a size that a network can have"
-            nearest = commonest if is_trainable(*commonest) else nearest_trainable(*commonest)
+            nearest = likeliest_size if is_trainable(*likeliest_size) else nearest_trainable(*likeliest_size)
             faults.append(
                 f"Not {wanted}: {counted(count, 'image')}. "
                 f"Give --transform center-crop --resolution {spell_size(*size or nearest)} to crop and resize them all"
@@ -95,17 +102,17 @@ class Tally:
         if len(self._label_widths) > 1:
             raise InputError("their labels are not all classes, or not all vectors of one length")
         if not self.count(Verdict.FINE):
-            judges = {"center-crop-wide": Verdict.TOO_SMALL, "--min-size": Verdict.UNDER_MIN_SIZE}
-            why = [f": {who} found {self.count(kind):,} too small" for who, kind in judges.items() if self.count(kind)]
+            filters = {"center-crop-wide": Verdict.TOO_SMALL_FOR_WIDE, "--min-size": Verdict.UNDER_MIN_SIZE}
+            why = [f": {flag} found {count:,} too small" for flag in filters if (count := self.count(filters[flag]))]
             raise InputError("no image is left to write" + "".join(why))
 
     def notes(self, min_size: int) -> Iterator[str]:
-        if videos := [name for name, count in self._frames.items() if count]:
+        if videos := list(self._frames):
             frames = counted(self._frames.total(), "frame")
             yield f"Took {frames} from {counted(len(videos), 'video')}: {first_few(videos)}."
         if count := self.count(Verdict.UNREADABLE):
             yield f"Left out {counted(count, 'unreadable image')}."
-        if count := self.count(Verdict.TOO_SMALL):
+        if count := self.count(Verdict.TOO_SMALL_FOR_WIDE):
             yield f"Left out {counted(count, 'image')} too small for center-crop-wide."
         if small := self._verdicts[Verdict.UNDER_MIN_SIZE].count:
             yield f"Left out {counted(small, 'image')} under {min_size} px: {self._verdicts[Verdict.UNDER_MIN_SIZE]}."
@@ -125,10 +132,10 @@ def describe_copies(copies: Mapping[int, Copy], names: Names, removed: bool) -> 
         return "No duplicates."
     exact = sum(copy.exact for copy in copies.values())
     by_original = collections.defaultdict(list)
-    for place, copy in sorted(copies.items()):
-        by_original[copy.original].append(place)
+    for index, copy in sorted(copies.items()):
+        by_original[copy.original].append(index)
     groups = sorted(by_original.items(), key=lambda group: -len(group[1]))
-    examples = [f"{len(places):,} of {names[original]} (such as {names[places[0]]})" for original, places in groups]
+    examples = [f"{len(indices):,} of {names[original]} (such as {names[indices[0]]})" for original, indices in groups]
     found = (
         f"{counted(len(copies), 'duplicate')}, {exact:,} exact and {len(copies) - exact:,} near: {first_few(examples)}."
     )

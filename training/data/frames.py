@@ -3,20 +3,23 @@
 import io
 from typing import IO, TYPE_CHECKING, Any
 
-if TYPE_CHECKING:  # The commands' --help does without NumPy.
+# NumPy is not imported here, so that the commands' --help stays quick.
+if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
 def container(file: IO[bytes], kind: str) -> Any:
-    import av  # This takes 0.1 s.
+    """Opens the file for reading, as the format that FFmpeg calls `kind`."""
+    # PyAV takes 0.1 s to import, and most datasets do not need it.
+    import av
 
-    # Tags come in any code page. From version 19 PyAV allows for that by itself, and has dropped the keyword.
+    # A video's tags may be in any code page. PyAV tolerates that from version 19 on, and no longer has the keyword.
     lenient: Any = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
     return av.open(file, "r", kind, **lenient)
 
 
 def converted(frame: Any, pixel_format: str, width: int | None = None) -> Any:
-    """Leaves no threads behind. A frame's own methods keep some for good, which can hang a forked process."""
+    """Converts a frame. Its own methods would leave threads running for good, which can hang a forked process."""
     from av.video.reformatter import VideoReformatter
 
     return VideoReformatter().reformat(frame, width, format=pixel_format)

@@ -19,14 +19,19 @@ from training.data.levels import DEEP_MODES, Range, is_deep, to_bytes, usual_ran
 
 Colour = tuple[int, int, int]
 
-MAX_PIXELS = 500_000_000  # pixel-shift cameras reach 406 million
+# The limit is above the largest photographs: pixel-shift cameras reach 406 million pixels.
+MAX_PIXELS = 500_000_000
 WHITE = (255, 255, 255)
-SHEET_ENDING = "-contact-sheet.png"  # of what dataset_tool.py leaves beside a dataset
+# dataset_tool.py leaves a contact sheet with this ending beside a dataset. It is never trained on.
+SHEET_ENDING = "-contact-sheet.png"
 
 _GREY_MODES = ("1", "L", "LA", *DEEP_MODES)
-_GREY_STEPS: dict[object, int] = {"1": 255, "L;2": 85, "L;4": 17}  # by a PNG's layout
-_NO_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "HEIF", "MPEG", "WMF"}  # Pillow by itself cannot decode these
-_ORIENTATIONS = {  # by EXIF orientation
+# For each layout of a grey PNG with under 8 bits, this is what one of its levels is worth in 8 bits.
+_GREY_STEPS: dict[object, int] = {"1": 255, "L;2": 85, "L;4": 17}
+# Pillow knows these formats' extensions, but cannot decode them by itself.
+_UNDECODABLE_FORMATS = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "HEIF", "MPEG", "WMF"}
+# For each EXIF orientation, this is what sets the picture upright.
+_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -36,28 +41,34 @@ _ORIENTATIONS = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 
-# Pillow refuses at twice its setting. It is left to do so, since it also checks the frames and tiles within a file.
+# Pillow enforces the limit, since it also checks the frames and tiles within a file. It refuses at twice its setting.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
-PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors' metadata outgrows the default of 1 MiB
-warnings.filterwarnings("ignore", module=r"PIL\.")  # about large images and flawed metadata, without a file's name
+# The metadata that editors write can outgrow Pillow's default limit of 1 MiB.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+# Pillow warns of large images and flawed metadata, but does not name the file, so nobody could act on that.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 class Header(NamedTuple):
     width: int
     height: int
     grey: bool
-    transparent: bool = False  # It may have transparency.
-    deep: bool = False  # It has more than 8 bits.
+    # The format allows transparency, although no pixel need use it.
+    transparent: bool = False
+    # The image has more than 8 bits.
+    deep: bool = False
 
 
 @functools.cache
 def _formats() -> dict[str, str]:
     extensions = Image.registered_extensions()
-    return {suffix: name for suffix, name in extensions.items() if name in Image.OPEN and name not in _NO_PICTURES}
+    return {
+        suffix: name for suffix, name in extensions.items() if name in Image.OPEN and name not in _UNDECODABLE_FORMATS
+    }
 
 
 def is_image_name(name: str) -> bool:
-    """Says whether training reads such a file. It passes over HEIC, so that no run's dataset grows by itself."""
+    """Says whether training reads such a file. It skips HEIC, or a continued run's dataset could grow."""
     return f".{name.rpartition('.')[2].lower()}" in _formats() and not name.endswith(SHEET_ENDING)
 
 
@@ -94,7 +105,8 @@ def opened(name: str, open_file: Callable[[str], IO[bytes]]) -> Iterator[Image.I
 
 def header_of(image: Image.Image, background: Colour = WHITE) -> Header:
     """Returns the size and greyness of the picture as a viewer shows it, without decoding it."""
-    sideways = "exif" in image.info and _orientation(image) >= 5  # Pillow decodes a PNG to look for EXIF at its end
+    # Without the first test, Pillow would decode a whole PNG to look for EXIF at its end.
+    sideways = "exif" in image.info and _orientation(image) >= 5
     tinted = len(set(background)) > 1 and image.has_transparency_data
     width, height = reversed(image.size) if sideways else image.size
     return Header(width, height, _is_grey(image) and not tinted, image.has_transparency_data, is_deep(image))
@@ -168,7 +180,8 @@ def _is_grey(image: Image.Image) -> bool:
 def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers pass over broken EXIF, which fails in many ways
+    except Exception:
+        # Broken EXIF fails in many ways, and viewers ignore it.
         return 1
 
 

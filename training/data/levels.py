@@ -1,4 +1,4 @@
-"""Images of more than 8 bits: their values, and the one range of them that a dataset turns into 0 to 255."""
+"""Reads "deep" images, which have more than 8 bits, and finds the one range of values that becomes 0 to 255."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from training.data.frames import first_frame
 
 DEEP_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 
-_LEAST_PART = 1 / 8  # of the levels, that a dataset must use
+# A dataset whose values span less than this fraction of the usual range would come out almost flat.
+_MIN_USED_FRACTION = 1 / 8
 
 
 class Range(NamedTuple):
@@ -40,17 +41,21 @@ class Survey:
         self.usual = tuple(dict.fromkeys([*self.usual, usual_range(image, values)]))
 
     def measured(self) -> Range | None:
+        """Returns the range of the values that were found, widened by 1 if they are all equal."""
         return self.found and Range(self.found.low, self.found.high + (self.found.high == self.found.low))
 
     def check(self, advice: str) -> None:
-        """Raises unless the usual range is one for all, clips nothing, and has an eighth of its levels in use."""
+        """Raises unless all images have one usual range, which clips nothing and is used well enough.
+
+        `advice` begins the sentence that names --range.
+        """
         if self.found is None:
             return
         low, high = self.found
         usual = max(self.usual, key=lambda one: one.high)
         if low < usual.low or high > usual.high:
             fault = f"the usual range, {usual}, would clip them"
-        elif high - low < _LEAST_PART * (usual.high - usual.low):
+        elif high - low < _MIN_USED_FRACTION * (usual.high - usual.low):
             levels = math.floor(255 * (high - low) / (usual.high - usual.low)) + 1
             fault = f"the usual range, {usual}, would keep only {levels} of 256 levels"
         elif len(self.usual) > 1:
@@ -64,7 +69,7 @@ class Survey:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Call this before the image is decoded: Pillow then cuts colours to 8 bits, and forgets that they had more."""
+    """Says whether it has over 8 bits. Ask before it is decoded, when Pillow cuts colours to 8 bits and forgets."""
     return image.mode in DEEP_MODES or _has_deep_colours(image)
 
 
@@ -83,8 +88,8 @@ def to_bytes(image: Image.Image, levels: Range) -> Image.Image:
     """Returns the colours of a deep image in 8 bits. A value that is not finite counts as the lowest."""
     values = values_of(image)
     values = np.where(np.isfinite(values), values, levels.low)
-    exact: Any = np.float32 if levels.low == 0 else np.float64
-    scaled = ((values.astype(exact) - levels.low) * (255 / (levels.high - levels.low))).round().clip(0, 255)
+    precision: Any = np.float32 if levels.low == 0 else np.float64
+    scaled = ((values.astype(precision) - levels.low) * (255 / (levels.high - levels.low))).round().clip(0, 255)
     inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
     return Image.fromarray((255 - scaled if inverted else scaled).astype(np.uint8))
 
@@ -96,7 +101,8 @@ def values_of(image: Image.Image) -> NDArray[Any]:
     values = np.asarray(image)
     tiff = getattr(image, "tag_v2", {})
     unsigned = image.mode != "F" and tiff.get(ExifTags.Base.SampleFormat, (1,))[0] == 1
-    return values.astype(np.uint32) if unsigned else values  # Pillow holds 32 bits with a sign.
+    # Pillow holds 32-bit integers as signed ones, even where the file's are not.
+    return values.astype(np.uint32) if unsigned else values
 
 
 def _has_deep_colours(image: Image.Image) -> bool:
@@ -104,7 +110,8 @@ def _has_deep_colours(image: Image.Image) -> bool:
     if image.format not in ("PNG", "TIFF", "PPM") or image.mode not in ("RGB", "RGBA") or not tiles:
         return False
     if image.format == "PPM":
-        return tiles[0][0] != "raw" and tiles[0][3][-1] > 255  # the largest value that its header allows
+        # The decoder's last argument is the largest value that the header allows.
+        return tiles[0][0] != "raw" and tiles[0][3][-1] > 255
     layout = tiles[0][3] if isinstance(tiles[0][3], str) else tiles[0][3][0]
     return ";16" in layout
 
@@ -113,7 +120,7 @@ def _deep_colours(image: Any) -> NDArray[np.uint16]:
     """Decodes 16-bit colours with FFmpeg, since Pillow keeps only their high bytes."""
     image.fp.seek(0)
     values = first_frame(image.fp.read(), f"{image.format.lower()}_pipe")
-    # Pillow turns a TIFF as it decodes it.
+    # Pillow applies a TIFF's orientation as it decodes, and FFmpeg does not, so it is applied here.
     orientation = getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation, 1)
     values = values.swapaxes(0, 1) if orientation >= 5 else values
     flips = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}.get(orientation, ())
