@@ -21,8 +21,8 @@ from dnnlib.signals import STOP_SIGNALS
 from dnnlib.terminal import subscribed
 from dnnlib.version import SOURCE_ROOT
 
-# `python -m` would prefer a `training` package in the current folder to this one.
-_START = "import sys; sys.path[0] = sys.argv[1]; from {} import main; main(*sys.argv[2:])"
+# The child is not started with `python -m`, which would prefer any `training` package in the current folder to ours.
+_CHILD_PROGRAM = "import sys; sys.path[0] = sys.argv[1]; from {} import main; main(*sys.argv[2:])"
 
 
 def start_child(
@@ -34,12 +34,12 @@ def start_child(
     """
     ours, theirs = Pipe()
     link = f"{os.getpid()}:{theirs.fileno()}"
-    # A terminal or a scheduler signals every process, and the topmost passes that on as SIGTERM. The child inherits
-    # this mask.
+    # A terminal or a scheduler signals all the processes at once. Only the topmost should react, and it passes the
+    # signal on as SIGTERM. So the others are blocked in the child, which inherits the mask that is set here.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, *STOP_SIGNALS} - {signal.SIGTERM})
     try:
         with theirs:
-            command = [sys.executable, "-c", _START.format(module), str(SOURCE_ROOT), link, *arguments]
+            command = [sys.executable, "-c", _CHILD_PROGRAM.format(module), str(SOURCE_ROOT), link, *arguments]
             process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, pass_fds=(theirs.fileno(), *descriptors)
             )
@@ -56,7 +56,8 @@ def linked_to_parent(link: str) -> Iterator[Callable[[str, Any], Any]]:
     """
     parent, descriptor = map(int, link.split(":"))
     die_with_parent()
-    if os.getppid() != parent:  # It has died already.
+    # The parent may have died before that took effect.
+    if os.getppid() != parent:
         os._exit(1)
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
@@ -67,7 +68,8 @@ def linked_to_parent(link: str) -> Iterator[Callable[[str, Any], Any]]:
             with lock:
                 connection.send((kind, value))
                 return connection.recv() if kind in ("event", "question") else None
-        except (ConnectionError, EOFError):  # The parent has died.
+        except (ConnectionError, EOFError):
+            # The parent has died, so nobody is left to work for.
             os._exit(1)
 
     queue: Any = SimpleNamespace(put_nowait=lambda record: send("log", record))
@@ -89,7 +91,8 @@ def serve_one(connection: Connection, receive: Callable[[str, Any], Any]) -> Non
         if (logger := logging.getLogger(value.name)).isEnabledFor(value.levelno):
             logger.handle(value)
         return
-    answer = True  # If `receive` raises, the child is not left waiting. To an event, this means "stop".
+    # If `receive` raises, the child still gets an answer, and does not wait for ever. To an event, True means "stop".
+    answer = True
     try:
         answer = receive(kind, value)
     finally:

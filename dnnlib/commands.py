@@ -1,6 +1,6 @@
 """What every command shares: the form of its help, and one message and a defined exit status for each failure.
 
-Help should appear at once, so a command's module imports torch, and if it can NumPy, only when the command runs.
+Help should appear at once, so a command's module does not import torch or NumPy until the command runs.
 """
 
 import errno
@@ -35,8 +35,8 @@ class _Heading(click.Option):
 class Command(click.Command):
     """A command whose help groups the flags by `heading`, and ends with the examples after \\b in its docstring.
 
-    Flags may be typed with underscores. A later flag overrides an earlier, but those in `once` name what is to be read,
-    so that whoever repeats one means all the values. They are refused with more than one.
+    Flags may be typed with underscores. A repeated flag normally overrides the earlier one. The flags in `once` are
+    refused if repeated with different values: they name inputs, so the user most likely meant all of them to be used.
     """
 
     def __init__(self, *arguments: Any, once: Sequence[str] = (), **settings: Any) -> None:
@@ -96,7 +96,8 @@ def stacked(*decorators: Callable[[Any], Any]) -> Callable[[_Function], _Functio
 
 def path_flag(text: str) -> Path:
     """Converts a flag's text to a path, with ~ expanded."""
-    if not text:  # an unset shell variable, which would otherwise mean the current folder
+    # An unset shell variable gives an empty text, which would otherwise mean the current folder.
+    if not text:
         raise click.BadParameter("it is empty.")
     return user_path(text)
 
@@ -118,7 +119,8 @@ def run_command(command: click.Command, name: str) -> NoReturn:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try its buffer again at exit
+        # Python would try to flush stdout again at exit, and print a second error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         _fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}.", 1)
 
 

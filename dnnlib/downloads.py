@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 _ATTEMPTS = 3
 _TIMEOUT_SECONDS = 60
-_TRY_LATER = (408, 429)  # HTTP statuses that are retried, besides those from 500 up
+# A download is tried again after these HTTP statuses, and after any from 500 up.
+_RETRIED_STATUSES = (408, 429)
 _MIB = 1 << 20
 
 _log = logging.getLogger(__name__)
@@ -72,13 +73,14 @@ def _download(url: str, path: Path, attempts: int, verbose: bool) -> None:
     import requests
     from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_incrementing
 
-    def may_pass(error: BaseException) -> bool:
+    def is_transient(error: BaseException) -> bool:
         if isinstance(error, requests.HTTPError):
-            return error.response.status_code >= 500 or error.response.status_code in _TRY_LATER
-        return isinstance(error, OSError) and not isinstance(error, ValueError)  # A malformed URL's error is both.
+            return error.response.status_code >= 500 or error.response.status_code in _RETRIED_STATUSES
+        # A malformed URL raises an error that is both of these, and trying again would not help.
+        return isinstance(error, OSError) and not isinstance(error, ValueError)
 
     retrying = Retrying(
-        retry=retry_if_exception(may_pass),
+        retry=retry_if_exception(is_transient),
         stop=stop_after_attempt(attempts),
         wait=wait_incrementing(0.5, 0.5),
         reraise=True,

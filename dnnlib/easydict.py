@@ -6,7 +6,8 @@ from typing import Any
 class EasyDict(dict[str, Any]):
     """A dict whose keys can also be read and written as attributes."""
 
-    __module__ = "dnnlib.util"  # the name that pickles must record
+    # Pickles must record the class under this module, where other StyleGAN2-ADA programs look for it.
+    __module__ = "dnnlib.util"
 
     def __getattr__(self, key: str) -> Any:
         if key not in self:

@@ -2,7 +2,8 @@
 
 import sys
 
-NO_ENGINE = "unable to find an engine"  # torch's words after any failure of a cuDNN convolution
+# Torch says this after any failure of a cuDNN convolution, whether or not memory ran out.
+NO_ENGINE = "unable to find an engine"
 _OUT_OF_MEMORY_SIGNS = (
     "OutOfMemory",
     "out of memory",
@@ -17,7 +18,8 @@ class ReportedError(Exception):
     """A failure whose message says all that the user needs."""
 
     exit_status = 1
-    transient = False  # whether trying again later can help
+    # This is true if trying again later can help.
+    transient = False
 
 
 class InputError(ReportedError, ValueError):
@@ -29,7 +31,8 @@ class InputError(ReportedError, ValueError):
 class NoCardError(ReportedError):
     """The request is valid, but no card can serve it now."""
 
-    exit_status = 75  # EX_TEMPFAIL
+    # This is EX_TEMPFAIL, the conventional status for "try again later".
+    exit_status = 75
     transient = True
 
 
@@ -59,11 +62,14 @@ def ran_out_of_memory(error: BaseException) -> bool:
 
 def _card_is_short_of_memory() -> bool:
     """Says whether torch's allocator has refused a block, or too little is free for cuDNN's workspaces."""
-    cuda = sys.modules["torch"].cuda  # Whoever has met torch's error has imported it.
+    # This package must not import torch, but torch is loaded already if it has raised an error.
+    cuda = sys.modules["torch"].cuda
     if not cuda.is_initialized():
         return False
     try:
         free, total = cuda.mem_get_info()
-    except RuntimeError:  # a fault has ended the context
+    except RuntimeError:
+        # A fault has ended the CUDA context, so memory was not the cause.
         return False
-    return cuda.memory_stats().get("num_ooms", 0) > 0 or free < total // 8  # workspaces may take up to an eighth
+    # cuDNN's workspaces may take up to an eighth of the card.
+    return cuda.memory_stats().get("num_ooms", 0) > 0 or free < total // 8

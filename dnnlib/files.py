@@ -1,6 +1,6 @@
-"""Writes files that appear whole or not at all, and finds the cache folder for those that can be made again.
+"""Handles files safely: writes that happen whole or not at all, the paths and files that users give, and the cache.
 
-Caches, as JSON, results that are slow to compute and safe to lose.
+The cache holds only what is slow to make and safe to lose.
 """
 
 import atexit
@@ -35,6 +35,22 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     _sync_folder(path.parent)
 
 
+def remove_unfinished(folder: Path) -> None:
+    """Removes the temporary files that killed processes left in `atomic_write`. Nobody else may be writing there."""
+    for path in folder.glob(".*." + "[0-9a-f]" * 8 + ".tmp"):
+        path.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename outlast a power cut, before an older file is removed. Not every file system supports this."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as file:
         file.write(f"{text}\n".encode())
@@ -62,7 +78,7 @@ def append(path: Path, data: bytes) -> None:
 
 
 def try_lock(descriptor: int, kind: int) -> bool:
-    """Takes a lock of flock's, or returns False at once if another holds it."""
+    """Takes a lock with flock, or returns False at once if someone else holds it."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -79,7 +95,8 @@ def file_digest(path: Path) -> str:
 
 
 def user_path(text: str | Path) -> Path:
-    return Path(os.path.expanduser(text))  # shells leave the ~ in --outdir=~/runs
+    # Shells do not expand the ~ in --outdir=~/runs.
+    return Path(os.path.expanduser(text))
 
 
 def nearest_existing(path: Path) -> Path:
@@ -87,20 +104,16 @@ def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
 
 
-def remove_unfinished(folder: Path) -> None:
-    """Removes the temporary files that killed processes left in `atomic_write`. Nobody else may be writing there."""
-    for path in folder.glob(".*." + "[0-9a-f]" * 8 + ".tmp"):
-        path.unlink(missing_ok=True)
-
-
-def _sync_folder(folder: Path) -> None:
-    """Makes a rename outlast a power cut, before an older file is removed. Not every file system supports this."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def read_limited(path: Path, max_mib: int, kind: str) -> bytes:
+    """Reads a user's file, and refuses one that is too large. `kind` names it in that message, as in "a table"."""
+    try:
+        with path.open("rb") as file:
+            data = file.read((max_mib << 20) + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the file: {error.strerror}") from None
+    if len(data) > max_mib << 20:
+        raise InputError(f"{kind} may be {max_mib} MiB at most")
+    return data
 
 
 def cache_folder(name: str) -> Path:
@@ -126,20 +139,11 @@ def _temporary_cache(name: str) -> Path:
     return Path(folder)
 
 
-def read_limited(path: Path, most_mib: int, kind: str) -> bytes:
-    """Returns a user's file. One that is too large is refused without reading it all, and called `kind`."""
-    try:
-        with path.open("rb") as file:
-            data = file.read((most_mib << 20) + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the file: {error.strerror}") from None
-    if len(data) > most_mib << 20:
-        raise InputError(f"{kind} may be {most_mib} MiB at most")
-    return data
-
-
 class Memo:
-    """A dictionary in the cache. The `repr` of `subject` must show all that the values depend on besides their keys."""
+    """A dictionary that is kept in the cache, as JSON.
+
+    The `repr` of `subject` must show all that the values depend on, besides their keys.
+    """
 
     def __init__(self, folder: str, subject: object) -> None:
         self._path = cache_folder(folder) / f"{cache_key(subject)}.json"

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 def lasting_imports() -> Iterator[None]:
     """Turns the garbage collector off during the block, and then exempts all existing objects from collection.
 
-    It would walk torch's objects again and again, for a third of the import's time. Use this early in a process.
+    The collector would walk torch's objects again and again while they are made, which takes a third of the import's
+    time. Nothing that exists at the end is ever collected, so use this only early in a process.
     """
     gc.disable()
     try:

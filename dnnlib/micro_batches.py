@@ -11,11 +11,12 @@ _Result = TypeVar("_Result")
 
 @dataclass
 class ShrinkingMicroBatches:
-    size: int  # halves whenever memory runs out, and stays so
+    # The size is halved whenever memory runs out, and never grows again.
+    size: int
 
-    def over(self, places: range, work: Callable[[range], _Result]) -> Iterator[tuple[range, _Result]]:
-        """Yields consecutive micro-batches of the indices `places`, each with the result of `work` on it."""
-        while part := places[: self.size]:
+    def over(self, indices: range, work: Callable[[range], _Result]) -> Iterator[tuple[range, _Result]]:
+        """Yields consecutive micro-batches of `indices`, each with the result of `work` on it."""
+        while part := indices[: self.size]:
             try:
                 result = work(part)
             except Exception as error:
@@ -23,5 +24,5 @@ class ShrinkingMicroBatches:
                     raise
                 self.size = len(part) // 2
             else:
-                places = places[len(part) :]
+                indices = indices[len(part) :]
                 yield part, result

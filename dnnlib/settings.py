@@ -14,11 +14,11 @@ import click
 from dnnlib.commands import heading, stacked
 from dnnlib.errors import InputError
 
-# What may happen to a setting when a run is continued:
-#   fixed       It may be repeated, but not changed.
-#   retunable   It may change, which changes what is learned from then on. The run records that.
-#   remembered  The run keeps its value unless a new one is given.
-#   afresh      The run does not keep it.
+# This says what may happen to a setting when a run is continued:
+#   fixed           It may be repeated, but not changed.
+#   retunable       It may change, which changes what is learned from then on. The run records that.
+#   remembered      The run keeps its value unless a new one is given.
+#   not remembered  The run does not keep it.
 Continuing = Literal["fixed", "retunable", "remembered", "not remembered"]
 # How a flag is typed: --name VALUE, --name A,B, --name A --name B, --name, --name [VALUE], or --name and --no-name.
 Form = Literal["value", "list", "repeated", "switch", "optional value", "on/off"]
@@ -28,15 +28,20 @@ Form = Literal["value", "list", "repeated", "switch", "optional value", "on/off"
 class Setting:
     """How one dataclass field is typed as a flag, checked, and treated when a run is continued."""
 
-    kind: Any  # A click type, or a function from the flag's text to its value. It enforces the limits.
+    # The kind is a click type, or a function from the flag's text to its value. It enforces the limits.
+    kind: Any
     help: str
-    section: str  # its heading in --help
+    # This is its heading in --help.
+    section: str
     continuing: Continuing
     metavar: str | None = None
     form: Form = "value"
-    default: Any = None  # applies where the field is None, which means "not given"
-    recipe: str | None = None  # the field of a training recipe that it sets
-    alias: str | None = None  # another flag for it, such as -n
+    # This applies where the field is None, which means "not given".
+    default: Any = None
+    # This names the field of a training recipe that it sets.
+    recipe: str | None = None
+    # This is another flag for it, such as -n.
+    alias: str | None = None
     # The flag, where the field cannot be named after it, as with --class.
     flag: str | None = None
     required: bool = False
@@ -142,8 +147,9 @@ def _read(name: str, setting: Setting, value: object) -> Any:
     if setting.form == "repeated" and isinstance(value, tuple):
         return tuple(_read(name, setting, one) for one in value)
     if setting.form == "list" and isinstance(value, list | tuple | range):
-        lone_number = len(value) == 1 and str(value[0]).isdecimal()  # "2," is card 2, and "2" two cards
-        text = ",".join(map(str, value)) + "," * lone_number or "none"
+        # A list of one number needs a comma after it, since "2," means card 2 and "2" means two cards.
+        lone_number = len(value) == 1 and str(value[0]).isdecimal()
+        text = f"{value[0]}," if lone_number else ",".join(map(str, value)) or "none"
     elif isinstance(value, os.PathLike):
         text = os.fsdecode(value)
     elif isinstance(value, str | numbers.Real):

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-# From a scheduler, a closed terminal or `kill`. Ctrl-C's SIGINT is apart, since Python makes an exception of it.
+# These come from a scheduler, a closed terminal or `kill`. Ctrl-C's SIGINT is not among them, since Python already
+# turns it into KeyboardInterrupt.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -51,7 +52,8 @@ def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator
     try:
         yield
     finally:
-        for number, earlier in before.items():  # A command that has been stopped is now ending anyway.
+        # A command that has received a stop signal is ending anyway, and a second one must not change its status.
+        for number, earlier in before.items():
             signal.signal(number, signal.SIG_IGN if received and earlier is _exit else earlier)
 
 

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
-RUN_PY_VARIABLE = "_SG2_RUN_PY"  # set by run.py, whose user has no `python` with the project in it
+# run.py sets this variable. Its user has no `python` that can import the project, and types commands after run.py.
+RUN_PY_VARIABLE = "_SG2_RUN_PY"
 
 INSTALLED_NAMES = {
     "train.py": "sg2-train",
@@ -48,7 +49,8 @@ def pip_install(*arguments: str) -> str:
 
 def keeping_torch() -> list[str]:
     """Returns pip arguments that pin the installed torch, which a package that needs torchvision would replace."""
-    from importlib import metadata  # takes 30 ms
+    # This import takes 30 ms, so it is not made at the top.
+    from importlib import metadata
 
     version = metadata.version("torch")
     build = re.search(r"\+(cpu|cu\d+)$", version)

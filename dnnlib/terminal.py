@@ -1,8 +1,7 @@
-"""Shows the project's log messages on a terminal, above a progress bar if there is one.
+"""What the commands print: log messages, progress and tables.
 
-Plain-text tables, the same on a terminal and in a log.
-
-Shows how far long work has come: as a bar on a terminal, and as a line now and then in a log.
+All of it must read well both on a terminal and in a log file. So progress is a bar on a terminal and an occasional line
+elsewhere, messages appear above any bar, and tables are plain text.
 """
 
 import functools
@@ -23,13 +22,19 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
 
-# A run's own lines, such as its plan and its ticks. The commands print these on stdout, and all others on stderr.
+# A run logs its own lines here, such as its plan and its ticks. Commands print these on stdout, and others on stderr.
 RUN_LOG = logging.getLogger("training.log")
 # Pass this as `extra` for a warning that is to be shown as it is, without "Warning:" before it.
 AS_IT_IS = {"as_it_is": True}
 
 _PACKAGES = ("dnnlib", "gpu_planner", "metrics", "torch_utils", "training")
-_bars: list["Progress"] = []  # the progress bars that are on the screen
+# Where there is no terminal, progress is logged this often.
+_PROGRESS_LINE_SECONDS = 10
+
+_Item = TypeVar("_Item")
+
+_visible_bars: list["Progress"] = []
+_log = logging.getLogger(__name__)
 
 
 def line_of(record: logging.LogRecord) -> str:
@@ -42,10 +47,10 @@ class Terminal(logging.Handler):
     """Prints `RUN_LOG` on stdout and all other messages on stderr, above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        for bar in _bars:
+        for bar in _visible_bars:
             bar.stop()
         write(sys.stdout if record.name == RUN_LOG.name else sys.stderr, f"{line_of(record)}\n")
-        for bar in _bars:
+        for bar in _visible_bars:
             bar.start()
 
 
@@ -69,27 +74,6 @@ def terminal_is_subscribed() -> bool:
     return any(isinstance(handler, Terminal) for handler in logging.getLogger(_PACKAGES[0]).handlers)
 
 
-@contextmanager
-def showing(bar: "Progress") -> Iterator[None]:
-    """Keeps a transient bar on the screen, below any messages, until the block ends."""
-    _bars.append(bar)
-    try:
-        with bar:
-            yield
-    finally:
-        _bars.remove(bar)
-
-
-def console_on(terminal: TextIO) -> "Console":
-    """Returns a console for a progress bar, which outlasts the closing of its terminal."""
-    from rich.console import Console
-
-    file: Any = SimpleNamespace(
-        write=functools.partial(write, terminal), flush=lambda: None, encoding=terminal.encoding
-    )
-    return Console(file=file, force_terminal=True)
-
-
 def write(stream: TextIO, text: str) -> None:
     """Writes unbuffered and ignores a failure, since a full disk or a closed pipe must not end a long run.
 
@@ -97,35 +81,6 @@ def write(stream: TextIO, text: str) -> None:
     """
     with suppress(OSError):
         os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
-
-
-def text_table(
-    title: str, rows: Sequence[Mapping[str, object]], notes: Sequence[str] = (), *, words: Collection[str] = ()
-) -> str:
-    """Formats `rows` as a table, with the columns named in `words` aligned left and the others right.
-
-    rich's own tables take most of a second for a thousand rows.
-    """
-    lines = []
-    if rows:
-        columns = [_column(heading, rows, to_the_left=heading in words) for heading in rows[0]]
-        head, *body = ("  ".join(cells) for cells in zip(*columns, strict=True))
-        lines = [head, "-" * cell_len(head), *body]
-    return "\n".join([title, *map(str.rstrip, lines), *map(printable, notes)])
-
-
-def _column(heading: str, rows: Sequence[Mapping[str, object]], to_the_left: bool) -> list[str]:
-    """Returns the heading and the values, padded to one width."""
-    cells = [heading, *("-" if row[heading] is None else printable(str(row[heading])) for row in rows)]
-    width = max(map(cell_len, cells))
-    gaps = (" " * (width - cell_len(cell)) for cell in cells)
-    return [cell + gap if to_the_left else gap + cell for cell, gap in zip(cells, gaps, strict=True)]
-
-
-_Item = TypeVar("_Item")
-_LINE_SECONDS = 10
-
-_log = logging.getLogger(__name__)
 
 
 def tracked(items: Iterable[_Item], total: int, label: str) -> Generator[_Item, None, None]:
@@ -150,13 +105,57 @@ def tracking(label: str) -> Iterator[Callable[[int, int], None]]:
             line = bar.add_task(label, total=None)
             yield lambda done, total: bar.update(line, completed=done, total=total)
         return
-    started = said = time.monotonic()
+    started = last_logged = time.monotonic()
 
     def advance(done: int, total: int) -> None:
-        nonlocal said
-        if (now := time.monotonic()) - said >= _LINE_SECONDS and 0 < done < total:
-            said = now
+        nonlocal last_logged
+        if (now := time.monotonic()) - last_logged >= _PROGRESS_LINE_SECONDS and 0 < done < total:
+            last_logged = now
             left = duration((now - started) * (total - done) / done)
             _log.info(f"{label}: {done:,} of {total:,}, {left} to go")
 
     yield advance
+
+
+@contextmanager
+def showing(bar: "Progress") -> Iterator[None]:
+    """Keeps a transient bar on the screen, below any messages, until the block ends."""
+    _visible_bars.append(bar)
+    try:
+        with bar:
+            yield
+    finally:
+        _visible_bars.remove(bar)
+
+
+def console_on(terminal: TextIO) -> "Console":
+    """Returns a console for a progress bar, which does not fail if its terminal is closed."""
+    from rich.console import Console
+
+    file: Any = SimpleNamespace(
+        write=functools.partial(write, terminal), flush=lambda: None, encoding=terminal.encoding
+    )
+    return Console(file=file, force_terminal=True)
+
+
+def text_table(
+    title: str, rows: Sequence[Mapping[str, object]], notes: Sequence[str] = (), *, words: Collection[str] = ()
+) -> str:
+    """Formats `rows` as a table, with the columns named in `words` aligned left and the others right.
+
+    rich's own tables are not used, since they take most of a second for a thousand rows.
+    """
+    lines = []
+    if rows:
+        columns = [_column(heading, rows, to_the_left=heading in words) for heading in rows[0]]
+        head, *body = ("  ".join(cells) for cells in zip(*columns, strict=True))
+        lines = [head, "-" * cell_len(head), *body]
+    return "\n".join([title, *map(str.rstrip, lines), *map(printable, notes)])
+
+
+def _column(heading: str, rows: Sequence[Mapping[str, object]], to_the_left: bool) -> list[str]:
+    """Returns the heading and the values, padded to one width."""
+    cells = [heading, *("-" if row[heading] is None else printable(str(row[heading])) for row in rows)]
+    width = max(map(cell_len, cells))
+    gaps = (" " * (width - cell_len(cell)) for cell in cells)
+    return [cell + gap if to_the_left else gap + cell for cell, gap in zip(cells, gaps, strict=True)]

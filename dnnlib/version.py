@@ -1,7 +1,4 @@
-"""The version number, which the packaging, the commands and a run's manifest all read.
-
-Where the project's code lies, and a digest that tells one copy of it from another.
-"""
+"""Identifies this copy of the project: its version, where its code lies, and a digest of that code."""
 
 import functools
 import hashlib
@@ -9,12 +6,13 @@ from pathlib import Path
 
 VERSION = "0.1.0"
 
-
-SOURCE_ROOT = Path(__file__).parents[1]  # holds all the project's packages: a checkout, or site-packages
+# This folder holds all the project's packages. It is a checkout, or site-packages.
+SOURCE_ROOT = Path(__file__).parents[1]
 
 
 @functools.cache
 def source_digest() -> str:
+    """Returns a short hash of all the source files, which tells an edited copy from the release of its version."""
     digest = hashlib.sha256()
     for package in ("dnnlib", "gpu_planner", "metrics", "torch_utils", "training"):
         for path in sorted((SOURCE_ROOT / package).rglob("*")):

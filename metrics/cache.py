@@ -8,7 +8,8 @@ import numpy as np
 from dnnlib.files import atomic_write, cache_folder, cache_key
 from metrics.scores import Array
 
-_VERSION = 1  # rises with any change to an extractor or to what is stored
+# Raise this after any change to an extractor or to what is stored, so that older entries are not used.
+_VERSION = 1
 
 
 class Cached:
@@ -24,8 +25,9 @@ class Cached:
                 if archive.testzip():
                     return None
             with np.load(self._path) as arrays:
-                return [arrays[f"arr_{place}"] for place in range(count)]
-        except Exception:  # a damaged zip fails in many ways
+                return [arrays[f"arr_{index}"] for index in range(count)]
+        except Exception:
+            # A damaged zip fails in many ways.
             return None
 
     def save(self, arrays: list[Array]) -> None:

@@ -13,10 +13,12 @@ Extractor = Literal["inception", "vgg16", "lpips", "dinov2-large", "dinov2-small
 Score = Literal["frechet", "kernel", "neighbours", "inception", "path"]
 
 DEFAULT = "fid50k_full"
-MIN_IMAGES = 10  # the Inception score has ten splits
+# The Inception score divides the images into ten splits, so no metric takes fewer.
+MIN_IMAGES = 10
 MAX_IMAGES = 50_000
 
-# In MiB: the weights with what the scores keep on the card, and the activations of one sample of 1024 px.
+# Each extractor needs a fixed amount of a card's memory, for its weights and for what the scores keep there, and an
+# amount for the activations of each sample of 1024 px.
 _CARD_MIB: dict[Extractor, tuple[int, int]] = {
     "inception": (200, 20),
     "vgg16": (850, 40),
@@ -24,7 +26,8 @@ _CARD_MIB: dict[Extractor, tuple[int, int]] = {
     "dinov2-large": (1200, 25),
     "dinov2-small": (100, 25),
 }
-_WORKSPACE_MIB = 64  # of cuBLAS and cuDNN
+# cuBLAS and cuDNN need this much besides.
+_WORKSPACE_MIB = 64
 
 
 class MetricError(ReportedError):
@@ -37,7 +40,7 @@ class MetricCancelled(MetricError):
 
 @dataclass(frozen=True)
 class Walk:
-    """A variant of perceptual path length: its latent space, and whether it samples only path ends, or crops."""
+    """A variant of perceptual path length: its latent space, whether it samples only paths' ends, and any crop."""
 
     space: Literal["z", "w"]
     from_end: bool
@@ -49,10 +52,13 @@ class Metric:
     name: str
     score: Score
     extractor: Extractor
-    max_reals: int | None = None  # None is all of them
-    mirrors: bool = False  # whether the reals are mirrored if training's were
+    # None means that all the real images are used.
+    max_reals: int | None = None
+    # If this is true, the real images are mirrored whenever training mirrored them.
+    mirrors: bool = False
     walk: Walk | None = None
-    num_fakes: int = MAX_IMAGES  # pairs, for a path length
+    # For a path length, this counts pairs of images.
+    num_fakes: int = MAX_IMAGES
     quick: bool = False
 
     @property

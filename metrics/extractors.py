@@ -15,7 +15,8 @@ from metrics.lpips import Lpips
 from metrics.vgg import Trunk, dense_layers, imagenet_normalised
 from metrics.weights import Weights, loading
 
-_SIDE = 224  # of the images that VGG16 and DINOv2 take
+# VGG16 and DINOv2 take images of this side.
+_INPUT_SIDE = 224
 
 
 def load_extractor(weights: Weights, logits: bool = False) -> nn.Module:
@@ -46,7 +47,8 @@ class _Inception(nn.Module):
     def __init__(self, file: Path, logits: bool) -> None:
         super().__init__()
         model = _imported("torch_fidelity", "FeatureExtractorInceptionV3")
-        torch.load(file, weights_only=True)  # refuses a file that would run code, which torch-fidelity does not
+        # torch-fidelity would run any code in the file, so it is first loaded in the way that refuses code.
+        torch.load(file, weights_only=True)
         output = "logits_unbiased" if logits else "2048"
         self.network = model("inception", [output], feature_extractor_weights_path=str(file))
 
@@ -74,24 +76,27 @@ class _Dinov2(nn.Module):
         logging = _imported("transformers", "logging")
         logging.disable_progress_bar()
         network, report = model.from_pretrained(folder, local_files_only=True, output_loading_info=True)
-        if missing := report["missing_keys"]:  # transformers would leave those random
+        # transformers would leave missing tensors at their random initial values.
+        if missing := report["missing_keys"]:
             raise ValueError(f"there is no tensor {min(missing)}")
         self.network = network.float()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        images = F.interpolate(pixels / 255, (_SIDE, _SIDE), mode="bicubic", antialias=True)  # Pillow's filter
+        # With antialiasing, this is the bicubic filter that Pillow has.
+        images = F.interpolate(pixels / 255, (_INPUT_SIDE, _INPUT_SIDE), mode="bicubic", antialias=True)
         return self.network(imagenet_normalised(images)).pooler_output
 
 
 def _resized_from_corner(images: Tensor, axis: int) -> Tensor:
     """Resizes one axis to 224, linearly, with the first pixels aligned and no antialiasing.
 
-    The published figures rest on TensorFlow 1 doing that.
+    That is how TensorFlow 1 resized, and the published figures depend on it.
     """
     size = images.shape[axis]
-    places = torch.arange(_SIDE, device=images.device) * size  # in 224ths of a pixel
-    before = places // _SIDE
-    fraction = (places % _SIDE / _SIDE).view(-1, *[1] * (3 - axis))
+    # The positions are counted in 224ths of a pixel, so that they are exact.
+    positions = torch.arange(_INPUT_SIDE, device=images.device) * size
+    before = positions // _INPUT_SIDE
+    fraction = (positions % _INPUT_SIDE / _INPUT_SIDE).view(-1, *[1] * (3 - axis))
     return images.index_select(axis, before).lerp(images.index_select(axis, (before + 1).clamp(max=size - 1)), fraction)
 
 

@@ -10,7 +10,8 @@ from dnnlib.errors import InputError
 from metrics.vgg import Trunk
 from metrics.weights import loading, locate
 
-_SMALLEST_SIDE = 16  # VGG16 halves it four times
+# VGG16 halves an image four times, so a smaller one is enlarged first.
+_MIN_SIDE = 16
 
 
 class Lpips(nn.Module):
@@ -24,8 +25,8 @@ class Lpips(nn.Module):
 
     def embed(self, images: Tensor) -> Tensor:
         """Maps images [N, 1 or 3, H, W] in -1..1 to rows [N, D], whose squared distances are the images' LPIPS."""
-        if min(images.shape[2:]) < _SMALLEST_SIDE:
-            images = F.interpolate(images, [max(side, _SMALLEST_SIDE) for side in images.shape[2:]])
+        if min(images.shape[2:]) < _MIN_SIDE:
+            images = F.interpolate(images, [max(side, _MIN_SIDE) for side in images.shape[2:]])
         parts = []
         for x, gain in zip(self.trunk((images.to(self.gains[0].dtype) + 1) / 2), self.gains, strict=True):
             # The floor keeps the gradient finite where every channel is off.

@@ -14,9 +14,11 @@ from torch import Tensor
 Array = NDArray[Any]
 Pause = Callable[[], None]
 
-_NEIGHBOUR = 3
-_SPLITS = 10
-_TILE = 4096  # rows; a tile of distances takes 64 MiB
+# For precision and recall, a sample's radius reaches to its third nearest neighbour.
+_NEIGHBOURS = 3
+_INCEPTION_SPLITS = 10
+# Distances are computed for this many rows against as many at a time, which takes 64 MiB.
+_TILE_ROWS = 4096
 
 
 class Moments:
@@ -37,7 +39,7 @@ def frechet_distance(first: Array, second: Array) -> float:
     """Returns the Frechet distance between the two Gaussians that have these `Moments.sums`."""
     mean_a, root_a = _gaussian(first)
     mean_b, root_b = _gaussian(second)
-    # The trace of sqrt(A B), without the root of a product, which is ill-conditioned with few images.
+    # These singular values sum to the trace of sqrt(A B). Taking that root itself is ill-conditioned with few images.
     shared = np.linalg.svd(root_a.T @ root_b, compute_uv=False).sum()
     distance = sum(np.square(part).sum() for part in (mean_a - mean_b, root_a, root_b)) - 2 * shared
     return max(float(distance), 0.0)
@@ -49,8 +51,8 @@ def _gaussian(sums: Array) -> tuple[Array, Array]:
     products = sums[1:, 1:] / sums[0, 0]
     variances, axes = np.linalg.eigh(products - np.outer(mean, mean))
     # Variances that are only rounding errors are dropped: a square root would raise them from 1e-16 to 1e-8.
-    real = variances > 1e-15 * np.trace(products)
-    return mean, axes[:, real] * np.sqrt(variances[real])
+    significant = variances > 1e-15 * np.trace(products)
+    return mean, axes[:, significant] * np.sqrt(variances[significant])
 
 
 def kernel_distance(
@@ -77,9 +79,10 @@ def neighbour_radii(features: Array, device: torch.device, pause: Pause) -> Arra
     """Returns each row's distance to its third nearest neighbour."""
     radii = []
     for _, rows in _tiles(features, device):
-        nearest = rows.new_full((len(rows), _NEIGHBOUR + 1), torch.inf)  # the row itself is the first
+        # One more is kept, since the nearest of all is the row itself.
+        nearest = rows.new_full((len(rows), _NEIGHBOURS + 1), torch.inf)
         for _, others in _tiles(features, device):
-            nearest = torch.cat([nearest, torch.cdist(rows, others)], 1).topk(_NEIGHBOUR + 1, largest=False).values
+            nearest = torch.cat([nearest, torch.cdist(rows, others)], 1).topk(_NEIGHBOURS + 1, largest=False).values
             pause()
         radii.append(nearest[:, -1].cpu().numpy())
     return np.concatenate(radii)
@@ -89,30 +92,30 @@ def precision_recall(
     reals: Array, real_radii: Array, fakes: Array, device: torch.device, pause: Pause
 ) -> tuple[float, float]:
     """Returns the fraction of the fakes within some real's radius, and of the reals within some fake's."""
-    real_reach, fake_reach = (
+    real_radius, fake_radius = (
         torch.from_numpy(radii).to(device) for radii in (real_radii, neighbour_radii(fakes, device, pause))
     )
-    recalled, precise = (torch.zeros_like(reach, dtype=torch.bool) for reach in (real_reach, fake_reach))
+    recalled, precise = (torch.zeros_like(radius, dtype=torch.bool) for radius in (real_radius, fake_radius))
     for real, real_rows in _tiles(reals, device):
         for fake, fake_rows in _tiles(fakes, device):
             distances = torch.cdist(real_rows, fake_rows)
-            precise[fake] |= (distances <= real_reach[real, None]).any(0)
-            recalled[real] |= (distances <= fake_reach[fake]).any(1)
+            precise[fake] |= (distances <= real_radius[real, None]).any(0)
+            recalled[real] |= (distances <= fake_radius[fake]).any(1)
             pause()
     return int(precise.sum()) / len(fakes), int(recalled.sum()) / len(reals)
 
 
 def _tiles(features: Array, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
-    for start in range(0, len(features), _TILE):
-        place = slice(start, start + _TILE)
-        yield place, torch.from_numpy(features[place]).to(device).float()
+    for start in range(0, len(features), _TILE_ROWS):
+        span = slice(start, start + _TILE_ROWS)
+        yield span, torch.from_numpy(features[span]).to(device).float()
 
 
 def inception_score(logits: Array) -> tuple[float, float]:
     """Returns the mean and the standard deviation of the Inception score over ten consecutive splits."""
     scores = []
-    for split in range(_SPLITS):
-        rows = logits[split * len(logits) // _SPLITS : (split + 1) * len(logits) // _SPLITS]
+    for split in range(_INCEPTION_SPLITS):
+        rows = logits[split * len(logits) // _INCEPTION_SPLITS : (split + 1) * len(logits) // _INCEPTION_SPLITS]
         classes = torch.from_numpy(rows).double().softmax(1)
         # The mean divergence from the marginal is the marginal's entropy less the mean entropy.
         information = torch.special.entr(classes.mean(0)).sum() - torch.special.entr(classes).sum(1).mean()

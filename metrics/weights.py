@@ -24,14 +24,14 @@ _INCEPTION = "weights-inception-2015-12-05-6726825d.pth"
 _INCEPTION_URL = f"https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/{_INCEPTION}"
 _VGG16 = "vgg16.tv_in1k/model.safetensors"
 _LPIPS = "lpips/vgg.pth"
-_HUB_SECONDS = 20
+_HUB_TIMEOUT_SECONDS = 20
 _HUB_REPOSITORIES = {
     "vgg16.tv_in1k": "timm/vgg16.tv_in1k",
     "dinov2-large": "facebook/dinov2-large",
     "dinov2-small": "facebook/dinov2-small",
 }
 
-# Each extractor's files, by their names in a folder of weights.
+# These are each extractor's files, under the names that they have in a folder of weights.
 _FILES: dict[Extractor, tuple[str, ...]] = {
     "inception": (_INCEPTION,),
     "vgg16": (_VGG16,),
@@ -40,7 +40,7 @@ _FILES: dict[Extractor, tuple[str, ...]] = {
     "dinov2-small": ("dinov2-small/config.json", "dinov2-small/model.safetensors"),
 }
 _LIBRARIES = {"inception": "torch_fidelity", "dinov2-large": "transformers", "dinov2-small": "transformers"}
-_TRIAL = "import sys; sys.path[0] = sys.argv[1]; from metrics.extractors import try_loading; try_loading()"
+_LOADING_PROGRAM = "import sys; sys.path[0] = sys.argv[1]; from metrics.extractors import try_loading; try_loading()"
 
 _log = logging.getLogger(__name__)
 
@@ -49,14 +49,15 @@ _log = logging.getLogger(__name__)
 class Weights:
     extractor: Extractor
     files: tuple[Path, ...]
-    digest: str  # of their contents
+    # This is a digest of the files' contents.
+    digest: str
 
 
 def find_weights(metric: Metric, folder: Path | None = None) -> Weights:
     """Returns the metric's weights, checked to load. With `folder` or SG2_WEIGHTS_DIR, nothing is downloaded."""
     try:
         weights = locate(metric.extractor, folder)
-        _try_out(weights)
+        _check_loading(weights)
     except InputError as error:
         raise InputError(f"{metric.name}: {error}") from None
     return weights
@@ -77,7 +78,8 @@ def loading(weights: Weights) -> Iterator[None]:
     """Turns a failure to build the network within the block into an InputError that names the files."""
     try:
         yield
-    except Exception as error:  # unpicklers and libraries fail in many ways
+    except Exception as error:
+        # Unpicklers and libraries fail in many ways.
         if isinstance(error, InputError) or ran_out_of_memory(error):
             raise
         files = " and ".join(map(str, weights.files))
@@ -94,14 +96,14 @@ def _package_folder(package: str) -> Path:
     return Path(spec.origin).parent
 
 
-def _try_out(weights: Weights) -> None:
-    """Loads the weights once in a child. Only that shows a damaged file, or a torchvision unfit for this torch."""
+def _check_loading(weights: Weights) -> None:
+    """Loads the weights once in a child process, which reveals a damaged file or a mismatched torchvision."""
     packages = "torch", "torchvision", *_LIBRARIES.values()
     versions = [found.version for name in packages for found in importlib.metadata.distributions(name=name)]
     memo = Memo("metrics", (sys.executable, versions))
     if not memo.get(weights):
         trial = subprocess.run(
-            [sys.executable, "-c", _TRIAL, Path(__file__).parents[1]],
+            [sys.executable, "-c", _LOADING_PROGRAM, Path(__file__).parents[1]],
             input=pickle.dumps(weights),
             env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
             capture_output=True,
@@ -113,16 +115,18 @@ def _try_out(weights: Weights) -> None:
 
 
 def _find_file(name: str, folder: Path | None) -> Path:
-    own = None if folder is None else (user_path(folder) / name).absolute()
-    if own and os.path.isfile(own):
-        return own
+    local = None if folder is None else (user_path(folder) / name).absolute()
+    if local and os.path.isfile(local):
+        return local
     if name == _LPIPS:
-        return _package_folder("lpips") / "weights" / "v0.1" / "vgg.pth"  # importing it would need torchvision
+        # The package is found but not imported, since importing it needs torchvision.
+        return _package_folder("lpips") / "weights" / "v0.1" / "vgg.pth"
     model, _, file = name.partition("/")
-    repository = _HUB_REPOSITORIES.get(model)  # Inception alone is not on the hub
+    # Only Inception's file is not on the hub.
+    repository = _HUB_REPOSITORIES.get(model)
     url = f"https://huggingface.co/{repository}/resolve/main/{file}" if repository else _INCEPTION_URL
-    if own:
-        raise InputError(f"there is no {own}. Put {url} there.")
+    if local:
+        raise InputError(f"there is no {local}. Put {url} there.")
     try:
         return _from_hub(repository, file) if repository else local_file(url)
     except InputError as error:
@@ -139,9 +143,10 @@ def _from_hub(repository: str, file: str) -> Path:
     _log.info(f"Downloading {file} of {repository}")
     try:
         # Behind a silent firewall the download itself would try again for many minutes.
-        get_hf_file_metadata(hf_hub_url(repository, file), timeout=_HUB_SECONDS)
+        get_hf_file_metadata(hf_hub_url(repository, file), timeout=_HUB_TIMEOUT_SECONDS)
         return Path(hf_hub_download(repository, file))
-    except Exception as error:  # the classes depend on the release, and on its HTTP library
+    except Exception as error:
+        # Which errors the hub's library raises depends on its release.
         raise InputError(f"Cannot download {file} of {repository}: {first_line(error.__cause__ or error)}.") from None
 
 

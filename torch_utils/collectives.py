@@ -14,21 +14,24 @@ from torch import Tensor
 from dnnlib.errors import ReportedError
 
 _T = TypeVar("_T")
-_PROBE_VALUES = 1 << 20  # enough for NCCL to use the transport that gradients will
-_MOST_TIMED_VALUES = 1 << 24
-_TIMED_SECONDS = 0.02  # An all-reduce that takes so long shows the link's bandwidth, and not its latency.
+# A trial all-reduce of this many values is large enough for NCCL to use the same transport as for gradients.
+_PROBE_VALUES = 1 << 20
+_MAX_TIMED_VALUES = 1 << 24
+# The timed all-reduce grows until it takes this long. It then measures the link's bandwidth, and not its latency.
+_MIN_TIMED_SECONDS = 0.02
 # The launcher alone decides when ranks have hung. Torch's own limits, of 10 and 30 minutes, would overrule it.
 _NO_TIMEOUT = timedelta(days=365)
 
 
 class ProcessGroup:
-    """A run's ranks. Card tensors travel by the main group, and host data by Gloo, so it never waits for a card."""
+    """A run's ranks. Tensors on cards use the main group. Host data has a Gloo group, so it never waits for a card."""
 
     def __init__(self, rank: int = 0, size: int = 1, host_group: Any = None) -> None:
         self.rank = rank
         self.size = size
         self._host = host_group
-        self.waiting: Callable[[], AbstractContextManager[object]] = nullcontext  # is entered around each wait
+        # This context is entered around each wait for the other ranks, so that the waiting can be timed.
+        self.waiting: Callable[[], AbstractContextManager[object]] = nullcontext
         self.before_sending: Callable[[], None] = lambda: None
 
     @classmethod
@@ -54,10 +57,11 @@ class ProcessGroup:
             work.wait()
         if not torch.equal(values, pattern * (self.size * (self.size + 1) // 2)):
             raise ReportedError("a trial sum over the ranks came out wrong.")
-        dist.barrier(self._host)  # no rank goes on unless all can
+        # No rank goes on unless the check has passed on all.
+        dist.barrier(self._host)
 
     def time_sums(self, device: torch.device) -> tuple[int, float, float]:
-        """Returns the bytes of a large all-reduce, its seconds, and a tiny one's. All ranks call this together."""
+        """Returns a large all-reduce's bytes and seconds, and a tiny one's seconds. All ranks must call this."""
 
         def seconds(count: int, repeats: int) -> float:
             values = torch.zeros(count, device=device)
@@ -65,14 +69,16 @@ class ProcessGroup:
             def once() -> float:
                 start = time.perf_counter()
                 dist.all_reduce(values)
-                values[0].item()  # This waits for a card.
+                # Reading a value waits for the card to finish.
+                values[0].item()
                 return time.perf_counter() - start
 
-            once()  # This lines the ranks up.
+            # A first round, which is not counted, brings the ranks into step.
+            once()
             return self.largest(round(1e6 * statistics.median(once() for _ in range(repeats)))) / 1e6
 
         count = _PROBE_VALUES
-        while (large := seconds(count, 3)) < _TIMED_SECONDS and count < _MOST_TIMED_VALUES:
+        while (large := seconds(count, 3)) < _MIN_TIMED_SECONDS and count < _MAX_TIMED_VALUES:
             count *= 4
         return 4 * count, large, seconds(1, 9)
 
@@ -126,7 +132,7 @@ class ProcessGroup:
 
 
 class SideSums:
-    """Small all-reduces that this rank has joined, and need not wait for until it waits for a later one anyway."""
+    """Small all-reduces whose results are not urgent. A rank waits for them only when it must wait for a later one."""
 
     def __init__(self, process_group: ProcessGroup) -> None:
         self._process_group = process_group

@@ -19,13 +19,18 @@ from torch_utils.kernels.dispatch import using
 
 META = torch.device("meta")
 
-_BLOCK_BYTES = 512  # torch's allocator rounds up to this
-_CAT_INPUTS = 64  # the most tensors that one launch of torch.cat takes
+# Torch's allocator rounds every block up to a multiple of this.
+_BLOCK_BYTES = 512
+# One launch of torch.cat takes at most this many tensors.
+_MAX_CAT_INPUTS = 64
+# These operations only allocate or relabel memory.
 _NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "squeeze_"}
+# These operations do not read the values of their first argument.
 _FIRST_UNREAD = {"copy_", "fill_", "zero_", "new_zeros", "new_ones", "zeros_like", "ones_like", "full_like"}
-_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "baddbmm_": 1}  # with the place of the left factor
+# For each matrix product, this is the position of its left factor among its arguments.
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "baddbmm_": 1}
 
-_results: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+_result_layouts: dict[object, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
 
 class Counts(NamedTuple):
@@ -35,13 +40,17 @@ class Counts(NamedTuple):
 
 
 class Work(NamedTuple):
-    """One launch, or the few of one operation."""
+    """One launch, or the few of one operation.
 
-    name: str  # torch's operation, or the entry of one of the project's kernels
+    `name` is torch's operation, or the entry point of one of the project's kernels. Only convolutions and matrix
+    products have `flops`, which are in `dtype`. Only a kernel has a `call`: its argument, without the tensors.
+    """
+
+    name: str
     traffic_bytes: int
-    flops: int = 0  # of a convolution or a matrix product
-    dtype: torch.dtype | None = None  # of those flops
-    call: Call | None = None  # The kernel's argument, without its tensors.
+    flops: int = 0
+    dtype: torch.dtype | None = None
+    call: Call | None = None
 
 
 class Counter(TorchDispatchMode):
@@ -51,16 +60,18 @@ class Counter(TorchDispatchMode):
         super().__init__()
         self.live_bytes = self._peak = self._launches = self._traffic = 0
         self._storages: set[int] = set()
-        self.timeline: list[int] = []  # the live bytes after each allocation
+        # This has the live bytes after each allocation.
+        self.timeline: list[int] = []
         self.work: list[Work] = []
 
     @contextmanager
     def counting(self) -> Iterator["Counter"]:
-        with using(self, META), using(None, torch.device("cpu")), self:  # beside a card the host uses no kernels
+        # The CPU's kernels are turned off, as they are in a rank that trains on a card.
+        with using(self, META), using(None, torch.device("cpu")), self:
             yield self
 
     def take(self) -> Counts:
-        """Returns the counts since the last call, and starts anew."""
+        """Returns the counts since the last call, and starts again from zero."""
         counts = Counts(self._peak, self._launches, self._traffic)
         self._peak = self.live_bytes
         self._launches = 0
@@ -89,7 +100,7 @@ class Counter(TorchDispatchMode):
                 self._watch(tensor)
             if name not in _NO_LAUNCH:
                 inputs = _meta_tensors(args[1:] if name in _FIRST_UNREAD else args)
-                launches = divide_up(len(inputs), _CAT_INPUTS) if name == "cat" else 1
+                launches = divide_up(len(inputs), _MAX_CAT_INPUTS) if name == "cat" else 1
                 traffic = self._launch(inputs, outputs, launches)
                 self.work.append(Work(name, traffic, _flops(name, args, outputs[0]), outputs[0].dtype))
         return result
@@ -135,15 +146,15 @@ class Counter(TorchDispatchMode):
 def _evaluate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls `func`, caching its result's shape: torch finds meta shapes in slow Python, and a step repeats them."""
     key = func, _described(args), _described(list(kwargs.items()))
-    if key in _results:
-        size, stride, dtype = _results[key]
+    if key in _result_layouts:
+        size, stride, dtype = _result_layouts[key]
         return args[0] if func._schema.is_mutable else torch.empty_strided(size, stride, dtype=dtype, device=META)
     result = func(*args, **kwargs)
     plain = not func._schema.is_mutable or (
         result is args[0] and "out" not in kwargs and torch.Tag.inplace_view not in func.tags
     )
     if plain and isinstance(result, Tensor) and result.is_meta and func.overloadpacket.__name__ not in _NO_LAUNCH:
-        _results[key] = result.shape, result.stride(), result.dtype
+        _result_layouts[key] = result.shape, result.stride(), result.dtype
     return result
 
 

@@ -24,14 +24,17 @@ class Recording(NamedTuple):
 
 
 class Recorder:
-    """Work that may be recorded hands this object all that a graph cannot hold. Outside `record` that is done at once.
+    """Records work as CUDA graphs, with the host's actions between them.
 
+    A graph cannot hold what the host does, such as starting a collective. So work that may be recorded passes each such
+    action to `between` or `afterwards`. While recording, the action is kept for the replay; otherwise it runs at once.
     An action must leave its results in place: recorded work cannot depend on what it returns.
     """
 
     def __init__(self) -> None:
         self._muted = False
-        self._graph: torch.cuda.CUDAGraph | None = None  # that is being captured
+        # This is the graph that is being captured, if any.
+        self._graph: torch.cuda.CUDAGraph | None = None
         self._pool: Any = None
         self._steps: list[torch.cuda.CUDAGraph | Action] = []
         self._last_actions: list[Action] = []
@@ -42,7 +45,7 @@ class Recorder:
         return self._graph is not None
 
     def between(self, action: Action, once: object = None) -> None:
-        """Acts between the work so far and what follows. Of the actions that share a `once`, only the first matters."""
+        """Acts between the work so far and what follows. Of actions with one `once`, only the first is recorded."""
         if not self.recording:
             self._act(action)
         elif once is None or once not in self._done:
@@ -52,7 +55,7 @@ class Recorder:
             self._begin_graph()
 
     def afterwards(self, action: Action) -> None:
-        """Acts at some time before the work ends. This needs no cut."""
+        """Acts at some time before the work ends. A replay does it last, so the graph need not be split for it."""
         if self.recording:
             self._last_actions.append(action)
         else:
@@ -70,7 +73,7 @@ class Recorder:
     def record(self, work: Action, pool: Any) -> Recording:
         """Captures the work, without running any of it. The current stream must not be the default one.
 
-        Recordings that share a memory `pool` overwrite each other's tensors, but for those that outlived this call.
+        Recordings that share a memory `pool` overwrite each other's tensors, except those that outlived this call.
         """
         self._pool = pool
         self._begin_graph()
@@ -89,7 +92,8 @@ class Recorder:
 
     def _begin_graph(self) -> None:
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog goes on querying events.
+        # NCCL's watchdog thread goes on querying events, which the default mode would take for an error.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
         self._graph = graph
 
     def _end_graph(self) -> None:
@@ -110,7 +114,8 @@ class Recorder:
 def _leave_pool(pool: Any) -> None:
     """Tells the allocator that a failed capture is over. Torch does not, and could then never free its cache again."""
     name = "_cuda_endAllocateToPool"
-    name = name if hasattr(torch._C, name) else "_cuda_endAllocateCurrentStreamToPool"  # before torch 2.8
+    # The function had another name before torch 2.8.
+    name = name if hasattr(torch._C, name) else "_cuda_endAllocateCurrentStreamToPool"
     with suppress(RuntimeError):
         getattr(torch._C, name)(torch.cuda.current_device(), pool)
         torch._C._cuda_releasePool(torch.cuda.current_device(), pool)

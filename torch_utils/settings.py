@@ -1,4 +1,4 @@
-"""Puts back the settings of torch's that a rank changes for its whole process."""
+"""Restores the process-wide settings of torch that a rank changes."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,13 +23,14 @@ def restoring_settings() -> Iterator[None]:
             undo.callback(setattr, owner, name, getattr(owner, name))
         undo.callback(torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled())
         undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
-        undo.callback(_give_back_card, torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+        undo.callback(_release_card_memory, torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
         yield
 
 
-def _give_back_card(earlier_device: int) -> None:
+def _release_card_memory(earlier_device: int) -> None:
     """Lifts the cap on the current card's memory, and frees what the allocator keeps there."""
     if torch.cuda.is_initialized():
         torch.cuda.set_per_process_memory_fraction(1.0)
         torch.cuda.empty_cache()
-        torch.cuda._maybe_exchange_device(earlier_device)  # Unlike set_device, this opens no context.
+        # Unlike set_device, this opens no context.
+        torch.cuda._maybe_exchange_device(earlier_device)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_FOLD_AFTER = 256  # so many tensors of one name are reduced to their sums
+# Once a name has this many tensors, they are reduced to their sums, so that memory does not grow within a tick.
+_MAX_UNFOLDED = 256
 
 
 class Moments(NamedTuple):
@@ -35,7 +36,7 @@ class Statistics:
     def add(self, name: str, values: Tensor) -> None:
         """Records `values`, which has one entry for each of this rank's samples."""
         self._recent[name].append(values.detach())
-        if len(self._recent[name]) >= _FOLD_AFTER:
+        if len(self._recent[name]) >= _MAX_UNFOLDED:
             self._fold(name)
 
     def take(self) -> dict[str, Moments]:

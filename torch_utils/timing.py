@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-_OPEN_SPANS = 256
+# The card may still be working on the latest spans, so this many are never read before the end.
+_RECENT_SPANS = 256
 
 
 class Stopwatch:
@@ -28,9 +29,10 @@ class Stopwatch:
         if not (self.totals or continuing):
             spans.clear()
         spans.append((start, self._now()))
-        if len(spans) > 2 * _OPEN_SPANS:  # those so far back have ended, so this does not wait
-            self._earlier[name] = self._earlier.get(name, 0) + self._sum(spans[:-_OPEN_SPANS])
-            del spans[:-_OPEN_SPANS]
+        # The older spans have ended, so adding them up does not wait for the card.
+        if len(spans) > 2 * _RECENT_SPANS:
+            self._earlier[name] = self._earlier.get(name, 0) + self._sum(spans[:-_RECENT_SPANS])
+            del spans[:-_RECENT_SPANS]
 
     def take_milliseconds(self) -> dict[str, float]:
         """Returns the time of each name that was timed since the last call. This waits for the card's work.

@@ -11,7 +11,8 @@ from torch import Tensor
 
 Arrays = dict[str, NDArray[Any]]
 
-_ALIGNMENT = 256  # bytes; as for any tensor, since cuBLAS and cuDNN choose their kernels by it
+# Each entry is aligned like a tensor of its own, since cuBLAS and cuDNN choose their kernels by the alignment.
+_ALIGNMENT_BYTES = 256
 
 
 def upload(values: NDArray[Any], device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -21,7 +22,7 @@ def upload(values: NDArray[Any], device: torch.device, dtype: torch.dtype) -> Te
 
 
 def upload_all(arrays: Arrays, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Uploads each array in that dtype. Truth values stay what they are."""
+    """Uploads each array in that dtype. Boolean arrays stay boolean."""
     return {name: upload(array, device, _dtype_for(array, dtype)) for name, array in arrays.items()}
 
 
@@ -32,17 +33,19 @@ class StepTable:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.section = ""  # The entries that are added belong to this part of the step.
-        self.step: Tensor | None = None  # an int64, once the table is allocated
+        # The entries that are added belong to this part of the step.
+        self.section = ""
+        # This holds the step's number as an int64, once the table is allocated.
+        self.step: Tensor | None = None
         self._device = device
-        self._size = _ALIGNMENT
+        self._size = _ALIGNMENT_BYTES
         self._buffer = torch.empty(0)
         self._entries: dict[str, list[tuple[Callable[[int], Arrays], dict[str, _Place]]]] = defaultdict(list)
         self._constants: list[Tensor] = []
 
     def allocate(self) -> None:
         self._buffer = torch.empty(self._size, dtype=torch.uint8, device=self._device)
-        self._size = _ALIGNMENT
+        self._size = _ALIGNMENT_BYTES
         self._entries.clear()
         self.step = self._buffer[:8].view(torch.int64)
 
@@ -53,7 +56,7 @@ class StepTable:
         for name, array in arrays.items():
             kind = _dtype_for(array, dtype)
             places[name] = _Place(self._size, self._size + array.size * kind.itemsize, kind, array.shape)
-            self._size += -(-array.size * kind.itemsize // _ALIGNMENT) * _ALIGNMENT
+            self._size += -(-array.size * kind.itemsize // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
         self._entries[self.section].append((make, places))
         if self.step is None:
             return upload_all(arrays, self._device, dtype)

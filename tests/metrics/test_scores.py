@@ -70,14 +70,14 @@ def test_kernel_distance_is_the_unbiased_sum_over_pairs():
 @pytest.mark.parametrize("tile", [1, 3, 4096])
 def test_precision_and_recall_of_points_on_a_line(monkeypatch, tile):
     """The reals' radii reach from -3 to 12. Those of the fakes reach from -1 to 2, and from 8 upwards."""
-    monkeypatch.setattr(scores, "_TILE", tile)
+    monkeypatch.setattr(scores, "_TILE_ROWS", tile)
     reals = np.arange(10, dtype=np.float16)[:, None]
     fakes = np.float16([0, 0.25, 0.5, 1, 12, 13, 14, 16])[:, None]
     assert precision_recall(reals, fakes) == (5 / 8, 5 / 10)
 
 
 def test_precision_and_recall_take_memory_by_the_tile_and_not_by_the_table(monkeypatch):
-    monkeypatch.setattr(scores, "_TILE", 100)
+    monkeypatch.setattr(scores, "_TILE_ROWS", 100)
     with torch.profiler.profile(profile_memory=True) as profile:
         precision_recall(*map(np.float16, clouds(600, 400, width=64)))
     largest = max(event.self_cpu_memory_usage for event in profile.events())
@@ -134,7 +134,7 @@ class TestAgainstTorchFidelity:
     def test_precision_and_recall(self, monkeypatch):
         from torch_fidelity.metric_prc import calculate_precision_recall_full
 
-        monkeypatch.setattr(scores, "_TILE", 64)
+        monkeypatch.setattr(scores, "_TILE_ROWS", 64)
         reals, fakes = clouds()
         expected = calculate_precision_recall_full(torch.from_numpy(fakes), torch.from_numpy(reals))
         assert precision_recall(reals, fakes) == pytest.approx(expected, rel=1e-6)

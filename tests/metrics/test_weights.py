@@ -67,7 +67,7 @@ def test_a_torchvision_that_does_not_match_is_found_beforehand(tmp_path, install
 
 def test_weights_are_tried_once_and_again_when_they_change(tmp_path, monkeypatch):
     found = find_weights(PRECISION, add_vgg16(tmp_path))
-    monkeypatch.setattr(weights, "_TRIAL", "raise SystemExit('tried again')")
+    monkeypatch.setattr(weights, "_LOADING_PROGRAM", "raise SystemExit('tried again')")
     assert find_weights(PRECISION, tmp_path) == found
     add_vgg16(tmp_path, seed=1)
     with pytest.raises(InputError, match="tried again"):

@@ -9,9 +9,12 @@ from torch import Tensor
 from dnnlib.errors import ReportedError
 from torch_utils.kernels.limits import MAX_ELEMENTS
 
-THREADS = 256  # in every CUDA block
-PACK = 4  # as in scalars.h
-ALIGNMENT = 16  # bytes; a pack is read in loads of up to that size
+# Every CUDA block has this many threads.
+THREADS = 256
+# A thread handles a pack of this many values at once. It must equal PACK in scalars.h.
+PACK = 4
+# A pack is read in loads of up to this many bytes, so its address must be a multiple of it.
+ALIGNMENT = 16
 SCALAR_NAMES = {
     torch.float16: "Float16",
     torch.bfloat16: "BFloat16",
@@ -25,7 +28,8 @@ Defines = tuple[tuple[str, int | str], ...]
 class KernelError(ReportedError, RuntimeError):
     """The kernels cannot be built, loaded or launched, or they compute wrongly."""
 
-    transient = True  # a launch also fails on a card that has been lost
+    # A launch also fails on a card that has been lost, so a restart may help.
+    transient = True
 
 
 class TooManyElements(KernelError, MemoryError):
@@ -48,9 +52,11 @@ class Struct(ctypes.Structure):
     """Subclasses mirror a struct in csrc. Tensors become addresses, floats `Number`s and lists arrays; None is zero."""
 
     def __init__(self, **fields: Any) -> None:
-        self.tensors: list[Tensor] = []  # which must outlive the launch
+        # The struct holds only addresses, so the tensors are kept alive here until the launch.
+        self.tensors: list[Tensor] = []
         for name, value in fields.items():
-            getattr(type(self), name)  # ctypes would take a misspelt name, and leave the field at zero.
+            # This raises for a misspelt name, which ctypes would accept, leaving the real field at zero.
+            getattr(type(self), name)
             if value is not None:
                 setattr(self, name, value if type(value) is int else self._converted(value))
 
@@ -59,7 +65,8 @@ class Struct(ctypes.Structure):
             self.tensors.append(value)
             return value.data_ptr()
         if isinstance(value, float):
-            return value, value  # a `Number`
+            # A pair fills both fields of a `Number`.
+            return value, value
         if isinstance(value, Struct):
             self.tensors += value.tensors
         return tuple(map(self._converted, value)) if type(value) is list else value
@@ -69,8 +76,10 @@ class Call(Struct):
     """The argument of the kernels in csrc/SOURCE.cu and csrc/SOURCE.cpp."""
 
     source: ClassVar[str]
-    variants: ClassVar[tuple[Defines, ...]] = ((),)  # every `Launch.defines` that the op can ask for
-    in_place: ClassVar[bool] = False  # it writes all its tensors but the first, after reading them
+    # This lists every value of `Launch.defines` that the op can ask for.
+    variants: ClassVar[tuple[Defines, ...]] = ((),)
+    # This is true if the kernel reads all its tensors, and then writes all but the first.
+    in_place: ClassVar[bool] = False
 
     def __init__(self, dtype: torch.dtype, **fields: Any) -> None:
         super().__init__(**fields)

@@ -16,6 +16,7 @@ from torch_utils.kernels.calls import SCALAR_NAMES, Call, KernelError
 from torch_utils.kernels.sources import cached_build, source_files
 
 _FLAGS = "-std=c++17 -O3 -fPIC -fno-math-errno -fno-trapping-math"
+# Adam must round alike on every rank, so the compiler may not fuse its multiplications and additions.
 _EXTRA_FLAGS = {"adam.cpp": "-ffp-contract=off"}
 _VECTOR_FLAGS = {"AVX2": "-mavx2 -mfma", "AVX512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma"}
 
@@ -39,10 +40,11 @@ def _library(dtype: torch.dtype) -> Path:
             raise KernelError(f"there is no C++ compiler ({compiler[0]}); install one, or name it in CXX")
         try:
             return _build(shlex.join(compiler), f"{flags} -fopenmp")
-        except KernelError:  # clang often comes without the OpenMP runtime
+        except KernelError:
+            # clang often comes without the OpenMP runtime, so try again without threads.
             return _build(shlex.join(compiler), f"{flags} -fopenmp-simd")
 
-    # Machines that share a home folder may differ in all of these.
+    # Machines that share a home folder may differ in any of these, so all are part of the cache's key.
     settings = (compiler, flags, _EXTRA_FLAGS, platform.machine(), platform.libc_ver())
     return cached_build(f"cpu-{SCALAR_NAMES[dtype]}.so", settings, build)
 

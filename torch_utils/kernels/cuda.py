@@ -1,8 +1,8 @@
 """Compiles the CUDA kernels for a card when they are first used, and launches them.
 
-Loads cubins and launches kernels through the CUDA driver, in the context that torch uses.
-
-Compiles CUDA source to a cubin with NVRTC, which comes with torch. It needs neither toolkit nor driver.
+`CudaBackend` does that with two thin wrappers. `Nvrtc` compiles source to a cubin with the library that comes with
+torch, so no CUDA toolkit is needed. `CudaDevice` loads a cubin and launches its kernels through the driver, in the
+context that torch uses.
 """
 
 import ctypes
@@ -19,7 +19,8 @@ from torch_utils.kernels.calls import SCALAR_NAMES, THREADS, Call, Defines, Kern
 from torch_utils.kernels.sources import cached_build, source_files, with_defines
 
 _HANDLE_OUT = POINTER(c_void_p)
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
+# These are the driver's functions that are called, with the types of their arguments.
+_DRIVER_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
     "cuDeviceGet": (POINTER(c_int), c_int),
@@ -29,18 +30,21 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPopCurrent_v2": (_HANDLE_OUT,),
     "cuModuleLoadData": (_HANDLE_OUT, c_char_p),
     "cuModuleGetFunction": (_HANDLE_OUT, c_void_p, c_char_p),
-    # function, grid x y z, block x y z, dynamic shared bytes, stream, parameters, extra
+    # It takes the function, the grid's and the block's three sizes, shared bytes, the stream, parameters and extras.
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
 }
+# These are the driver's numbers for the two attributes that make up a card's compute capability.
 _CAPABILITY_MAJOR = 75
 _CAPABILITY_MINOR = 76
+# NVIDIA's wheels put each major version of NVRTC in these folders, under site-packages.
+_WHEEL_FOLDERS = {12: "nvidia/cuda_nvrtc/lib", 13: "nvidia/cu13/lib"}
 
 
 class CudaDevice:
     def __init__(self, ordinal: int, library: str = "libcuda.so.1") -> None:
         try:
             self._driver = ctypes.CDLL(library)
-            for name, arguments in _SIGNATURES.items():
+            for name, arguments in _DRIVER_SIGNATURES.items():
                 getattr(self._driver, name).argtypes = arguments
         except (OSError, AttributeError) as error:
             raise KernelError(f"the CUDA driver cannot be loaded: {error}") from error
@@ -88,13 +92,9 @@ class CudaDevice:
             raise KernelError(f"{function} failed with {name.value.decode() if name.value else f'error {status}'}")
 
 
-# Where NVIDIA's wheels put each major version, under site-packages.
-_WHEEL_FOLDERS = {12: "nvidia/cuda_nvrtc/lib", 13: "nvidia/cu13/lib"}
-
-
 class Nvrtc:
     def __init__(self, major: int) -> None:
-        self._library = _load(major)
+        self._library = _load_nvrtc(major)
         self._library.nvrtcGetErrorString.restype = ctypes.c_char_p
         numbers = ctypes.c_int(), ctypes.c_int()
         self._call("nvrtcVersion", *map(ctypes.byref, numbers))
@@ -132,14 +132,16 @@ def torchs_nvrtc() -> Nvrtc:
     return Nvrtc(int((torch.version.cuda or "12").split(".")[0]))
 
 
-def _load(major: int) -> ctypes.CDLL:
+def _load_nvrtc(major: int) -> ctypes.CDLL:
     name = f"libnvrtc.so.{major}"
     folders = (Path(root, _WHEEL_FOLDERS.get(major, f"nvidia/cu{major}/lib")) for root in sys.path)
     folder = next((folder for folder in folders if (folder / name).exists()), None)
     try:
-        if folder is None:  # conda, or a system's own torch
+        # Without a wheel, as under conda or with a system's own torch, the loader's search path has it.
+        if folder is None:
             return ctypes.CDLL(name)
-        for builtins in folder.glob(f"libnvrtc-builtins.so.{major}.*"):  # NVRTC opens it by name only
+        # NVRTC opens its builtins by their name alone, which finds them only if they are loaded already.
+        for builtins in folder.glob(f"libnvrtc-builtins.so.{major}.*"):
             ctypes.CDLL(str(builtins))
         return ctypes.CDLL(str(folder / name))
     except OSError as error:

@@ -7,11 +7,12 @@ import torch
 
 from torch_utils.kernels.calls import SCALAR_NAMES, Backend, KernelError
 
-_Choices = dict[tuple[torch.device, torch.dtype], Backend | None]  # None is plain PyTorch.
+# A backend of None means plain PyTorch.
+_Choices = dict[tuple[torch.device, torch.dtype], Backend | None]
 _chosen: _Choices = {}
 
-# These are called when an op finds no choice made. The package adds the one that enables the kernels. That needs all
-# the ops for its check, and so cannot be imported here.
+# These are called when an op finds that no choice has been made. `torch_utils.ops` adds the function that enables the
+# kernels. That function checks every op, and the ops import this module, so it cannot be imported from here.
 on_first_use: list[Callable[[torch.device, torch.dtype], None]] = []
 
 

@@ -1,4 +1,4 @@
-"""Operations with a CUDA kernel, a C++ kernel and a plain PyTorch version. `dispatch` chooses among them."""
+"""Operations that have a CUDA kernel, a C++ kernel and a plain PyTorch version. `kernels.dispatch` chooses one."""
 
 from torch_utils.kernels import dispatch
 from torch_utils.ops import enabling

@@ -15,7 +15,8 @@ from torch_utils.kernels.calls import THREADS, Call, Launch, Number, check_size,
 from torch_utils.kernels.dispatch import backend_for
 
 _EPSILON = 1e-8
-_INFINITE = 1e5  # what an infinite gradient counts as; a NaN counts as 0
+# An infinite gradient counts as this value, and a NaN as 0.
+_INFINITY_REPLACEMENT = 1e5
 
 
 class Average(NamedTuple):
@@ -35,7 +36,7 @@ def adam_update(
     correction = 1 / math.sqrt(1 - beta2**count)
     backend = backend_for(weights.device, weights.dtype)
     if backend is None or weights.dtype != real_dtype(weights.dtype):
-        gradient = gradient.nan_to_num(0, _INFINITE, -_INFINITE)
+        gradient = gradient.nan_to_num(0, _INFINITY_REPLACEMENT, -_INFINITY_REPLACEMENT)
         scratch = gradient * gradient
         moment.mul_(beta2).add_(scratch.mul_(1 - beta2))
         torch.sqrt(moment, out=scratch).mul_(correction).add_(_EPSILON)
@@ -55,7 +56,7 @@ def adam_update(
         correction=correction,
         epsilon=_EPSILON,
         lr=float(lr),
-        infinite=_INFINITE,
+        infinite=_INFINITY_REPLACEMENT,
         keep=float(average.keep) if average else None,
         size=len(weights),
     )

@@ -1,4 +1,8 @@
-"""Bias, leaky ReLU, gain, clamp and a residual in one pass. For the backward pass it keeps two bits an element."""
+"""Bias, leaky ReLU, gain, clamp and a residual in one pass.
+
+The backward pass needs only the activation's slope at each element. So the forward pass keeps no tensor, but only
+"marks": two bits an element that say which slope applied.
+"""
 
 from typing import Any
 
@@ -27,8 +31,10 @@ def bias_act(
         y = activation.plain(x if bias is None else x + spread(bias.reshape(1, -1, *[1] * (x.ndim - 2)), x))
         return y if residual is None else y + residual
     bias = None if bias is None else bias.to(real_dtype(x.dtype))
-    learning = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-    return _BiasAct.apply(x, bias, residual, activation, new_marks(x, layout_of(x)) if learning else None, overwrite)
+    needs_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    return _BiasAct.apply(
+        x, bias, residual, activation, new_marks(x, layout_of(x)) if needs_gradient else None, overwrite
+    )
 
 
 class _BiasAct(torch.autograd.Function):

@@ -1,4 +1,8 @@
-"""Launches the rules of channelwise.h: one pass over activations, with factors and sums for each sample's channels."""
+"""Launches the kernels of channelwise.h, which make one pass over activations [N, C, ...].
+
+A "rule" is the arithmetic that such a pass does at each element. It may read factors that differ for each sample and
+channel, such as styles, and may add up sums for each sample and channel, such as those factors' gradients.
+"""
 
 import enum
 import functools
@@ -14,7 +18,9 @@ from torch_utils.kernels.calls import ALIGNMENT, PACK, THREADS, Call, Launch, ch
 from torch_utils.kernels.dispatch import kernels_for
 from torch_utils.ops.activation import Activation, ActivationSettings, Table
 
-_TURNS = 8  # iterations of a CUDA thread over its chunk: enough to pay for the sums, few enough to fill the card
+# A CUDA thread loops this often over its chunk. More would leave the card short of threads, and fewer would make adding
+# up the sums the main cost.
+_THREAD_ITERATIONS = 8
 
 
 class Rule(enum.Enum):
@@ -148,15 +154,17 @@ def _tiling(shape: torch.Size, layout: torch.memory_format) -> _Tiling:
     pixels = math.prod(shape[2:])
     interleaved = channels > 1 and (layout == torch.channels_last or pixels == 1)
     width = 1 if (channels if interleaved else pixels) % PACK else PACK
-    if interleaved:  # up to a warp across the channels
+    if interleaved:
+        # Up to a warp of threads lies across the channels, and the rest of the block shares the pixels.
         team = min(THREADS // min(_power_of_two(channels // width), 32), _power_of_two(pixels))
         step = 1
-    else:  # at least 8 threads in a row, to use whole lines of memory
+    else:
+        # At least 8 threads work side by side, so that they use whole lines of memory.
         packs = pixels // width
         step = width
-        team = min(max(_power_of_two(divide_up(packs, _TURNS)), 8), _power_of_two(packs), THREADS)
-    return _Tiling(samples, channels, pixels, int(interleaved), int(width > 1), team * step * _TURNS, team)
+        team = min(max(_power_of_two(divide_up(packs, _THREAD_ITERATIONS)), 8), _power_of_two(packs), THREADS)
+    return _Tiling(samples, channels, pixels, int(interleaved), int(width > 1), team * step * _THREAD_ITERATIONS, team)
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def _power_of_two(minimum: int) -> int:
+    return 1 << (minimum - 1).bit_length()

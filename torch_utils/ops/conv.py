@@ -1,7 +1,7 @@
 """Convolution whose second derivative is made of ordinary convolutions.
 
-Torch's own computes the weight term with a kernel as large as the feature map, which is very slow. Each pass is the
-library's or Winograd's, as conv_choice.py decides.
+Torch's own computes the weight term with a kernel as large as the feature map, which is very slow. Each pass is
+computed either by the library (cuDNN on a card) or by Winograd's method, as conv_choice.py decides.
 """
 
 import functools
@@ -20,9 +20,10 @@ from torch_utils.ops.modulate import modulate, modulate_gradient
 from torch_utils.ops.spread import spread
 from torch_utils.ops.winograd import Geometry
 
-_GEOMETRIES = {(1, 1): Geometry.Same, (2, 0): Geometry.Down}  # by stride and padding
+# These are the pairs of stride and padding for which Winograd's method is available.
+_GEOMETRIES = {(1, 1): Geometry.Same, (2, 0): Geometry.Down}
 
-# Not thread-local: autograd runs a card's backward pass on a thread of its own.
+# This flag is global and not thread-local, because autograd runs a card's backward pass on a thread of its own.
 _inputs_only = False
 
 
@@ -83,7 +84,8 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
-        grad_y = grad_y.contiguous(memory_format=ctx.layout)  # or a 1x1 convolution would pass another layout on
+        # The gradient gets the result's layout, or a 1x1 convolution would pass a different one on to earlier layers.
+        grad_y = grad_y.contiguous(memory_format=ctx.layout)
         wanted = ctx.needs_input_grad[1] and not _inputs_only
         grad_weight = _grad_weight(grad_y, x, weight, ctx.shape) if wanted else None
         return (
@@ -126,10 +128,10 @@ def _convolve(x: Tensor, weight: Tensor, shape: _Shape) -> Tensor:
         return library()
     geometry = Geometry.Up if shape.transposed and geometry is Geometry.Down else geometry
     size = shape.output_size(x)
-    own = functools.partial(winograd.convolve, x, weight, geometry, shape.transposed, size)
+    by_winograd = functools.partial(winograd.convolve, x, weight, geometry, shape.transposed, size)
     outputs = weight.shape[1 if shape.transposed else 0]
     problem = Problem(geometry, False, shape.transposed, len(x), x.shape[1], outputs, size, *_format(x))
-    return own() if choosers[x.device](problem, library, own) else library()
+    return by_winograd() if choosers[x.device](problem, library, by_winograd) else library()
 
 
 def _grad_weight(grad_y: Tensor, x: Tensor, weight: Tensor, shape: _Shape) -> Tensor:
@@ -138,14 +140,15 @@ def _grad_weight(grad_y: Tensor, x: Tensor, weight: Tensor, shape: _Shape) -> Te
         return torch.ops.aten.convolution_backward(grad_y, x, weight, None, *shape.arguments(), wanted)[1]
 
     geometry = _geometry(x, weight, shape)
-    if geometry is None or torch.is_grad_enabled():  # Only the library's can be differentiated again.
+    # Only the library's gradient can be differentiated again.
+    if geometry is None or torch.is_grad_enabled():
         return library()
     # A transposed convolution's gradient is that of a plain one which goes the other way.
     result, source = (x, grad_y) if shape.transposed else (grad_y, x)
-    own = functools.partial(winograd.weight_gradient, result, source, geometry)
+    by_winograd = functools.partial(winograd.weight_gradient, result, source, geometry)
     sizes = len(x), source.shape[1], result.shape[1], tuple(result.shape[2:])
     problem = Problem(geometry, True, shape.transposed, *sizes, *_format(source))
-    return own() if choosers[x.device](problem, library, own) else library()
+    return by_winograd() if choosers[x.device](problem, library, by_winograd) else library()
 
 
 def _geometry(x: Tensor, weight: Tensor, shape: _Shape) -> Geometry | None:

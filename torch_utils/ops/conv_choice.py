@@ -13,30 +13,36 @@ from dnnlib.files import Memo
 from torch_utils.ops.winograd import Geometry
 from torch_utils.timing import Stopwatch
 
+# A way is a function that computes one pass of a convolution.
 Way = Callable[[], Tensor]
 
-# The fewest channels and tiles for which the fixed rules choose Winograd.
-_LEAST_ON_A_CARD = {Geometry.Same: (32, 64), Geometry.Down: (128, 256), Geometry.Up: (128, 512)}
-_LEAST_ON_THE_CPU = {  # by geometry, and whether it is the weights' gradient
+# Without timing, Winograd is chosen from these numbers of channels and of tiles on.
+_CARD_MINIMUMS = {Geometry.Same: (32, 64), Geometry.Down: (128, 256), Geometry.Up: (128, 512)}
+# On the CPU they also depend on whether the pass is the weights' gradient.
+_CPU_MINIMUMS = {
     (Geometry.Same, False): (32, 32),
     (Geometry.Same, True): (32, 16),
     (Geometry.Down, False): (64, 512),
     (Geometry.Down, True): (32, 64),
 }
-_TIMED_ROUNDS = 3  # after one in which cuDNN tunes itself and the kernels are compiled
-_WORTHWHILE = 0.95  # of the library's time. Winograd takes more launches, and so must win by a little.
+# One more round comes before these, in which cuDNN tunes itself and the kernels are compiled.
+_TIMED_ROUNDS = 3
+# Winograd takes more launches, so it is chosen only if it needs less than this fraction of the library's time.
+_MAX_TIME_RATIO = 0.95
 
 
 class Problem(NamedTuple):
     """All that the speed of one pass of a convolution depends on."""
 
     geometry: Geometry
-    for_weights: bool  # This is the weights' gradient, and not an image.
+    # This is true if the pass computes the weights' gradient, and not an image.
+    for_weights: bool
     transposed: bool
     samples: int
     inputs: int
     outputs: int
-    size: tuple[int, ...]  # of the output
+    # This is the output's height and width.
+    size: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool
 
@@ -46,10 +52,11 @@ class Problem(NamedTuple):
         return self.samples * down * across
 
 
-# Takes a problem, and the library's and Winograd's ways to compute it. Says whether to use the second.
+# A chooser takes a problem, the library's way to compute it and Winograd's, and says whether to use Winograd's.
 Chooser = Callable[[Problem, Way, Way], bool]
 
-choosers: dict[torch.device, Chooser] = {}  # A device without one always uses the library.
+# A device that has no chooser always uses the library.
+choosers: dict[torch.device, Chooser] = {}
 
 
 @contextmanager
@@ -75,13 +82,13 @@ def suits_a_card(problem: Problem, *_: Way) -> bool:
     The transformed values take ten times the traffic or more, which only enough channels repay. And the weights'
     transform needs enough tiles, most of all for Up, whose last row and column of tiles are almost empty.
     """
-    channels, tiles = _LEAST_ON_A_CARD[problem.geometry]
+    channels, tiles = _CARD_MINIMUMS[problem.geometry]
     return min(problem.inputs, problem.outputs) >= channels and problem.tiles >= tiles
 
 
 def suits_the_cpu(problem: Problem, *_: Way) -> bool:
     """Chooses without timing, as `python -m benchmarks convolutions` has found best."""
-    channels, tiles = _LEAST_ON_THE_CPU.get((problem.geometry, problem.for_weights), (math.inf, math.inf))
+    channels, tiles = _CPU_MINIMUMS.get((problem.geometry, problem.for_weights), (math.inf, math.inf))
     vectorised = problem.channels_last and problem.dtype == torch.float32
     return vectorised and min(problem.inputs, problem.outputs) >= channels and problem.tiles >= tiles
 
@@ -101,7 +108,7 @@ class TimedChoice:
 
     def _decide(self, problem: Problem, library: Way, winograd: Way) -> bool:
         if self._memo.get(problem) is None:
-            to_beat = _WORTHWHILE * self._milliseconds(library)
+            to_beat = _MAX_TIME_RATIO * self._milliseconds(library)
             try:
                 self._memo.put(problem, self._milliseconds(winograd) < to_beat)
             except RuntimeError as error:
@@ -112,7 +119,8 @@ class TimedChoice:
 
     def _milliseconds(self, way: Way) -> float:
         way()
-        self._stopwatch.take_milliseconds()  # waits for the card, and so for any all-reduce that would share it
+        # This waits for the card, and so for any all-reduce that would run during the timing.
+        self._stopwatch.take_milliseconds()
         with self._stopwatch.timing("rounds"):
             for _ in range(_TIMED_ROUNDS):
                 way()

@@ -38,7 +38,7 @@ def enable_kernels(device: torch.device, dtypes: Iterable[torch.dtype]) -> None:
 
 @contextmanager
 def naming_faults(device: torch.device) -> Iterator[None]:
-    """Makes a check's error a KernelFault if it has ended the context, and else an OSError a KernelError."""
+    """Turns an error that has ended the CUDA context into a KernelFault, and any other OSError into a KernelError."""
     try:
         yield
     except (RuntimeError, OSError) as error:

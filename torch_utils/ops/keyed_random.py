@@ -10,14 +10,17 @@ from torch import Tensor
 from torch_utils.kernels.calls import THREADS, Call, Launch, check_size, divide_up, real_dtype
 from torch_utils.kernels.dispatch import backend_for
 
-_WORD = 0xFFFFFFFF
+_LOW_32_BITS = 0xFFFFFFFF
 
 
 class Key(NamedTuple):
-    seed: int  # 64 bits
-    step: int  # 32 bits
-    stream: int  # 32 bits
-    step_on_card: Tensor | None = None  # An int64 that the kernel reads in place of `step`, for a CUDA graph.
+    """Selects a stream of random values. The seed has 64 bits, and the step and the stream 32 each."""
+
+    seed: int
+    step: int
+    stream: int
+    # A CUDA graph's arguments are fixed, so there the kernel reads the step from this int64 instead.
+    step_on_card: Tensor | None = None
 
 
 def keyed_random(key: Key, samples: Tensor, columns: int, dtype: torch.dtype, *, normal: bool) -> Tensor:
@@ -39,14 +42,20 @@ def keyed_random(key: Key, samples: Tensor, columns: int, dtype: torch.dtype, *,
 
 def _plain(key: Key, samples: Tensor, columns: int, dtype: torch.dtype, normal: bool) -> Tensor:
     c0, c1 = torch.broadcast_tensors(
-        torch.arange(divide_up(columns, 4), device=samples.device), samples[:, None] & _WORD
+        torch.arange(divide_up(columns, 4), device=samples.device), samples[:, None] & _LOW_32_BITS
     )
-    words: tuple[Tensor, ...] = c0, c1, torch.full_like(c0, key.step & _WORD), torch.full_like(c0, key.stream & _WORD)
-    if samples.device.type == "cpu":  # the host draws a few values at a time, and for so few NumPy is much quicker
+    words: tuple[Tensor, ...] = (
+        c0,
+        c1,
+        torch.full_like(c0, key.step & _LOW_32_BITS),
+        torch.full_like(c0, key.stream & _LOW_32_BITS),
+    )
+    # The host draws only a few values at a time, and for so few NumPy is much quicker than torch.
+    if samples.device.type == "cpu":
         words = tuple(map(torch.from_numpy, _philox(key, *(word.numpy() for word in words))))
     else:
         words = _philox(key, *words)
-    # The top 23 bits and a half: never 0 or 1, and exact in float32.
+    # A value is made of the top 23 bits and half a step more, so it is never 0 or 1, and is exact in float32.
     values = (torch.stack(words, dim=2) >> 8 | 1).to(real_dtype(dtype)) * 2.0**-24
     if normal:
         radius = (-2 * values[..., 0::2].log()).sqrt()
@@ -57,18 +66,18 @@ def _plain(key: Key, samples: Tensor, columns: int, dtype: torch.dtype, normal: 
 
 def _philox(key: Key, c0: Any, c1: Any, c2: Any, c3: Any) -> tuple[Any, ...]:
     """Runs Philox's ten rounds on the four counter words, which are int64 tensors or arrays."""
-    key0 = key.seed & _WORD
-    key1 = key.seed >> 32 & _WORD
+    key0 = key.seed & _LOW_32_BITS
+    key1 = key.seed >> 32 & _LOW_32_BITS
     for _ in range(10):
-        # These products wrap, which leaves all 64 bits right.
+        # These products overflow int64, but wrapping around leaves all 64 bits as an unsigned product would have them.
         even = c0 * 0xD2511F53
         odd = c2 * 0xCD9E8D57
-        c0 = (odd >> 32 & _WORD) ^ c1 ^ key0
-        c1 = odd & _WORD
-        c2 = (even >> 32 & _WORD) ^ c3 ^ key1
-        c3 = even & _WORD
-        key0 = (key0 + 0x9E3779B9) & _WORD
-        key1 = (key1 + 0xBB67AE85) & _WORD
+        c0 = (odd >> 32 & _LOW_32_BITS) ^ c1 ^ key0
+        c1 = odd & _LOW_32_BITS
+        c2 = (even >> 32 & _LOW_32_BITS) ^ c3 ^ key1
+        c3 = even & _LOW_32_BITS
+        key0 = (key0 + 0x9E3779B9) & _LOW_32_BITS
+        key1 = (key1 + 0xBB67AE85) & _LOW_32_BITS
     return c0, c1, c2, c3
 
 

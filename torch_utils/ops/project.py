@@ -9,13 +9,15 @@ from torch_utils.kernels.calls import layout_of, real_dtype
 from torch_utils.kernels.dispatch import backend_for
 from torch_utils.ops.channelwise import Rule, sweep
 
-_MAX_COLOURS = 3  # in one launch of the kernel
+# One launch of the kernel handles at most this many colours.
+_MAX_COLOURS = 3
 
 
 def project(x: Tensor, mixtures: Tensor) -> tuple[Tensor, Tensor]:
     """Returns x [N, C, H, W], and the colours [N, K, H, W] that `mixtures` [K, N, C] make of it, in their dtype.
 
-    Going on with the x that is returned lets one pass add up its two gradients. Differentiable to any order.
+    x feeds both the colours and the next layer. If the caller goes on with the x that is returned, one backward pass
+    adds up those two gradients. Differentiable to any order.
     """
     if len(mixtures) > _MAX_COLOURS:
         x, first = project(x, mixtures[:_MAX_COLOURS])
@@ -43,7 +45,8 @@ class _Project(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, mixtures: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, mixtures)
         ctx.set_materialize_grads(False)
-        return x.detach(), _colours(x, mixtures)  # a view would lose the layout of a lone sample
+        # x is detached and not viewed, since a view of a single sample would lose its memory layout.
+        return x.detach(), _colours(x, mixtures)
 
     @staticmethod
     def backward(ctx: Any, grad_x: Tensor | None, grad_colours: Tensor | None) -> tuple[Tensor | None, Tensor | None]:

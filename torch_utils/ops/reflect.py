@@ -1,11 +1,11 @@
-"""Padding by reflection. On a card the gradient of torch's own adds in any order, so it cannot be repeated exactly."""
+"""Padding by reflection. On a card, torch's own adds up its gradient in no fixed order, so it is not reproducible."""
 
 import torch
 from torch import Tensor
 
 
 def reflect(images: Tensor, columns: int, rows: int) -> Tensor:
-    """Pads the sides by so many columns, and the top and bottom by so many rows: fewer than the images have."""
+    """Pads each side by `columns`, and the top and bottom by `rows`. Both must be fewer than the images have."""
     for axis, count in ((-1, columns), (-2, rows)):
         if count:
             before, after = images.narrow(axis, 1, count), images.narrow(axis, -count - 1, count)

@@ -26,8 +26,10 @@ _CPU = torch.device("cpu")
 _NCHW = torch.contiguous_format
 _NHWC = torch.channels_last
 
+# Winograd's trials use chunks this small, so that even their small images take several.
 _SMALL_CHUNK_BYTES = 1 << 16
-_LEAKY = Activation(0.25, 2.0, 4.5)  # exact in every dtype, so that no rounding can move a value across a kink
+# These settings are exact in every dtype, so no rounding can move a value across one of the activation's kinks.
+_LEAKY = Activation(0.25, 2.0, 4.5)
 
 
 class _Inputs:

@@ -16,7 +16,8 @@ from torch_utils.ops.channelwise import Rule, arranged_planes, sample_stride, sw
 from torch_utils.ops.spread import spread
 from torch_utils.ops.upfirdn2d import Filter, plan_filter, resample, run_filter
 
-_Blur = tuple[Filter, tuple[int, int]]  # with the size of its result
+# A blur is a filter, with the size of its result.
+_Blur = tuple[Filter, tuple[int, int]]
 
 
 def styled_act(
@@ -95,7 +96,8 @@ class _Gradient(torch.autograd.Function):
         grad_z, grad_factors = sweep(
             Rule.StyledActGradient, [grad_y, y], [factors], layout_of(y), planes=noise, activation=activation
         )
-        ctx.save_for_backward(grad_z, y, factors, noise)  # not grad_y: the convolution's backward keeps grad_z anyway
+        # grad_z is saved in place of grad_y, since the convolution's backward pass keeps grad_z anyway.
+        ctx.save_for_backward(grad_z, y, factors, noise)
         ctx.activation = activation
         return grad_z, grad_factors
 

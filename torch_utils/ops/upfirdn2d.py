@@ -25,9 +25,11 @@ from torch_utils.kernels.calls import (
 from torch_utils.kernels.dispatch import backend_for
 from torch_utils.ops.activation import ActivationSettings, Table
 
-# The (up, down, taps) that have kernels: the networks' blur and the augmentation's low-pass. Closed under adjoints.
+# There are kernels for these values of (up, down, taps): the networks' blur and the augmentation's low-pass filter.
+# The adjoint of each is among them too, so their gradients need no other kernel.
 GEOMETRIES = ((1, 1, 4), (2, 1, 4), (1, 2, 4), (2, 1, 12), (1, 2, 12))
-_ROWS = 8  # output rows that one CUDA thread makes
+# One CUDA thread makes this many rows of the output.
+_THREAD_ROWS = 8
 
 
 class Filter(NamedTuple):
@@ -94,7 +96,8 @@ class _Branch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, fir: Filter, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
         ctx.adjoint = fir.adjoint(), tuple(x.shape[2:])
-        return x.detach(), _filtered(x, fir, size, None)  # a view would lose the layout of a lone sample
+        # x is detached and not viewed, since a view of a single sample would lose its memory layout.
+        return x.detach(), _filtered(x, fir, size, None)
 
     @staticmethod
     def backward(ctx: Any, grad_x: Tensor, grad_filtered: Tensor) -> tuple[Tensor, None, None]:
@@ -131,7 +134,7 @@ def _taps_tensor(taps: tuple[float, ...], dtype: torch.dtype, device: torch.devi
 
 
 def _defines(up: int, down: int, taps: int) -> Defines:
-    return ("UP", up), ("DOWN", down), ("TAPS", taps), ("ROWS", _ROWS)
+    return ("UP", up), ("DOWN", down), ("TAPS", taps), ("ROWS", _THREAD_ROWS)
 
 
 class UpFirDnCall(Call):
@@ -150,7 +153,8 @@ class UpFirDnCall(Call):
 
     def __init__(self, dtype: torch.dtype, **fields: Any) -> None:
         super().__init__(dtype, **fields)
-        self.adds = fields.get("addend") is not None  # The address cannot tell, since a meta tensor's is 0.
+        # The address cannot tell whether there is an addend, since a meta tensor's address is 0.
+        self.adds = fields.get("addend") is not None
 
     def cuda_launch(self) -> Launch:
         aligned = all((address or 0) % ALIGNMENT == 0 for address in (self.x, self.addend))
@@ -163,7 +167,7 @@ class UpFirDnCall(Call):
             return Launch(f"upfirdn2d_{'finishing' if finishing else 'planar'}", divide_up(tiles, THREADS), defines)
         packed = aligned and self.inner % PACK == 0
         columns = self.outer * self.out_width * self.inner // (PACK if packed and self.tap_count == 4 else 1)
-        strips = divide_up(self.out_height + self.before % self.up, _ROWS)
+        strips = divide_up(self.out_height + self.before % self.up, _THREAD_ROWS)
         entry = f"upfirdn2d_{'packed' if packed else 'single'}"
         return Launch(entry, divide_up(columns * strips, THREADS), defines)
 

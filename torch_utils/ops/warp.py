@@ -21,8 +21,9 @@ from torch_utils.upload import upload
 
 _MAX_CHANNELS = 3
 _SIZES = ("samples", "channels", "height", "width", "rows", "columns")
-_TILE_WIDTH = 8  # as in warp.cu
-_ADJOINT_SIDE = 16  # SIDE there
+# These must equal TILE_WIDTH and SIDE in warp.cu.
+_TILE_WIDTH = 8
+_ADJOINT_SIDE = 16
 
 
 def warp(
@@ -44,7 +45,8 @@ def warp(
     maps = maps.to(real_dtype(images.dtype))
     if images.shape[1] <= _MAX_CHANNELS:
         return _Warp.apply(images, maps, taps, points, False)
-    pairs = images.reshape(-1, 2, *images.shape[2:])  # RGBA goes as two images of two channels.
+    # The kernel takes three channels at most, so RGBA goes as two images of two channels.
+    pairs = images.reshape(-1, 2, *images.shape[2:])
     return _Warp.apply(pairs, maps[:, None].repeat(1, 2, 1, 1).flatten(0, 1), taps, points, False).view(-1, 4, *points)
 
 
@@ -90,7 +92,8 @@ class WarpCall(Call):
 
 def _plain(images: Tensor, maps: NDArray[np.float64], points: tuple[int, int], taps: tuple[float, ...]) -> Tensor:
     # Reflect only as far as the points and the filter reach, rounded up so that few shapes occur.
-    sides = np.array(images.shape[:1:-1])  # along x, and along y
+    # The sides are in the maps' order: width, then height.
+    sides = np.array(images.shape[:1:-1])
     reach = ((np.abs(maps) @ [points[1] / 2, points[0] / 2, 1]) / 2 + 5 - sides / 2).max(initial=0)
     unit = max(sides.min() // 8, 4)
     margins = np.minimum(math.ceil(reach / unit) * unit, sides - 1)
@@ -121,10 +124,12 @@ class _Scatter(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, grid: Tensor, shape: torch.Size) -> Tensor:
         ctx.save_for_backward(grid)
         device = values.device
-        if values.is_cuda and torch.are_deterministic_algorithms_enabled():  # there this op adds in any order
+        # On a card this operation adds in no fixed order, so a deterministic run does it on the CPU.
+        if values.is_cuda and torch.are_deterministic_algorithms_enabled():
             values = values.cpu()
             grid = grid.cpu()
-        images = values.new_zeros(()).expand(shape)  # only their shape matters to this gradient
+        # This gradient depends only on the images' shape, and not on their values.
+        images = values.new_zeros(()).expand(shape)
         # The modes are bilinear, and zeros beyond the edges.
         grad_images, _ = torch.ops.aten.grid_sampler_2d_backward(
             values, images, grid, interpolation_mode=0, padding_mode=0, align_corners=False, output_mask=[True, False]

@@ -13,9 +13,11 @@ from torch.nn import functional as F
 from torch_utils.kernels.calls import Call, Launch, Number, Struct, check_size, divide_up, layout_of, real_dtype
 from torch_utils.kernels.dispatch import backend_for, kernels_for
 
-_MAX_LAYERS = 32  # in one call: a kernel's arguments may take 4 KiB
-_BLOCK_FILTERS = 16  # TILE in weights.cu
-_BLOCK_INPUTS = 64  # SPAN in weights.cu
+# A kernel's arguments may take 4 KiB, which limits the layers in one call.
+_MAX_LAYERS = 32
+# These must equal TILE and SPAN in weights.cu.
+_BLOCK_FILTERS = 16
+_BLOCK_INPUTS = 64
 _KERNEL_SIZES = (1, 1), (3, 3)
 
 
@@ -25,14 +27,17 @@ class Form(NamedTuple):
     dtype: torch.dtype
     layout: torch.memory_format
     gain: float = 1.0
-    normalise: bool = False  # also divide each filter by its largest magnitude, which takes no gradient
-    transposed: bool = False  # [inputs, outputs, ...], for a transposed convolution
+    # If this is true, each filter is also divided by its largest magnitude. No gradient flows through that divisor.
+    normalise: bool = False
+    # A transposed convolution takes its weight as [inputs, outputs, ...].
+    transposed: bool = False
 
 
 class ReadyWeights(NamedTuple):
     weights: Sequence[Tensor]
-    scales: Tensor  # [layers, width]: what each filter was multiplied by, padded with ones
-    # [layers, width, width]: the stored weights' squares summed over the taps, padded with zeros
+    # This is what each filter was multiplied by: [layers, width], padded with ones.
+    scales: Tensor
+    # These are the stored weights' squares, summed over the taps: [layers, width, width], padded with zeros.
     squares: Tensor | None
 
 
@@ -40,8 +45,10 @@ def ready_weights(weights: Sequence[Tensor], forms: Sequence[Form], *, squares: 
     """Puts each weight [outputs, inputs, k, k] in its form. Differentiable once, enough for the regularisers."""
     width = max(max(weight.shape[:2]) for weight in weights)
     like = weights[0]
-    usual = all(weight.shape[2:] in _KERNEL_SIZES for weight in weights)
-    if usual and all(real_dtype(form.dtype) == like.dtype and backend_for(like.device, form.dtype) for form in forms):
+    has_kernels = all(weight.shape[2:] in _KERNEL_SIZES for weight in weights)
+    if has_kernels and all(
+        real_dtype(form.dtype) == like.dtype and backend_for(like.device, form.dtype) for form in forms
+    ):
         scales, table, *ready = _Ready.apply(forms, width, squares, *(weight.contiguous() for weight in weights))
         return ReadyWeights(ready, scales, table)
     return _plain(weights, forms, width, squares)
@@ -50,10 +57,10 @@ def ready_weights(weights: Sequence[Tensor], forms: Sequence[Form], *, squares: 
 def _plain(weights: Sequence[Tensor], forms: Sequence[Form], width: int, squares: bool) -> ReadyWeights:
     ready = []
     scales = weights[0].new_ones(len(weights), width)
-    for place, (weight, form) in enumerate(zip(weights, forms, strict=True)):
+    for index, (weight, form) in enumerate(zip(weights, forms, strict=True)):
         largest = weight.detach().abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-8) if form.normalise else 1
         scale = form.gain / largest
-        scales[place, : len(weight)] = scale.flatten() if isinstance(scale, Tensor) else scale
+        scales[index, : len(weight)] = scale.flatten() if isinstance(scale, Tensor) else scale
         scaled = (weight * scale).transpose(0, 1) if form.transposed else weight * scale
         ready.append(scaled.to(form.dtype).contiguous(memory_format=form.layout))
     if not squares:
@@ -126,18 +133,18 @@ def _run(
 ) -> None:
     """Launches the kernels: backward if there are `gradients` to fill, and `ready` and `table` are then gradients."""
 
-    def layer(place: int, first_filter: int, first_block: int) -> WeightLayer:
-        weight = weights[place]
-        form = forms[place]
-        result = ready[place]
+    def layer(index: int, first_filter: int, first_block: int) -> WeightLayer:
+        weight = weights[index]
+        form = forms[index]
+        result = ready[index]
         check_size(weight.numel())
         first, second, _, tap = (0, 0, 0, 0) if result is None else result.stride()
         return WeightLayer(
             weight=None if gradients and table is None else weight,
             ready=result,
-            squares=None if table is None else table[place],
-            scales=scales[place],
-            gradient=gradients[place] if gradients else None,
+            squares=None if table is None else table[index],
+            scales=scales[index],
+            gradient=gradients[index] if gradients else None,
             gain=float(form.gain),
             outputs=weight.shape[0],
             inputs=weight.shape[1],
@@ -150,17 +157,17 @@ def _run(
             normalise=int(form.normalise),
         )
 
-    wanted = [place for place in range(len(weights)) if not gradients or gradients[place] is not None]
-    for dtype in dict.fromkeys(forms[place].dtype for place in wanted):
-        alike = [place for place in wanted if forms[place].dtype == dtype]
+    wanted = [index for index in range(len(weights)) if not gradients or gradients[index] is not None]
+    for dtype in dict.fromkeys(forms[index].dtype for index in wanted):
+        alike = [index for index in wanted if forms[index].dtype == dtype]
         for start in range(0, len(alike), _MAX_LAYERS):
-            places = alike[start : start + _MAX_LAYERS]
-            *firsts, filters = itertools.accumulate((weights[place].shape[0] for place in places), initial=0)
-            first_blocks = itertools.accumulate((_blocks(*weights[place].shape[:2]) for place in places), initial=0)
+            indices = alike[start : start + _MAX_LAYERS]
+            *firsts, filters = itertools.accumulate((weights[index].shape[0] for index in indices), initial=0)
+            first_blocks = itertools.accumulate((_blocks(*weights[index].shape[:2]) for index in indices), initial=0)
             call = WeightsCall(
                 dtype,
-                layers=list(map(layer, places, firsts, first_blocks)),
-                count=len(places),
+                layers=list(map(layer, indices, firsts, first_blocks)),
+                count=len(indices),
                 filters=filters,
                 pitch=scales.shape[1],
                 backward=int(bool(gradients)),

@@ -16,22 +16,30 @@ from torch import Tensor
 from torch_utils.kernels.calls import THREADS, Call, Defines, Launch, check_size, divide_up, layout_of, real_dtype
 from torch_utils.kernels.dispatch import kernels_for
 
-# The most memory that a chunk's transformed values take. On a card that is enough work to hide a launch, and within
-# the planner's allowance for workspaces. On the CPU they should stay in the cache.
+# A chunk's transformed values take at most this much memory. On a card that is enough work to hide a launch, and is
+# within the planner's allowance for workspaces. On the CPU it lets them stay in the cache.
 _CARD_CHUNK_BYTES = 160 << 20
 _CPU_CHUNK_BYTES = 4 << 20
-# A product for the weights' gradient has few results and long sums. They are split, to give a card so many blocks.
+# The matrix product for the weights' gradient has few results, each a long sum, which would leave most of a card idle.
+# So the sums are split into parts, until the card has about this many blocks of 64 x 64 results to work on.
 _CARD_BLOCKS = 256
 _BLOCK_SIDE = 64
-_CARD_RUN = 32  # The tiles of a chunk are a multiple of this, so that a warp's values are aligned.
+# On a card, a chunk's number of tiles is a multiple of this, so that each warp's values are aligned.
+_WARP_SIZE = 32
+
+_SIZES = "samples", "channels", "height", "width"
+_STRIDES = "sample_stride", "channel_stride", "row_stride", "column_stride"
 
 
 class Geometry(enum.IntEnum):
-    """The convolutions that there are transforms for, as in winograd.h."""
+    """The convolutions that there are transforms for, as in winograd.h.
 
-    Same = 0  # stride 1, with a padding of 1
-    Down = 1  # stride 2, without padding
-    Up = 2  # the transpose of Down
+    `Same` has stride 1 and a padding of 1, `Down` has stride 2 and no padding, and `Up` is the transpose of `Down`.
+    """
+
+    Same = 0
+    Down = 1
+    Up = 2
 
     @property
     def points(self) -> int:
@@ -124,7 +132,7 @@ class _Tiles:
         )
         length = divide_up(self._total, chunks * parts)
         # On the CPU the length is odd, or all of a tile's points would compete for the same few places in the cache.
-        self.count = parts * (length | 1 if x.is_cpu else divide_up(length, _CARD_RUN) * _CARD_RUN)
+        self.count = parts * (length | 1 if x.is_cpu else divide_up(length, _WARP_SIZE) * _WARP_SIZE)
 
     def new_points(self, image: Tensor) -> Tensor:
         return image.new_empty(self._geometry.points * self.count * image.shape[1], dtype=real_dtype(image.dtype))
@@ -169,10 +177,6 @@ def _evaluation(points: tuple[float, ...], taps: int) -> np.ndarray:
     """Returns the matrix that evaluates a filter at the points, over Lagrange's denominators, and at infinity."""
     denominators = (np.subtract.outer(points, points) + np.eye(len(points))).prod(1, keepdims=True)
     return np.vstack([np.vander(points, taps, increasing=True) / denominators, np.eye(taps)[-1]])
-
-
-_SIZES = "samples", "channels", "height", "width"
-_STRIDES = "sample_stride", "channel_stride", "row_stride", "column_stride"
 
 
 def _defines(geometry: Geometry, stage: _Stage) -> Defines:
