@@ -12,8 +12,8 @@ from gpu_planner.torch_builds import suitable_build
 
 _MAX_CARDS_IN_MESSAGE = 16
 _NO_FIT = "The run does not fit"
-# A card is usable if it can hold this share at a micro-batch of 1. It is the smallest share that accumulates gradients,
-# and so needs about as much memory as any larger one.
+# A card is considered only if it can hold this share at a micro-batch of 1. It is the smallest share that needs
+# gradient accumulation.
 _PROBE_SHARE = 2
 
 

@@ -1,4 +1,4 @@
-"""The real NVML binding and driver calls, against stand-in libraries that number the cards differently."""
+"""The real NVML binding and driver calls, against fake libraries that number the cards differently."""
 
 import json
 from dataclasses import replace
@@ -9,7 +9,8 @@ from tests.support.commands import assert_refused, python
 from tests.support.fake_cuda.machine import FakeCard, fake_uuid, machine
 
 P100, P40 = FakeCard(fastest_first=1), FakeCard("Tesla P40", 24576, (6, 1), fastest_first=0)
-BOX = [P100] * 5 + [P40] + [P100] * 2  # CUDA lists the P40 first
+# CUDA lists the P40 first.
+BOX = [P100] * 5 + [P40] + [P100] * 2
 
 
 def planner(command, cards=BOX, **settings):
@@ -69,9 +70,11 @@ def test_the_load_of_a_starting_driver_does_not_make_a_card_busy():
 @pytest.mark.parametrize(
     ("card", "flags", "status"),
     [
-        (replace(P100, used_mib=2000, load=0), "", "busy: 60% load"),  # between two batches
+        # This card is idle only because its job is between two batches.
+        (replace(P100, used_mib=2000, load=0), "", "busy: 60% load"),
         (replace(P100, used_mib=2000, load=0), "--load-window 0", "free"),
-        (replace(P100, used_mib=0, load=0), "", "free"),  # its job has ended
+        # This card's job has ended.
+        (replace(P100, used_mib=0, load=0), "", "free"),
         (replace(P100, used_mib=12288, state="leaving"), "--load-window 0.3", "busy: 12 of 16 GiB in use"),
     ],
 )

@@ -48,7 +48,8 @@ def system(root, module, *cards):
         ),
         ("", [(P100, None)], "no driver has taken it"),
         (CLOSED.format("580.65.06"), [(P100, "nvidia"), (P40, "vfio-pci"), (K80, None)], None),
-        ("", [(P100, "nvidia")], None),  # a container that was given no card
+        # This is a container that was given no card.
+        ("", [(P100, "nvidia")], None),
     ],
 )
 def test_each_cause_is_named_once_with_its_cure(tmp_path, monkeypatch, module, cards, words):

@@ -216,7 +216,8 @@ def test_the_default_metric_is_in_the_memory():
 def test_planning_takes_calls_in_proportion_to_the_cards():
     def calls(cards):
         planner = planner_for(f"--cmax 6 --batch {4 * cards} --rig {cards // 2}xp40,{cards // 2}xp100")
-        planner.place()  # which counts the memory
+        # The first plan also counts the memory, so it is not profiled.
+        planner.place()
         with cProfile.Profile() as profile:
             planner.place()
         return pstats.Stats(profile).total_calls

@@ -9,7 +9,8 @@ from training.engine.schedule import MicroBatchSizes
 from training.planning.time_model import RankCost, StepCost, mean_passes, step_timeline
 
 RECIPE = small_recipe(12, gamma=0, ada_target=0.6, transforms=("xflip",))
-SLOWNESS = (2.0, 1.0, 1.5)  # the seconds of a sample's forward pass through either network, by rank
+# On each rank, a sample's forward pass through either network takes this many seconds.
+SLOWNESS = (2.0, 1.0, 1.5)
 ALL_REDUCE = 9.0
 
 

@@ -86,6 +86,11 @@ def test_the_cards_pass(tmp_path):
     assert results(result.stdout)["Kernels"] == results(result.stdout)["Memory"] == {"passed"}
 
 
+def test_the_launcher_does_without_torch():
+    result = python("-c", "import sys, training.selftest.command; print('torch' in sys.modules)")
+    assert result.stdout == "False\n", result.stderr
+
+
 def test_the_cards_are_claimed_and_the_last_two_launches_are_deterministic(self_test):
     assert self_test() == 0
     assert [placement.compute.deterministic for _, placement, _ in self_test.launches] == [False, True, True]
