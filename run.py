@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gpu_planner.torch_builds import Build
 
 _ROOT = Path(__file__).resolve().parent
-_DOCKER = "or use the Dockerfile (see docs/install.md)"
+_DOCKER = "or use the Dockerfile (see docs/reference/install.md)"
 # For each verb: the extra that it needs, and the arguments of each Python command. The user's go to the last.
 _VERBS: "dict[str, tuple[str, list[list[str]]]]" = {
     "train": ("", [[str(_ROOT / "train.py")]]),
