@@ -18,7 +18,7 @@ from training.planning.time_model import card_cost
 # This is the batch that --cfg auto gives one card at each resolution.
 _BATCHES = {128: 32, 256: 16, 512: 8, 1024: 4}
 # These times are in s/kimg on one card. The V100's are from the README of NVlabs/stylegan2-ada-pytorch, the A100's from
-# docs/configs.md of NVlabs/stylegan3, and the P100's is one user's report.
+# NVlabs/stylegan3/docs/configs.md, and the P100's is one user's report.
 _PUBLISHED: dict[str, dict[int, float]] = {
     "v100-sxm": {128: 13, 256: 22, 512: 73, 1024: 155},
     "a100": {128: 6.8, 256: 12.5, 512: 41.1, 1024: 90.4},

@@ -1,7 +1,5 @@
 """Writes the manual's page of train.py's flags from the fields of RunConfig, so that it cannot omit or misstate one."""
 
-import re
-
 import click
 
 from dnnlib.settings import Continuing, Setting, option, settings_of
@@ -43,20 +41,16 @@ def is_current() -> bool:
 
 
 def _row(name: str, setting: Setting) -> tuple[str, str, str]:
-    return _usage(name), _as_markdown(setting.help), _RULES[setting.continuing][0]
+    return _usage(name), setting.help, _RULES[setting.continuing][0]
 
 
 def _usage(name: str) -> str:
     """Returns the flag with its value and its other spellings, as --help shows them."""
     [flag] = option(RunConfig, name)(click.Command(name)).params
-    main_spelling, *aliases = [*flag.opts, *flag.secondary_opts]
-    usage = main_spelling if flag.is_flag else f"{main_spelling} {flag.metavar or '|'.join(flag.type.choices)}"
-    return ", ".join(f"`{spelling}`" for spelling in (usage, *aliases))
-
-
-def _as_markdown(help_text: str) -> str:
-    """Sets the flags in a help text as code. Whatever is already between backticks stays as it is."""
-    return re.sub(r"`[^`]*`|--[a-z][\w-]*", lambda match: f"`{match[0].strip('`')}`", help_text)
+    spellings = [*flag.opts, *flag.secondary_opts]
+    if not flag.is_flag:
+        spellings[0] += f" {flag.metavar or '|'.join(flag.type.choices)}"
+    return ", ".join(f"`{spelling}`" for spelling in spellings)
 
 
 def _table(headings: tuple[str, ...], *rows: tuple[str, ...]) -> str:

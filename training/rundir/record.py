@@ -1,6 +1,6 @@
 """What a run stores about itself, as types: the manifest with its entries, and the document in each checkpoint.
 
-The fields are named as the keys in the files, which docs/reference/formats.md describes. A field has a default only if some files
+The fields are named as the keys in the files: see docs/reference/formats.md. A field has a default only if some files
 lack its key. The manifest is decoded entry by entry, so that one damaged entry costs neither the report nor the run.
 """
 
