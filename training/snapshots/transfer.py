@@ -1,6 +1,6 @@
-"""The networks that a run starts with: fresh ones, or ones with those of a snapshot's weights that fit.
+"""Builds the networks that a run starts with: new ones, or ones with those of a snapshot's weights that fit.
 
-Reshapes a snapshot's tensors for a network with other labels, another shape of image, or an alpha channel.
+Where the run has other labels, another shape of image or an alpha channel, tensors are reshaped so that they fit too.
 """
 
 import functools
@@ -23,58 +23,15 @@ from training.networks.generator import Generator
 from training.snapshots.reader import read_snapshot
 
 _FIRST_DENSE = "mapping.fc0.weight"
-
-
-def adapted(stored: Any, new: Any) -> dict[str, Tensor]:
-    """Returns the tensors of the generator or discriminator `stored`, changed where that lets them fit `new`."""
-    theirs, ours = stored.state_dict(), new.state_dict()
-    for name in [name for name in theirs if name in ours and theirs[name].shape != ours[name].shape]:
-        if name == _FIRST_DENSE and getattr(new, "z_dim", 0) and stored.z_dim == new.z_dim:
-            theirs[name] = _with_label_inputs(theirs[name], ours[name], new.z_dim)
-        elif name.endswith("noise_const"):
-            theirs[name] = ours[name]
-        elif name.endswith("b4.const"):
-            theirs[name] = _stretched(theirs[name][None], new.init_res)[0]
-        elif name == "b4.fc.weight":
-            # The sum has other terms, and the layer's own gain makes up for only the root of their number.
-            growth = math.prod(new.init_res) / math.prod(stored.init_res)
-            planes = theirs[name].unflatten(1, (-1, *stored.init_res))
-            theirs[name] = _stretched(planes, new.init_res).flatten(1) / math.sqrt(growth)
-        elif (stored.img_channels, new.img_channels) == (3, 4) and ("torgb" in name or "fromrgb.weight" in name):
-            theirs[name] = _with_alpha(name, theirs[name], new.img_resolution)
-    return theirs
-
-
-def _with_label_inputs(theirs: Tensor, ours: Tensor, z_dim: int) -> Tensor:
-    """Adds or removes the first dense layer's label inputs. New ones start with no effect, and z keeps its effect."""
-    if len(theirs) != len(ours):
-        return theirs
-    weight = ours.new_zeros(ours.shape)
-    weight[:, :z_dim] = theirs[:, :z_dim] * math.sqrt(ours.shape[1] / theirs.shape[1])
-    return weight
-
-
-def _stretched(planes: Tensor, size: list[int]) -> Tensor:
-    return F.interpolate(planes, size, mode="bilinear")
-
-
-def _with_alpha(name: str, tensor: Tensor, resolution: int) -> Tensor:
-    """The generator starts by drawing opaque images, and the discriminator by not seeing alpha."""
-    if "fromrgb" in name:
-        return F.pad(tensor, (0, 0, 0, 0, 0, 1)) * math.sqrt(4 / 3)
-    if "affine" in name:
-        return tensor
-    return torch.cat([tensor, torch.full_like(tensor[:1], name.endswith(f"b{resolution}.torgb.bias"))])
-
-
-_NAMED = 12  # layers in a warning
+_MAX_LAYERS_IN_WARNING = 12
 
 
 def stored_architecture(snapshot: Path, shape: ImageShape, usual_base: int) -> dict[str, Any]:
     """Returns the snapshot's architecture for images of that shape, as fields of a recipe."""
     stored = _stored(snapshot)
     G = stored["G"].init_kwargs
-    # The snapshot's base may leave no channel for a far larger image. The usual one serves if it has the same widths.
+    # For a far larger image, the snapshot's channel base would leave the last blocks without any channels. The usual
+    # base is then taken, provided that it gives the snapshot's own blocks the same widths.
     needs_usual = G["channel_base"] < shape.resolution and _widths(G | {"channel_base": usual_base}) == _widths(G)
     height, width = G.get("init_res", (4, 4))
     scale = shape.height // height
@@ -106,7 +63,7 @@ def stored_dataset(snapshot: Path) -> dict[str, Any]:
 
 
 def stored_augment_p(snapshot: Path) -> float:
-    """Returns p for a branch. That needs all of its parent's snapshot, so no part may have been left out."""
+    """Returns ADA's p for a branch. A branch needs its parent's whole snapshot, so one with a note is refused."""
     stored = _stored(snapshot)
     if stored["notes"]:
         raise InputError(f"{stored['notes'][0]} To start from the other weights, drop --branch.")
@@ -132,19 +89,23 @@ def starting_networks(recipe: Recipe, dataset: Dataset, snapshot: Path | None) -
             notes.append("Warning: the snapshot has no discriminator, so that starts afresh.")
             continue
         ours = network.state_dict()
-        theirs = adapted(stored[name], network)
-        carried = _fitting(ours, theirs)
-        if name == "G" and not any(key.endswith("conv1.weight") for key in carried):
+        theirs = _adapted(stored[name], network)
+        copied = _fitting(ours, theirs)
+        if name == "G" and not any(key.endswith("conv1.weight") for key in copied):
             raise InputError(f"--resume {snapshot}: none of its convolutions fits this run's networks. {advice}")
-        network.load_state_dict(carried, strict=False)
-        if name != "G_ema":  # which fares as G does
-            fresh += _layers(name, ours.keys() - carried.keys(), ours)
-            unused += _layers(name, theirs.keys() - ours.keys(), theirs)
+        network.load_state_dict(copied, strict=False)
+        # G_ema has the same layers as G, so listing them would only repeat the warning.
+        if name != "G_ema":
+            fresh += _layer_names(name, ours.keys() - copied.keys(), ours)
+            unused += _layer_names(name, theirs.keys() - ours.keys(), theirs)
     kinds = (fresh, "will start afresh"), (unused, "of the snapshot will not be used")
-    return networks, notes + [f"Warning: {first_few(parts, _NAMED)} {fate}." for parts, fate in kinds if parts]
+    return networks, notes + [
+        f"Warning: {first_few(parts, _MAX_LAYERS_IN_WARNING)} {fate}." for parts, fate in kinds if parts
+    ]
 
 
-@functools.lru_cache(maxsize=1)  # the launcher asks several times
+# While it prepares a run, the launcher asks several questions about one snapshot.
+@functools.lru_cache(maxsize=1)
 def _stored(snapshot: Path) -> dict[str, Any]:
     """Returns the snapshot's contents, with the reader's `notes`. A lone generator stands for both G and G_ema."""
     notes: list[str] = []
@@ -158,13 +119,57 @@ def _stored(snapshot: Path) -> dict[str, Any]:
     return stored | {"G": stored.get("G") or stored["G_ema"], "notes": notes}
 
 
+def _adapted(stored: Any, new: Any) -> dict[str, Tensor]:
+    """Returns the tensors of the generator or discriminator `stored`, changed where that lets them fit `new`."""
+    theirs, ours = stored.state_dict(), new.state_dict()
+    for name in [name for name in theirs if name in ours and theirs[name].shape != ours[name].shape]:
+        if name == _FIRST_DENSE and getattr(new, "z_dim", 0) and stored.z_dim == new.z_dim:
+            theirs[name] = _with_label_inputs(theirs[name], ours[name], new.z_dim)
+        elif name.endswith("noise_const"):
+            theirs[name] = ours[name]
+        elif name.endswith("b4.const"):
+            theirs[name] = _stretched(theirs[name][None], new.init_res)[0]
+        elif name == "b4.fc.weight":
+            # The layer now sums `growth` times as many inputs. Its own gain divides by only the square root of that,
+            # so the weights are divided by the other root.
+            growth = math.prod(new.init_res) / math.prod(stored.init_res)
+            planes = theirs[name].unflatten(1, (-1, *stored.init_res))
+            theirs[name] = _stretched(planes, new.init_res).flatten(1) / math.sqrt(growth)
+        elif (stored.img_channels, new.img_channels) == (3, 4) and ("torgb" in name or "fromrgb.weight" in name):
+            theirs[name] = _with_alpha(name, theirs[name], new.img_resolution)
+    return theirs
+
+
+def _with_label_inputs(theirs: Tensor, ours: Tensor, z_dim: int) -> Tensor:
+    """Adds or removes the first dense layer's label inputs. New ones start with no effect, and z keeps its effect."""
+    if len(theirs) != len(ours):
+        return theirs
+    weight = ours.new_zeros(ours.shape)
+    weight[:, :z_dim] = theirs[:, :z_dim] * math.sqrt(ours.shape[1] / theirs.shape[1])
+    return weight
+
+
+def _stretched(planes: Tensor, size: list[int]) -> Tensor:
+    return F.interpolate(planes, size, mode="bilinear")
+
+
+def _with_alpha(name: str, tensor: Tensor, resolution: int) -> Tensor:
+    """Adds an alpha channel, such that the generator at first draws opaque images and the discriminator ignores it."""
+    if "fromrgb" in name:
+        return F.pad(tensor, (0, 0, 0, 0, 0, 1)) * math.sqrt(4 / 3)
+    if "affine" in name:
+        return tensor
+    return torch.cat([tensor, torch.full_like(tensor[:1], name.endswith(f"b{resolution}.torgb.bias"))])
+
+
 def _fitting(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns their tensors of those layers in which every tensor has our shape."""
     shared = [key for key in ours if key in theirs]
     misfits = {key.rpartition(".")[0] for key in shared if ours[key].shape != theirs[key].shape}
     return {key: theirs[key] for key in shared if key.rpartition(".")[0] not in misfits}
 
 
-def _layers(network: str, keys: Set[str], all_keys: Iterable[str]) -> list[str]:
+def _layer_names(network: str, keys: Set[str], all_keys: Iterable[str]) -> list[str]:
     """Names the layers that have those tensors, or a whole block where it has no others."""
     blocks: dict[str, list[str]] = {}
     for key in all_keys:
@@ -178,6 +183,7 @@ def _layers(network: str, keys: Set[str], all_keys: Iterable[str]) -> list[str]:
 
 
 def _advice(stored: Generator, new: Generator) -> str:
+    """Names the flags with which this run's generator would be built as the stored one is, if they differ."""
     theirs, ours = stored.init_kwargs, new.init_kwargs
     flags = []
     if stored.image_shape[1:] != new.image_shape[1:]:
@@ -187,8 +193,9 @@ def _advice(stored: Generator, new: Generator) -> str:
         flags.append(f"--cmax {theirs['channel_max']}")
         ours["channel_max"] = theirs["channel_max"]
     if _widths(theirs) != _widths(ours):
-        is_capped = len(set(_widths(theirs).values())) == 1  # Any larger base gives the same widths.
-        flags.append(f"--cbase {theirs['channel_base']}{' or more' * is_capped}")
+        # If every block already has the greatest width, any larger base gives the same widths.
+        is_capped = len(set(_widths(theirs).values())) == 1
+        flags.append(f"--cbase {theirs['channel_base']}{' or more' if is_capped else ''}")
     settings = {"mapping_layers": "--map-depth", "z_dim": "--z-dim", "w_dim": "--w-dim"}
     flags += [f"{flag} {theirs[name]}" for name, flag in settings.items() if theirs[name] != ours[name]]
     if theirs["c_dim"] != ours["c_dim"]:

@@ -41,7 +41,7 @@ def test_the_architecture_is_the_snapshots_whatever_the_recipe(cfg):
 def test_a_doubled_resolution_starts_only_its_new_blocks_afresh():
     _, _, fresh, notes = transferred("rgb", "--resolution 64")
     assert fresh == {"G.synthesis.b64", "D.b64"} and "D.b32.fromrgb of the snapshot will not be used." in notes
-    assert notes.index("fit with --resolution 32.") < notes.index("not remembered")
+    assert notes.index("fit with --resolution 32.") < notes.index("afresh")
 
 
 def test_another_number_of_classes_starts_only_the_embeddings_afresh():
