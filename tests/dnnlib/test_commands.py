@@ -67,7 +67,7 @@ def test_the_help_names_the_command_as_it_was_started(output, module, script, in
 @pytest.mark.parametrize(
     ("module", "words", "title", "flags"),
     [
-        (train, [], "Augmentation", "--aug --p --target --initstrength --augpipe --blur-percent"),
+        (train, [], "Augmentation", "--aug --p --target --initstrength --ada-kimg --max-p --augpipe --blur-percent"),
         (train, [], "Sharing the batch", "--balance --balance-fakes --batch-split --batch-gpu"),
         (generate, [], "A video", "--video --loop --space --radius --frames --fps --video-grid --process"),
         (planner, ["plan"], "Output", "--json"),
