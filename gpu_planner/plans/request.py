@@ -8,12 +8,12 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import click
 
 from dnnlib.errors import InputError
-from dnnlib.settings import check_values, options, section, settings_of
+from dnnlib.settings import check_values, section
 from gpu_planner.cards.card import Card, gib
 
 # A card is named by its number, or by the start of its UUID.
@@ -310,9 +310,6 @@ class CardSettings:
         check_values(self)
 
 
-choosing_options = options(CardSettings, CHOOSING)
-
-
 def request_of(settings: CardSettings) -> Request:
     return Request(
         gpus=parse_gpus(str(settings.gpus or "auto")),
@@ -326,9 +323,3 @@ def request_of(settings: CardSettings) -> Request:
         share_gpus=bool(settings.share_gpus),
         load_window=settings.load_window,
     )
-
-
-def take_request(flags: dict[str, Any]) -> Request:
-    """Removes the flags of CardSettings, all but `--rig`, from `flags`, and returns the Request that they make."""
-    names = [name for name in settings_of(CardSettings) if name != "rig" and name in flags]
-    return request_of(CardSettings(**{name: flags.pop(name) for name in names}))

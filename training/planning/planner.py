@@ -119,7 +119,7 @@ class Planner:
         self._trials_allowed = False
         return self._plan_and_try()
 
-    def replace(self, placement: Placement, out_of_memory: int | None) -> tuple[Placement, list[str]]:
+    def plan_after_failure(self, placement: Placement, out_of_memory: int | None) -> tuple[Placement, list[str]]:
         """Plans again after a failure. `out_of_memory` is the rank that ran out of memory, if one did.
 
         The plan changes only if it must. The changes are also returned in words.
@@ -156,7 +156,7 @@ class Planner:
         self._restrict_to(own, left[0].uuid if master_stays else None)
         return self._plan_and_try(), changes
 
-    def linked(self, placement: Placement, link: Link) -> Plan:
+    def reprice_with_link(self, placement: Placement, link: Link) -> Plan:
         """Learns the link that the placement's ranks have timed, and returns their plan as priced with it."""
         self._timed_link = frozenset(placement.plan.cards), link
         return self._placement_builder.priced(placement, self._chosen, self._sharing_request, self._linked_workload)
@@ -167,7 +167,7 @@ class Planner:
         capacities = FakesBalancer(plan.batch, self._request.max_micro_batch, workload).capacities(plan.division)
         return workload.timeline(plan.division, capacities)
 
-    def reshared(self, placement: Placement, split: Split) -> Sharing | None:
+    def with_new_shares(self, placement: Placement, split: Split) -> Sharing | None:
         """Returns how the placement's ranks would take those shares, or None if one would not fit."""
         plan = placement.plan
         chosen = Shortlist(tuple(plan.cards), why_master="it stays")
@@ -201,7 +201,7 @@ class Planner:
             return []
         return [card for card in offered if card in grown.cards]
 
-    def moved(self, plan: Plan, cards: Sequence[Card], steps_done: int) -> Placement:
+    def move_to_cards(self, plan: Plan, cards: Sequence[Card], steps_done: int) -> Placement:
         """Plans for those cards, which the run has claimed, in place of the plan's."""
         uuids = tuple(str(card.uuid) for card in cards)
         master = plan.cards[0].uuid if self._request.master is not None and plan.cards[0].uuid in uuids else None
@@ -209,7 +209,7 @@ class Planner:
         self._workload.set_steps_done(steps_done)
         return self._plan_and_try()
 
-    def look_again(self) -> Inventory:
+    def refresh_inventory(self) -> Inventory:
         """Returns new readings of the cards, without asking CUDA."""
         return self._discover() if self._rig else refresh(self._inventory)
 

@@ -58,7 +58,7 @@ class ElasticController:
         self._end = end
         request = planner.request
         grows = isinstance(request.gpus, Span)
-        self._free_cards = FreeCardMonitor(planner.look_again, request, claim) if claim and grows else None
+        self._free_cards = FreeCardMonitor(planner.refresh_inventory, request, claim) if claim and grows else None
         self._rebalancer: Rebalancer | None = None
         # These cards leave and join at the next move. Those that join have been claimed already.
         self._leaving: list[Card] = []
@@ -102,12 +102,12 @@ class ElasticController:
         # This gives the other cards back. `python -m gpu_planner release` is waiting to see them gone from the claim.
         self._claim.keep({card: rank for rank, card in enumerate([*staying, *joining])})
         try:
-            placement = self._planner.moved(plan, [*staying, *joining], steps_done)
+            placement = self._planner.move_to_cards(plan, [*staying, *joining], steps_done)
         except ReportedError as error:
             if not joining:
                 raise
             _log.warning(f"going on without {_named(joining)}. {error}")
-            placement = self._planner.moved(plan, staying, steps_done)
+            placement = self._planner.move_to_cards(plan, staying, steps_done)
         in_use = {card.uuid for card in placement.plan.cards}
         if self._free_cards:
             self._free_cards.decline([card for card in joining if card.uuid not in in_use])
@@ -163,7 +163,7 @@ class ElasticController:
     def _use_measured_link(self, link: Link) -> None:
         """Prices the plan again, with the link that the ranks have timed in place of the one that was assumed."""
         before = self.placement.plan.estimate
-        plan = self._planner.linked(self.placement, link)
+        plan = self._planner.reprice_with_link(self.placement, link)
         self.placement = dataclasses.replace(self.placement, plan=plan)
         self._rebalancer = self._rebalancer and self._new_rebalancer()
         self._write_plan(plan)
@@ -179,7 +179,7 @@ class ElasticController:
         """Returns new shares if the rebalancer proposes some and they fit in the cards' memory."""
         if not self._rebalancer or not (proposal := self._rebalancer.observe(report.seconds)):
             return None
-        if not (sharing := self._planner.reshared(self.placement, proposal.split)):
+        if not (sharing := self._planner.with_new_shares(self.placement, proposal.split)):
             return None
         reason = self._explain(proposal)
         RUN_LOG.info(printable(f"Rebalanced at {report.kimg:g} kimg. {reason}"))

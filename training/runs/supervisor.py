@@ -228,7 +228,7 @@ class Supervisor:
             raise failure.error(f"{opened.path} has been removed, so there is nothing to restart from.")
         _log.warning(failure.text)
 
-        placement, changes = planner.replace(placement, failure.rank if advice else None)
+        placement, changes = planner.plan_after_failure(placement, failure.rank if advice else None)
         self._last_failure = None if changes else failure
         checkpoint, warnings = newest_checkpoint(self._folder.path) if self._folder.path else (None, [])
         # A branch may have no checkpoint of its own yet.

@@ -116,7 +116,7 @@ def test_shares_by_hand_are_offered_free_fakes_and_pricing_twice_repeats_no_note
     planner = planner_for(f"{BIG} --rig p40,2xp100 --batch-split 14,9,9")
     placement = planner.place()
     assert "--batch-split 14,9,9 --balance-fakes 1" in dict(placement.plan.estimate.better)
-    assert planner.linked(placement, Link(5e9, 2e-5, measured=True)).notes == placement.plan.notes
+    assert planner.reprice_with_link(placement, Link(5e9, 2e-5, measured=True)).notes == placement.plan.notes
 
 
 def test_a_slow_card_is_dropped_only_if_its_reals_alone_hold_the_run_up():
@@ -173,7 +173,10 @@ def test_two_machines_are_priced_with_their_link(monkeypatch, gigabits, least, m
 def test_the_link_that_the_ranks_time_takes_the_place_of_the_estimate():
     planner = planner_for(f"{BIG} --rig 8xp100")
     placement = planner.place()
-    before, after = placement.plan.estimate, planner.linked(placement, Link(0.5e9, 2e-5, measured=True)).estimate
+    before, after = (
+        placement.plan.estimate,
+        planner.reprice_with_link(placement, Link(0.5e9, 2e-5, measured=True)).estimate,
+    )
     assert not before.link.measured and after.link.measured
     assert after.price.sec_per_kimg > 1.3 * before.price.sec_per_kimg
 

@@ -62,7 +62,7 @@ def test_a_run_takes_no_card_that_its_timed_link_would_make_a_burden():
     placement = planner_for(f"{flags} --gpus 0,1").place()
     free = discover("8xp100", {}).cards[2:]
     assert planner.place() and planner.worth_adding(placement.plan, free) == list(free)
-    planner.linked(placement, Link(5e7, 2e-5, measured=True))
+    planner.reprice_with_link(placement, Link(5e7, 2e-5, measured=True))
     assert planner.worth_adding(placement.plan, free) == []
 
 

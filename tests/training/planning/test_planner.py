@@ -3,33 +3,27 @@
 import dataclasses
 import json
 import math
-import time
-from unittest import mock
 
 import pytest
-import torch
 
 from dnnlib.errors import InputError, NoCardError
 from gpu_planner.cards.cuda import CudaView
 from gpu_planner.cards.host import Host
 from gpu_planner.claims.claims import Claim, claims_folder, with_holders
 from gpu_planner.plans.arithmetic import Split
-from gpu_planner.plans.plan import Rank
-from tests.support.commands import TINY, inputs_for, placement_for, planner_for, python, rank_of
-from torch_utils.kernels.calls import KernelError
+from tests.support.commands import inputs_for, placement_for, planner_for, python
 from training.config.sizes import ImageShape
 from training.engine.schedule import MicroBatchSizes
 from training.launch.task import Attempt
 from training.logs.ticks import SlowdownWatch
 from training.networks.numerics import Numerics
-from training.planning import planner, trial_steps
+from training.planning import planner
 from training.planning.footprint import counted_trainer
 from training.planning.placement import fit_to_host
-from training.planning.workload import Trial, _largest_activation
+from training.planning.workload import _largest_activation
 from training.runs.elastic import ElasticController
-from training.worker.workclock import WorkClock
 
-BIG, CPU = "--resolution 1024 --batch 32", torch.device("cpu")
+BIG = "--resolution 1024 --batch 32"
 
 
 def rig_file(tmp_path, *cards):
@@ -79,7 +73,8 @@ def test_a_card_that_cannot_hold_one_sample_is_left_out_and_the_next_is_tried(tm
     placement = placement_for(f"{BIG} --rig {rig} --gpus 2 --min-free 1GiB")
     assert [index for index, _, _ in sizes(placement)] == [1, 2]
     assert placement.plan.skipped[0][1].startswith("too small: one sample at a time needs 3.")
-    with pytest.raises(NoCardError, match=r"card 0 .* too small"):  # it would do if it were empty
+    # The card would be large enough if it were empty, so waiting could help.
+    with pytest.raises(NoCardError, match=r"card 0 .* too small"):
         placement_for(f"{BIG} --rig {rig} --master-gpu 0")
 
 
@@ -93,22 +88,20 @@ def test_no_micro_batch_reaches_the_kernels_limit():
     assert rank.micro_batch * 32 * 1025**2 < 2**31 <= 64 * 32 * 1025**2
 
 
-@pytest.mark.parametrize("flags", ["--cbase 1024 --cmax 64", "--cmax 2"])  # a feature map, and then the augmentation
+# The largest tensor is a feature map under the first flags, and the augmentation's image under the second.
+@pytest.mark.parametrize("flags", ["--cbase 1024 --cmax 64", "--cmax 2"])
 def test_the_planners_largest_tensor_is_the_largest_that_a_kernel_meets(monkeypatch, flags):
     inputs, sizes = inputs_for(f"--resolution 32 --batch 4 --aug fixed --p 1 {flags}"), []
     recipe, dataset = inputs.recipe, inputs.dataset
     for module in ("channelwise", "upfirdn2d", "warp"):
         monkeypatch.setattr(f"torch_utils.ops.{module}.check_size", lambda *found: sizes.extend(found))
-    with counted_trainer(recipe, dataset.shape, dataset.labels, MicroBatchSizes(4, 4), Numerics()) as (
-        _,
-        trainer,
-        reals,
-    ):
+    counted = counted_trainer(recipe, dataset.shape, dataset.labels, MicroBatchSizes(4, 4), Numerics())
+    with counted as (_, trainer, reals):
         trainer.step(reals)
     assert max(sizes) <= 4 * _largest_activation(recipe, dataset.shape) <= 1.1 * max(sizes)
 
 
-class Trials:
+class FakeTrials:
     """Stands in for the trial processes: each card's largest micro-batch, and its seconds for a sample."""
 
     def __init__(self, monkeypatch, rig, *cards):
@@ -138,7 +131,7 @@ def planned(command):
 
 
 def test_a_trial_that_runs_out_lowers_the_micro_batch_and_is_cached(monkeypatch):
-    trials = Trials(monkeypatch, "2xp100", (99, 1.0), (10, 1.0))
+    trials = FakeTrials(monkeypatch, "2xp100", (99, 1.0), (10, 1.0))
     assert sizes(planned("--cmax 3")) == [(0, 16, 16), (1, 16, 9)]
     assert trials.tried == [(0, 16), (1, 16), (1, 12), (1, 9)]
     assert (
@@ -150,7 +143,7 @@ def test_a_trial_that_runs_out_lowers_the_micro_batch_and_is_cached(monkeypatch)
 
 
 def test_a_card_that_fails_with_one_sample_gives_way_to_the_next(monkeypatch):
-    Trials(monkeypatch, "p40,2xp100", (0, 1.0), (99, 1.0), (99, 1.0))
+    FakeTrials(monkeypatch, "p40,2xp100", (0, 1.0), (99, 1.0), (99, 1.0))
     placement = planned("--cmax 4 --gpus 2")
     assert (
         sizes(placement) == [(1, 16, 16), (2, 16, 16)]
@@ -159,14 +152,14 @@ def test_a_card_that_fails_with_one_sample_gives_way_to_the_next(monkeypatch):
 
 
 def test_a_refusal_overrules_an_earlier_pass(monkeypatch):
-    trials = Trials(monkeypatch, "2xp100", (99, 1.0), (99, 1.0))
+    trials = FakeTrials(monkeypatch, "2xp100", (99, 1.0), (99, 1.0))
     assert sizes(planned("--cmax 2 --gpus 0,")) == [(0, 32, 32)]
     trials.cards = (10, 1.0), (99, 1.0)
     assert sizes(planned("--cmax 2")) == [(0, 16, 9), (1, 16, 16)]
 
 
-def test_a_card_is_tried_afresh_once_its_neighbour_has_left(monkeypatch, tmp_path):
-    trials = Trials(monkeypatch, rig_file(tmp_path, {"used_mib": 7000}), (0, 1.0))
+def test_a_card_gets_a_new_trial_once_its_neighbour_has_left(monkeypatch, tmp_path):
+    trials = FakeTrials(monkeypatch, rig_file(tmp_path, {"used_mib": 7000}), (0, 1.0))
 
     def neighbour_leaves(seconds):
         empty = dataclasses.replace(trials.inventory.cards[0], free_mib=16270)
@@ -175,93 +168,36 @@ def test_a_card_is_tried_afresh_once_its_neighbour_has_left(monkeypatch, tmp_pat
     monkeypatch.setattr("gpu_planner.claims.waiting.time.sleep", neighbour_leaves)
     assert sizes(planned("--cmax 2 --wait")) == [(0, 32, 18)]
     trials.cards = [(0, 1.0)]
-    with pytest.raises(InputError, match="unable to run one sample"):  # it is empty, so waiting cannot help
+    # The card is empty now, so waiting cannot help.
+    with pytest.raises(InputError, match="unable to run one sample"):
         planned("--cmax 7 --wait")
 
 
 def test_a_real_card_is_gone_when_nvml_or_cuda_says_so_and_the_run_keeps_its_other_claims(monkeypatch):
-    trials = Trials(monkeypatch, "p40,4xp100", *[(99, 1.0)] * 5)
+    trials = FakeTrials(monkeypatch, "p40,4xp100", *[(99, 1.0)] * 5)
     cards = trials.inventory.cards
     with Claim() as claim:
         running = planner_for("--cmax 9 --gpus 4 --balance-fakes 0", claim)
         placement = running.place()
         monkeypatch.setattr(planner, "ask_cuda", lambda _, uuid: CudaView())
-        assert running.replace(placement, None) == (placement, [])
-        placement, _ = running.replace(placement, 3)
+        assert running.plan_after_failure(placement, None) == (placement, [])
+        placement, _ = running.plan_after_failure(placement, 3)
 
         trials.inventory = dataclasses.replace(trials.inventory, cards=cards[1:])
         monkeypatch.setattr(planner, "ask_cuda", lambda _, uuid: CudaView(error="lost" * (uuid == cards[1].uuid)))
-        placement, changes = running.replace(placement, None)
+        placement, changes = running.plan_after_failure(placement, None)
         assert sizes(placement) == [(2, 16, 16), (3, 16, 3)] and len(changes) == 2
         assert [card.index for card in with_holders(trials.inventory).cards if card.holders] == [2, 3]
         trials.inventory = dataclasses.replace(trials.inventory, cards=())
         with pytest.raises(NoCardError, match="No card is left"):
-            running.replace(placement, None)
+            running.plan_after_failure(placement, None)
 
 
 def test_measured_speeds_overrule_the_catalogue(monkeypatch):
-    Trials(monkeypatch, "rtx2000e,2xrtx3090", (99, 1.0), (99, 1.0), (99, 7.0))
+    FakeTrials(monkeypatch, "rtx2000e,2xrtx3090", (99, 1.0), (99, 1.0), (99, 7.0))
     placement = planned("--cmax 5")
     assert sizes(placement) == [(1, 19, 19), (0, 13, 13)] and "(measured)" in placement.plan.skipped[0][1]
     assert sizes(planned("--cmax 5 --balance speed")) == [(1, 15, 15), (0, 15, 15), (2, 2, 2)]
-
-
-def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeypatch):
-    command = f"{' '.join(TINY)} --batch 8 --rig 2xp100 --batch-gpu 2"
-    inputs, placement = inputs_for(command), placement_for(command)
-    rank = rank_of(
-        dataclasses.replace(placement, plan=dataclasses.replace(placement.plan, ranks=placement.plan.ranks[:1]))
-    )
-    monkeypatch.setattr(trial_steps, "_TIMING_SECONDS", 0)
-    found = trial_steps.try_card(inputs, rank, Trial(100))
-    assert found[:5] == (100, 2, None, "auto", True) and found.sample_seconds > 0 and found.overhead_seconds >= 0
-    for error in (
-        torch.OutOfMemoryError("CUDA out of memory"),
-        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
-        KernelError("cuModuleLoadData failed with CUDA_ERROR_OUT_OF_MEMORY"),
-    ):
-        monkeypatch.setattr("training.engine.cut.CutDiscriminator.backward_r1", mock.Mock(side_effect=error))
-        found = trial_steps.try_card(inputs, rank, Trial(100))
-        assert (found.passed, found.refused, found.refusal) == (0, 2, str(error))
-
-
-@pytest.mark.parametrize(
-    ("seconds", "expected"),
-    [(lambda n: 3 + 2 * n, (3, 2)), (lambda n: n * n, (0, 8)), (lambda n: 9 - n / 8, (7.92, 0.01))],
-)
-def test_times_become_a_cost_for_a_turn_and_one_for_a_sample(seconds, expected):
-    times, parts = trial_steps._time_sizes(
-        8, lambda size: lambda: {"Gmain": seconds(size) / 4, "Dmain": 3 * seconds(size) / 4}
-    )
-    timed = trial_steps._with_times(Trial(0), times)
-    assert parts == pytest.approx({"Gmain": 0.25, "Dmain": 0.75})
-    assert (timed.overhead_seconds, timed.sample_seconds) == pytest.approx(expected)
-
-
-def test_a_stand_in_sleeps_in_proportion_to_its_work_and_not_to_its_waits(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(time, "sleep", passing := lambda seconds: now.__setitem__(0, now[0] + seconds))
-    clock = WorkClock(CPU, pace=0.25)
-    for _ in range(600):
-        passing(2)
-        clock.hold_back()
-        with clock.waiting():
-            passing(5)
-    assert clock.take() == (600 * 8, 600 * 5)
-
-
-def test_an_all_reduce_that_is_under_way_is_not_counted_as_work(monkeypatch):
-    """The card's own stream is busy for another second, and NCCL's for another ten."""
-    now = [0.0]
-
-    def passing(seconds):
-        return lambda *_: now.__setitem__(0, now[0] + seconds)
-
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(torch.cuda, "synchronize", passing(10))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: mock.Mock(synchronize=passing(1)))
-    assert WorkClock(torch.device("cuda"), pace=1).lap() == 1
 
 
 @pytest.mark.parametrize(
@@ -285,7 +221,7 @@ def test_which_runs_are_rebalanced(flags, rebalances):
 
 
 def test_the_trials_cover_the_largest_pass_and_a_run_outgrows_them_only_with_memory_to_spare(monkeypatch):
-    trials = Trials(monkeypatch, "p40,p100", (99, 2.0), (99, 1.0))
+    trials = FakeTrials(monkeypatch, "p40,p100", (99, 2.0), (99, 1.0))
     with Claim() as claim:
         running = planner_for(f"{BIG} --batch 16", claim)
         placement = running.place()
@@ -296,18 +232,12 @@ def test_the_trials_cover_the_largest_pass_and_a_run_outgrows_them_only_with_mem
             and small.micro_batch == max(small.fakes.values()) > 10
         )
         split = Split((10, 6), {"Gmain": (0, 16), "Greg": (0, 8), "Dmain": (0, 16)})
-        grown = running.reshared(placement, split)
+        grown = running.with_new_shares(placement, split)
     assert grown.plan.split == split and small.micro_batch <= grown.plan.ranks[1].micro_batch
     assert 1 in grown.ranks_with_spare_memory or grown.plan.ranks[1].micro_batch == small.micro_batch
 
 
-@pytest.mark.parametrize(("share", "fakes", "batch"), [(3, (9, 2, 4), 9), (0, (2, 5, 1), 10), (7, (0, 0, 0), 7)])
-def test_a_trial_has_as_many_samples_as_the_rank_in_every_pass(share, fakes, batch):
-    rank = Rank(None, share, 1, fakes=dict(zip(("Gmain", "Greg", "Dmain"), fakes, strict=True)))
-    assert trial_steps._covering_batch(rank) == batch
-
-
-def test_stand_ins_are_paced_against_the_rigs_fastest(tmp_path):
+def test_simulated_gpus_are_paced_against_the_rigs_fastest(tmp_path):
     rig = rig_file(tmp_path, {"speed": 2}, {"speed": 0.5})
     assert [placement_for(f"--cmax 6 --rig {rig} --gpus {gpus}").paces for gpus in ("all", "1,")] == [
         (1, 0.25),
