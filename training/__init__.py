@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from dnnlib.errors import InputError, NoCardError, ReportedError
     from training.config.run_config import RunConfig
     from training.events import CheckpointSaved, MetricComputed, SnapshotSaved, Started, Stop, Tick
+    from training.extension.functions import Context
     from training.runs.api import plan, train
     from training.runs.results import Run
 
 __all__ = [
     "CheckpointSaved",
+    "Context",
     "InputError",
     "MetricComputed",
     "NoCardError",
@@ -32,6 +34,7 @@ __version__ = VERSION
 _MODULES = {
     **dict.fromkeys(("InputError", "NoCardError", "ReportedError"), "dnnlib.errors"),
     **dict.fromkeys(("plan", "train"), "training.runs.api"),
+    "Context": "training.extension.functions",
     "Run": "training.runs.results",
     "RunConfig": "training.config.run_config",
 }

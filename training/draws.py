@@ -59,6 +59,9 @@ class Draws:
     def normal(self, name: str, *shape: int) -> Tensor:
         return self._draw(name, shape, self.indices(), self.dtype, normal=True)
 
+    def uniform(self, name: str, *shape: int) -> Tensor:
+        return self._draw(name, shape, self.indices(), self.dtype, normal=False)
+
     def host_normal(self, name: str, *shape: int) -> Array:
         return self._draw(name, shape, _index_tensor(self.samples, _HOST), torch.float64, normal=True).numpy()
 

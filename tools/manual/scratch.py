@@ -39,6 +39,7 @@ class Scratch:
             "cats.zip": self._dataset,
             "cifar-10-python.tar.gz": _cifar,
             "my_script.py": lambda path: path.write_text("import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"),
+            "examples": lambda path: shutil.copytree(SOURCE_ROOT / "examples", path),
             "weights": lambda path: _support("weights").weights_folder(path),
             _RUN: self._run,
             **dict.fromkeys((_SNAPSHOT, "ffhq.pkl", "ffhq256", "theirs.pkl", "cartoons.pkl"), self._snapshot),

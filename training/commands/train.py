@@ -22,7 +22,7 @@ def _refuse_topk(_: click.Context, __: click.Parameter, value: str | None) -> No
         raise InputError("--topk is not supported. In the fork that has it, it rarely has any effect: drop it.")
 
 
-@click.command(cls=Command, once=["--data"])
+@click.command(cls=Command, once=["--data", "--extend"])
 @options(RunConfig, SECTIONS[0])
 @click.option("--config", type=path_flag, metavar="FILE", help="A TOML file of settings, which flags overrule.")
 @options(RunConfig, *SECTIONS[1:])
@@ -40,10 +40,10 @@ def _train(config: Path | None, **flags: Any) -> int:
       python train.py --config training-runs/00003-faces/config.toml --gamma 5
       python train.py --self-test
     """
-    from training.config.config_file import read_settings
+    from training.config.config_file import overlaid
 
     typed = {name: value for name, value in flags.items() if value is not None}
-    return _carry_out(config_of((read_settings(config) if config else {}) | typed))
+    return _carry_out(config_of(overlaid(config, typed) if config else typed))
 
 
 def _carry_out(config: RunConfig) -> int:

@@ -33,6 +33,20 @@ def read_settings(path: Path) -> dict[str, Any]:
     raise InputError(f"--config {path}: {problem}")
 
 
+def overlaid(path: Path, typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the file's settings, with the `typed` ones laid over them.
+
+    A file of settings may come with someone else's run, so it cannot by itself make us execute code.
+    """
+    settings = read_settings(path)
+    if "extend" in settings and typed.get("extend") is None:
+        raise InputError(
+            f"--config {path} is for a run with the extension {settings['extend']}. Code is never run unless you name "
+            "it, so add --extend with that file."
+        )
+    return settings | dict(typed)
+
+
 def settings_text(settings: Mapping[str, Any], comment: str) -> str:
     """Returns the settings as TOML, in the order of RunConfig's fields, under a comment line."""
     ordered = {name: settings[name] for name in settings_of(RunConfig) if settings.get(name) is not None}

@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from dnnlib.errors import InputError
 from training.config.augpipe import PIPES, TRANSFORMS
+from training.config.extension_file import ExtensionFile
 from training.config.sizes import ImageShape, block_widths
 
 _Count = Annotated[int, Meta(ge=1)]
@@ -59,6 +60,7 @@ class Recipe:
     frozen_embedding: bool = False  # likewise its labels' embedding
     blur_kimg: _NotNegative = 0  # The blur of the discriminator's input fades until then.
     max_p: _Probability = 1  # ADA moves p no higher.
+    extension: ExtensionFile | None = None  # the file of --extend
     # The rest differ from their defaults only after a transfer from an unusual snapshot.
     g_architecture: Literal["skip", "orig", "resnet"] = "skip"
     init_res: tuple[_Count, _Count] | None = None  # the first block's height and width, where the usual would not do
@@ -112,7 +114,7 @@ class Recipe:
         return min(present_p if self.augment_p == earlier.augment_p else self.augment_p, self.max_p)
 
     def to_document(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
+        fields = dataclasses.asdict(self) | {"extension": self.extension and self.extension.sha256}
         return {_STORED_NAMES.get(name, name): value for name, value in fields.items()}
 
     @classmethod
@@ -120,6 +122,8 @@ class Recipe:
         names = {stored: name for name, stored in _STORED_NAMES.items()}
         fields = {names.get(key, key): value for key, value in document.items()}
         fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        if isinstance(sha256 := fields.get("extension"), str):
+            fields["extension"] = ExtensionFile(sha256)
         return cls(**fields)
 
 

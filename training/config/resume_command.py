@@ -9,9 +9,10 @@ from dnnlib.spelling import as_typed
 from gpu_planner.plans.request import CardSettings
 from training.config.run_config import RunConfig, given
 
-# Besides the cards, these say what a run may take of a machine. Its checkpoint does not keep them.
-_RESOURCES = ("rig_device", "workers", "in_process", "max_time", "restarts", "hang_seconds")
-_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")  # of Slurm, PBS, LSF and Grid Engine
+# A checkpoint does not keep these, nor the choice of cards, so the command that continues a run must repeat them.
+_TO_REPEAT = ("rig_device", "workers", "in_process", "max_time", "restarts", "hang_seconds", "extend")
+# Slurm, PBS, LSF and Grid Engine each set one of these in a job.
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 
 
 def users_visible_devices() -> str | None:
@@ -23,7 +24,7 @@ def resume_command(folder: Path, config: RunConfig, visible_devices: str | None)
     settings = settings_of(RunConfig)
     flags = []
     for name, value in given(config).items():
-        if name not in settings_of(CardSettings) and name not in _RESOURCES:
+        if name not in settings_of(CardSettings) and name not in _TO_REPEAT:
             continue
         if settings[name].form != "switch":
             flags += [flag_of(name), str(value).lower() if isinstance(value, bool) else str(value)]

@@ -60,6 +60,12 @@ def _dataset_path(text: str) -> str:
     return text
 
 
+def _extension_path(text: str) -> str:
+    if not text:
+        raise InputError("--extend is empty. Give a Python file, or drop the flag.")
+    return text
+
+
 def _resolution(text: str) -> int | str:
     if not is_trainable(*(size := parse_size(text))):
         raise InputError(f"--resolution {text}: {why_untrainable(*size)}.")
@@ -164,6 +170,13 @@ class RunConfig(CardSettings):
     )
     seed: int | None = _recipe(
         IntRange(0, 2**32 - 1), "The seed of every random value; 0 by default.", "fixed", recipe="seed"
+    )
+
+    extend: str | None = _recipe(
+        _extension_path,
+        "A Python file with your own losses, augmentation, schedule or dataset. Give it again to continue.",
+        "not remembered",
+        metavar="FILE.py",
     )
 
     aug: str | None = _augment(

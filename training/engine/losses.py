@@ -20,12 +20,13 @@ from training.augment.corruptions import blur, blur_taps
 from training.config.recipe import Recipe
 from training.data.labels import LabelTable
 from training.draws import Array, Draws
-from training.engine.cut import CutDiscriminator, Side
+from training.engine.cut import CutDiscriminator, Labels, Side
 from training.engine.optimiser import FlatAdam
 from training.engine.phases import D_MAIN, D_REG, G_MAIN, G_REG, Images, Mean, Phase, phases_of
 from training.engine.running_means import Sums
 from training.engine.schedule import MicroBatchSizes, Samples, Schedule, consecutive, make_schedule
 from training.engine.state import TrainingState
+from training.extension.functions import Context, UserFunctions
 from training.networks.numerics import Numerics
 
 # The gradients inside the path-length penalty's second pass grow with the square of the path length, which falls a long
@@ -70,6 +71,7 @@ class Losses:
         numerics: Numerics,
         flush: Callable[[FlatAdam], None],
         statistics: Statistics,
+        extension: UserFunctions,
     ) -> None:
         self._state = state
         self._recipe = recipe
@@ -87,6 +89,10 @@ class Losses:
         self.table: StepTable | None = None
         self.statistics = statistics
         self._blurs = False
+        self._extension = extension
+        self._generator_loss = self._users_or("generator_loss", _loss_for_passing_as_real)
+        self._real_loss = self._users_or("real_loss", _loss_for_passing_as_real)
+        self._fake_loss = self._users_or("fake_loss", F.softplus)
         # Each pass has its own shares, and so its own micro-batches and its own straddling groups.
         self._schedules: dict[tuple[Phase, Images], Schedule] = {}
         for phase in phases_of(recipe):
@@ -107,10 +113,19 @@ class Losses:
 
     def g_main(self, reals: Reals, sums: Sums, scale: float) -> None:
         """Backpropagates the generator's loss, through the discriminator and the augmentation."""
-        side = Side(self._fakes(G_MAIN, sums), self._fake_labels(G_MAIN.name), _real_loss)
+        image_losses = None
+        on_generated = None
+        if "image_loss" in self._extension:
+            image_losses = sums.values.new_zeros(len(self._schedules[G_MAIN, "fakes"].own))
+            on_generated = functools.partial(self._add_image_loss, scale=scale, losses=image_losses)
+        side = Side(self._fakes(G_MAIN, sums, on_generated), self._fake_labels(G_MAIN.name), self._generator_loss)
         (logits,) = self._cuts[G_MAIN, "fakes"].backward([side], scale)
         self._report_scores("fake", logits)
-        self._report("Loss/G/loss", _real_loss(logits))
+        losses = self._generator_loss(logits)
+        if image_losses is not None:
+            self._report("Loss/G/image_loss", image_losses)
+            losses = losses + image_losses
+        self._report("Loss/G/loss", losses)
 
     def g_reg(self, reals: Reals, sums: Sums, scale: float) -> Tensor | None:
         """Backpropagates the path-length penalty. In float16 it returns a further loss scale, found on the card."""
@@ -144,7 +159,7 @@ class Losses:
         bundles = self._schedules[D_MAIN, "fakes"].bundles
         remember = functools.lru_cache(max((len(bundle.micro_batches) for bundle in bundles), default=0))
         fakes = remember(torch.no_grad()(self._fakes(D_MAIN, sums)))
-        real_side, fake_side = self._real_side(reals), Side(fakes, self._fake_labels(D_MAIN.name), F.softplus)
+        real_side, fake_side = self._real_side(reals), Side(fakes, self._fake_labels(D_MAIN.name), self._fake_loss)
         # The reals come first: they do not need the generator, whose gradient may still be on its way.
         sides = [real_side, fake_side] if self._joint else [real_side]
         # A lone rank has no all-reduce to hide, and may put both sides through D at once, which saves launches.
@@ -155,15 +170,16 @@ class Losses:
         fakes.cache_clear()
         self._report_scores("fake", fake_logits)
         self._report_scores("real", real_logits)
-        self._report_d_loss(_real_loss(real_logits), F.softplus(fake_logits))
+        self._report_d_loss(self._real_loss(real_logits).detach(), self._fake_loss(fake_logits).detach())
 
     def d_reg(self, reals: Reals, sums: Sums, scale: float) -> None:
         """Backpropagates the R1 penalty. Its gradient is taken by the pixels before they are augmented."""
         weight = self._recipe.gamma / 2
         pixels = functools.partial(self._pixels, reals)
-        augment = functools.partial(self._augment, D_REG.name)
+        labels = self._real_labels(reals)
+        augment = functools.partial(self._augment, D_REG.name, labels)
         cut = self._cuts[D_REG, "reals"]
-        logits, penalty = cut.backward_r1(pixels, augment, self._real_labels(reals), weight * scale)
+        logits, penalty = cut.backward_r1(pixels, augment, labels, weight * scale)
         sums.add(Mean.REAL_SIGN, logits.sign().sum())
         self._report_scores("real", logits)
         self._report("Loss/r1_penalty", penalty)
@@ -183,23 +199,31 @@ class Losses:
         return grad_ws.square().sum(2).mean(1).sqrt() / math.sqrt(math.prod(images.shape[2:]))
 
     def _real_side(self, reals: Reals) -> Side:
+        labels = self._real_labels(reals)
+
         def images(samples: Samples) -> Tensor:
-            return self._augment(f"{D_MAIN.name}/real", self._pixels(reals, samples), samples)
+            return self._augment(f"{D_MAIN.name}/real", labels, self._pixels(reals, samples), samples)
 
-        return Side(images, self._real_labels(reals), _real_loss)
+        return Side(images, labels, self._real_loss)
 
-    def _fakes(self, phase: Phase, sums: Sums) -> Callable[[Samples], Tensor]:
+    def _fakes(
+        self, phase: Phase, sums: Sums, on_generated: Callable[[Tensor, Samples], None] | None = None
+    ) -> Callable[[Samples], Tensor]:
         """Returns a function that generates and augments the fakes at some places of the batch."""
         # The cut may ask for a micro-batch twice, and its w must count towards w_avg only once.
         counted: set[Samples] = set()
 
-        def images(samples: Samples) -> Tensor:
+        def generate(samples: Samples) -> Tensor:
             draws = self._draws(phase.name, samples)
             ws = self._styles(draws, None if samples in counted else sums)
             counted.add(samples)
-            return self._augment(f"{phase.name}/fake", self._synthesise(ws, draws), samples)
+            images = self._synthesise(ws, draws)
+            if on_generated:
+                on_generated(images, samples)
+            return images
 
-        return images
+        labels = self._fake_labels(phase.name)
+        return lambda samples: self._augment(f"{phase.name}/fake", labels, generate(samples), samples)
 
     def _styles(self, draws: Draws, sums: Sums | None) -> Tensor:
         """Returns ws with style mixing, and adds the first latents' w to `sums`."""
@@ -232,7 +256,8 @@ class Losses:
             ws, lambda layer, place: planes[place].view(-1, 1, *layer.noise_const.shape), self._numerics
         )
 
-    def _augment(self, phase: str, images: Tensor, samples: Samples) -> Tensor:
+    def _augment(self, phase: str, labels: Labels, images: Tensor, samples: Samples) -> Tensor:
+        """Returns the images as D sees them: after any blur, ADA's transforms, and the extension's own."""
         if self._blurs:
             planes = images.shape[0] * images.shape[1]
 
@@ -240,8 +265,40 @@ class Losses:
                 return {"taps": blur_taps(self._blur_sigma(drawn.step), _BLUR_REACH, planes)}
 
             images = blur(images, self._draws(phase, samples).upload(taps)["taps"])
-        pipe = self._state.augment_pipe
-        return pipe(images, self._draws(phase, samples)) if pipe else images
+        if pipe := self._state.augment_pipe:
+            images = pipe(images, self._draws(phase, samples))
+        if "augment" in self._extension:
+            images = self._extension("augment", images, self._context("augment", phase, labels, samples))
+        return images
+
+    def _users_or(self, name: str, usual: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """Returns the extension's loss of that name if it has one. That is never called without samples."""
+        if name not in self._extension:
+            return usual
+        return lambda logits: self._extension(name, logits) if len(logits) else logits
+
+    def _add_image_loss(self, images: Tensor, samples: Samples, scale: float, losses: Tensor) -> None:
+        """Makes the extension's `image_loss` count in the backward pass that will come through these fakes.
+
+        Its gradient by the images is computed at once, which frees its activations before D makes its own. A hook adds
+        that to D's gradient, so G needs no second backward pass. The values go into `losses`, for the log.
+        """
+        # The cut may first compute a micro-batch without a graph. It computes each one with a graph exactly once.
+        if not images.requires_grad:
+            return
+        leaf = images.detach().requires_grad_()
+        context = self._context("image_loss", G_MAIN.name, self._fake_labels(G_MAIN.name), samples)
+        values = self._extension("image_loss", leaf, context)
+        if values.requires_grad:
+            (gradient,) = torch.autograd.grad(values.sum() * scale, leaf, materialize_grads=True)
+            images.register_hook(lambda from_d: from_d + gradient)
+        rows = self._draws("", samples).indices(self._schedules[G_MAIN, "fakes"].own.start)
+        losses.index_copy_(0, rows, values.detach())
+
+    def _context(self, function: str, phase: str, labels: Labels, samples: Samples) -> Context:
+        state = self._state
+        kimg = self._recipe.kimg_at(state.step)
+        return Context(function, self._draws(phase, samples), lambda: labels(samples), state.augment_p, kimg)
 
     def begin_step(self) -> None:
         """Decides whether this step blurs, once for all its passes.
@@ -258,13 +315,13 @@ class Losses:
         rows = self._draws("", samples).indices(self._own_reals.start)
         return reals.pixels.index_select(0, rows).to(self._state.pl_mean.dtype).div_(127.5).sub_(1)
 
-    def _fake_labels(self, phase: str) -> Callable[[Samples], Tensor | None]:
+    def _fake_labels(self, phase: str) -> Labels:
         return self._labels_at(phase, lambda drawn: drawn.host_integers("label", len(self._labels)))
 
-    def _real_labels(self, reals: Reals) -> Callable[[Samples], Tensor | None]:
+    def _real_labels(self, reals: Reals) -> Labels:
         return self._labels_at("", lambda drawn: reals.indices[list(drawn.samples)])
 
-    def _labels_at(self, phase: str, indices: Callable[[Draws], Array]) -> Callable[[Samples], Tensor | None]:
+    def _labels_at(self, phase: str, indices: Callable[[Draws], Array]) -> Labels:
         def rows(drawn: Draws) -> Arrays:
             return {"labels": self._labels.rows(indices(drawn))}
 
@@ -306,6 +363,6 @@ class Losses:
         self._report(f"Loss/signs/{kind}", logits.sign())
 
 
-def _real_loss(logits: Tensor) -> Tensor:
-    """Returns the loss of images that should pass for real."""
+def _loss_for_passing_as_real(logits: Tensor) -> Tensor:
+    """Returns the non-saturating logistic loss, which D has for the reals and G for its fakes."""
     return F.softplus(-logits)

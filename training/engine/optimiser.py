@@ -47,6 +47,8 @@ class FlatAdam:
             parameter.grad = None
         return torch.cat([*parts, extra_sums], out=out)
 
-    def update(self, gradient: Tensor, average: Average | None = None) -> None:
+    def update(self, gradient: Tensor, average: Average | None = None, lr_factor: float = 1) -> None:
         self.updates += 1
-        adam_update(gradient, self.weights, self.second_moment, self._lr, self._beta2, self.updates, average)
+        adam_update(
+            gradient, self.weights, self.second_moment, self._lr * lr_factor, self._beta2, self.updates, average
+        )

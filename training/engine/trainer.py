@@ -48,6 +48,7 @@ from training.engine.replay import Part, Replay
 from training.engine.running_means import AdaController, Sums, ema_move, move_means
 from training.engine.schedule import MicroBatchSizes, choose_micro_batch_sizes
 from training.engine.state import Networks, TrainingState, new_networks
+from training.extension.functions import functions_on
 from training.networks.numerics import Numerics
 
 
@@ -63,6 +64,7 @@ class _PendingUpdate(NamedTuple):
     phase: Phase
     gradient: Gradient
     ema: Average | None  # G_ema moves once in a step, with G's last update.
+    lr_factor: float  # It belongs to the phase's own step, though the update may be made in the next.
 
 
 class Trainer:
@@ -91,6 +93,7 @@ class Trainer:
         # For each update, its phase and its gradient's largest magnitude. That shows whether the gradient was finite,
         # and unlike a sum it is the same on every card, so all ranks come to the same verdict.
         self._largest: list[tuple[str, Tensor]] = []
+        self._extension = functions_on(recipe.extension, state.pl_mean.device)
         self._labels = labels
         self._numerics = numerics
         self._replay: Replay | None = None
@@ -121,6 +124,7 @@ class Trainer:
             self._numerics,
             self.flush,
             self.statistics,
+            self._extension,
         )
         # A loss is summed over its samples. Scaling it by about 1 / micro-batch keeps 16-bit gradients from vanishing
         # or overflowing. The scale differs between ranks, so it is a power of two, which can be undone exactly.
@@ -169,7 +173,8 @@ class Trainer:
             gradient = self._start_sum(phase, buffer)
             # The previous update is still pending if this phase had no use for that network.
             self.flush()
-            self._pending = _PendingUpdate(phase, gradient, ema)
+            lr_factor = self._extension.lr_factor(self._recipe.kimg_at(self.state.step))
+            self._pending = _PendingUpdate(phase, gradient, ema, lr_factor)
 
     def find_gradient(self, phase: Phase, reals: Reals) -> Gradient:
         """Runs a phase's backward passes, and starts summing the gradient over the ranks."""
@@ -206,13 +211,13 @@ class Trainer:
         self._ada.move_p_if_due()
         if self._pending is None:
             return
-        phase, gradient, ema = self._pending
+        phase, gradient, ema, lr_factor = self._pending
         optimiser = self.state.optimisers[phase.network]
         if only in (None, optimiser):
             self._pending = None
             gradient.wait()
             self._largest.append((phase.name, torch.linalg.vector_norm(gradient.values, math.inf)))
-            optimiser.update(gradient.values, ema)
+            optimiser.update(gradient.values, ema, lr_factor)
             move_means(self.state, phase, self.phases, gradient.sums, self._samples(phase))
             self._ada.count_signs(phase, gradient.sums)
 

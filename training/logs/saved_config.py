@@ -1,4 +1,4 @@
-"""Writes a run folder's config.toml, from which `train.py --config` starts the same run again."""
+"""Writes a run folder's config.toml, with which `train.py --config` starts the run again, and any extension's copy."""
 
 import os
 from pathlib import Path
@@ -6,10 +6,11 @@ from typing import Any
 
 from dnnlib.downloads import is_remote
 from dnnlib.errors import InputError
-from dnnlib.files import user_path, write_text
+from dnnlib.files import atomic_write, user_path, write_text
 from dnnlib.settings import settings_of
 from training.config.config_file import read_settings, settings_text
 from training.config.derivation import base_recipe, settings_for
+from training.config.extension_file import COPY_NAME
 from training.config.run_config import RunConfig, given, names_that_are
 from training.inputs import Inputs
 from training.snapshots.sources import PRETRAINED
@@ -38,6 +39,12 @@ def write_config(inputs: Inputs, folder: Path) -> None:
         # A downloaded snapshot is named by its source, since the cache may be emptied.
         source = asked.get("resume", "")
         settings["resume"] = source if source in PRETRAINED or is_remote(source) else inputs.transfer.path
+    if extension := inputs.recipe.extension:
+        assert extension.source is not None
+        with atomic_write(folder / COPY_NAME) as file:
+            file.write(extension.source)
+        if "dataset" in extension.names:
+            del settings["data"]
     write_text(folder / _NAME, settings_text(settings, "train.py --config with this file starts the run again."))
 
 

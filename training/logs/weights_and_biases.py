@@ -65,7 +65,7 @@ def _open(project: str, inputs: Inputs, folder: OpenFolder) -> Any:
         "id": id_file.read_text(encoding="utf-8-sig").strip(),
         "name": folder.path.absolute().name,
         "dir": folder.path.absolute(),
-        "config": encode(inputs.stored_options) | settings_for(inputs.recipe),
+        "config": encode(inputs.stored_options) | settings_for(inputs.recipe) | {"extend": inputs.config.extend},
         "allow_val_change": True,
         "settings": wandb.Settings(console="off", quiet=True, login_timeout=30),
     }

@@ -34,7 +34,7 @@ _MAX_LABEL_CHARACTERS = 26
 # The settings outside the recipe that runs are compared by.
 _OPTIONS = ("data", "cond", "mirror", "mirror_y", "alpha", "subset", "resolution", "resume_kimg", "precision", "desc")
 # These apply only under some values of --aug, so a run that lacks one does not differ in it.
-_AUG_SETTINGS = ("p", "target", "initstrength", "augpipe")
+_AUG_SETTINGS = ("p", "target", "initstrength", "ada_kimg", "max_p", "augpipe")
 
 
 class _Curve(NamedTuple):
@@ -142,6 +142,7 @@ def _settings(stored: Settings) -> dict[str, Any]:
     return {
         **{name: options.get(name) for name in _OPTIONS},
         **{name: recipe[name] for name in names_that_are("fixed", "retunable") if name in recipe},
+        "extend": extension.sha256[:8] if (extension := stored.recipe.extension) else None,
         "resume": transfer.path if transfer else None,
     }
 

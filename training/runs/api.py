@@ -15,7 +15,7 @@ from dnnlib.errors import InputError, ReportedError
 from dnnlib.files import user_path
 from dnnlib.settings import flag_of
 from dnnlib.signals import exit_on_stop_signals, handling, unclaimed_stop_signals
-from training.config.config_file import read_settings
+from training.config.config_file import overlaid
 from training.config.run_config import RunConfig, config_of, given
 from training.events import Event, ProgressUpdate, Stop
 from training.launch.nodes import Nodes
@@ -67,12 +67,12 @@ def main(link: str) -> None:
 
 def _combined(config: RunConfig | str | os.PathLike[str] | None, settings: dict[str, Any]) -> RunConfig:
     if isinstance(config, str | os.PathLike):
-        base = read_settings(user_path(os.fspath(config)))
+        settings = overlaid(user_path(os.fspath(config)), settings)
     elif isinstance(config, RunConfig | None):
-        base = given(config) if config else {}
+        settings = (given(config) if config else {}) | settings
     else:
         raise InputError(f"config must be a RunConfig or a TOML file, and cannot be a {type(config).__name__}.")
-    combined = config_of(base | settings)
+    combined = config_of(settings)
     if names := [name for name in _ONLY_IN_THE_COMMAND if getattr(combined, name)]:
         raise InputError(f"Only the command has {flag_of(names[0])}: run train.py with it.")
     if "TORCHELASTIC_RUN_ID" in os.environ:

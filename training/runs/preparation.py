@@ -18,6 +18,7 @@ from training.config.run_config import RunConfig, for_augmentation, trains
 from training.data.contents import read_contents
 from training.data.dataset import Dataset
 from training.data.labels import empty_class_warnings
+from training.extension.opening import open_extension
 from training.inputs import CYCLE_STEPS, WARM_UP_STEPS, Inputs, asked_metrics
 from training.launch.nodes import Nodes
 from training.logs.weights_and_biases import check_wandb
@@ -30,14 +31,21 @@ from training.scoring.settings import Scoring, prepare_scoring
 from training.snapshots.sources import find_snapshot
 
 _BENCHMARK_CYCLES = 3
-_AFRESH = Start()
+_NEW_RUN = Start()
 
 
-def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _AFRESH) -> Inputs:
-    inputs = _going_on(config, start, start.point) if start.point else _beginning(config, nodes)
+def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inputs:
+    point = start.point
+    config, extension = open_extension(config, (point.folder, point.recipe) if point else None)
+    inputs = _going_on(config, start, point) if point else _beginning(config, nodes)
     config = inputs.config
-    recipe = inputs.recipe
+    recipe = dataclasses.replace(inputs.recipe, extension=extension)
     notes = list(inputs.notes)
+    if extension:
+        from training.extension.checks import check_functions  # and torch, on the CPU only
+
+        check_functions(recipe, inputs.dataset, double=config.precision == "fp64")
+        notes.insert(0, f"Extension: {extension.path}: {', '.join(sorted(extension.names))}")
     if config.benchmark:
         cycles = math.ceil(recipe.steps / CYCLE_STEPS) if config.kimg else _BENCHMARK_CYCLES
         recipe = dataclasses.replace(recipe, kimg=recipe.kimg_at(WARM_UP_STEPS + cycles * CYCLE_STEPS))

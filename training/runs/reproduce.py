@@ -32,6 +32,7 @@ from training.config.run_config import RunConfig, given
 from training.data.contents import Contents, read_contents
 from training.data.dataset import Dataset
 from training.engine.phases import split_of
+from training.extension.opening import open_extension
 from training.inputs import Inputs
 from training.launch.nodes import Nodes
 from training.launch.task import Attempt, Placement
@@ -88,6 +89,7 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
     refuse_changes(f"--reproduce {original}", config, recipe, settings.options.settings, ["kimg"])
     steps = _snapshot_steps(manifest.snapshots, dataclasses.replace(recipe, kimg=config.kimg or recipe.kimg), original)
     segments = _segments(manifest.plans_from_the_beginning, steps[-1], original)
+    config, extension = open_extension(config, (original, recipe))
     remembered = with_remembered(config, settings, original)
     transfer = _first_weights(settings.options.transfer, config.resume, original)
     # A reproduction computes no metrics, prunes no snapshots, and takes its batch from each segment's recipe.
@@ -101,7 +103,7 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
         as_then |= {"mirror": dataset.mirror, "data": remembered.data and dataset.archive.path}
         inputs = Inputs(
             config=dataclasses.replace(remembered, **as_then),
-            recipe=segment.recipe,
+            recipe=dataclasses.replace(segment.recipe, extension=extension),
             dataset=dataset,
             contents=contents,
             transfer=transfer,
