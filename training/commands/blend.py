@@ -26,7 +26,7 @@ class BlendSettings(flags.Settings):
         form="repeated",
         required=True,
     )
-    dest: Path = flags.dest_flag(flags.files)  # noqa: RUF009
+    dest: Path = flags.dest_flag(flags.files)
 
     resolution: int | None = _of_blend(
         click.IntRange(4),

@@ -32,7 +32,7 @@ def _training_flag(name: str) -> Any:
 class MetricsSettings(flags.Settings):
     network: str = flags.network_flag(_measured)
     metrics: str = _measured(str, f"A comma list of {_NAMES}; {DEFAULT} by default.", metavar="LIST", value=DEFAULT)
-    data: Path | None = _measured(path_flag, "The real images. By default, those of its training.", metavar="PATH")  # noqa: RUF009
+    data: Path | None = _measured(path_flag, "The real images. By default, those of its training.", metavar="PATH")
     mirror: bool | None = _measured(bool, "Whether training mirrored them. By default, as it did.")
     num_images: int | None = _training_flag("num_images")
     weights: str | None = _training_flag("weights")

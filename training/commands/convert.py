@@ -18,7 +18,7 @@ _snapshot = flags.section(_SNAPSHOT)
 @dataclass(frozen=True, kw_only=True)
 class ConvertSettings(flags.Settings):
     source: str = _snapshot(str, "A snapshot, a run, RUN@best or RUN@KIMG.", metavar="PATH|URL", required=True)
-    dest: Path = flags.dest_flag(_snapshot)  # noqa: RUF009
+    dest: Path = flags.dest_flag(_snapshot)
     force_fp16: bool = _snapshot(bool, "Run the 4 largest blocks in 16 bits.", value=False)
 
     def __post_init__(self) -> None:

@@ -21,7 +21,7 @@ _sheet = flags.section(_SHEET)
 @dataclass(frozen=True, kw_only=True)
 class DirectionsSettings(flags.Settings):
     network: str = flags.network_flag(flags.files)
-    outdir: Path = flags.outdir_flag(flags.files)  # noqa: RUF009
+    outdir: Path = flags.outdir_flag(flags.files)
 
     method: str = _of_directions(
         click.Choice(["ganspace", "sefa"], case_sensitive=False),

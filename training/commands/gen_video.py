@@ -22,7 +22,7 @@ _video = flags.section(_VIDEO)
 @dataclass(frozen=True, kw_only=True)
 class VideoSettings(flags.Settings):
     network: str = flags.network_flag(flags.files)
-    output: Path = flags.files(path_flag, "An .mp4, or a .gif.", metavar="FILE", required=True)  # noqa: RUF009
+    output: Path = flags.files(path_flag, "An .mp4, or a .gif.", metavar="FILE", required=True)
 
     seeds: Sequence[int] = _video(flags.number_list, "Such as 1,2,3 or 0-31.", metavar="LIST", required=True)
     grid: tuple[int, int] = _video(flags.grid_size, "The cells; 1x1 by default.", metavar="WxH", value=(1, 1))

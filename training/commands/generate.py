@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class GenerateSettings(flags.Settings):
     network: str = flags.network_flag(flags.files)
-    outdir: Path = flags.outdir_flag(flags.files)  # noqa: RUF009
+    outdir: Path = flags.outdir_flag(flags.files)
 
     seeds: Sequence[int] = _images(
         flags.number_list, "An image for each, such as 1,2,3 or 600-605.", metavar="LIST", value=()

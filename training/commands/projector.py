@@ -19,7 +19,7 @@ _search = flags.section(_SEARCH)
 @dataclass(frozen=True, kw_only=True)
 class ProjectorSettings(flags.Settings):
     network: str = flags.network_flag(flags.files)
-    outdir: Path = flags.outdir_flag(flags.files)  # noqa: RUF009
+    outdir: Path = flags.outdir_flag(flags.files)
     targets: Sequence[str] = flags.files(
         str,
         "A picture, or a folder of them. Its middle is taken. May be repeated.",
@@ -29,7 +29,7 @@ class ProjectorSettings(flags.Settings):
         required=True,
     )
     save_video: bool = flags.files(bool, "Write proj.mp4, as it does by default.", value=True)
-    weights: Path | None = flags.files(Path, "A folder with LPIPS's weights, instead of a download.", metavar="DIR")  # noqa: RUF009
+    weights: Path | None = flags.files(Path, "A folder with LPIPS's weights, instead of a download.", metavar="DIR")
 
     num_steps: int = _search(click.IntRange(1, 10**6), "1000 by default.", value=1000)
     seed: int = _search(flags.SEED_RANGE, "303 by default.", value=303)

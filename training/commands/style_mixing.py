@@ -21,7 +21,7 @@ _images = flags.section(_IMAGES)
 @dataclass(frozen=True, kw_only=True)
 class MixSettings(flags.Settings):
     network: str = flags.network_flag(flags.files)
-    outdir: Path = flags.outdir_flag(flags.files)  # noqa: RUF009
+    outdir: Path = flags.outdir_flag(flags.files)
 
     rows: Sequence[int] = _images(
         flags.number_list, "The seeds that keep their other styles.", metavar="LIST", required=True
