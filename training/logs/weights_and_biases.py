@@ -17,7 +17,8 @@ from training.inputs import Inputs
 from training.rundir.codec import encode
 from training.rundir.folder import OpenFolder, writing
 
-_ID_NAME = "wandb-id.txt"  # so that a continued run goes on in the same one there
+# This file keeps the run's id at Weights & Biases, so that a continued run logs to the same place.
+_ID_NAME = "wandb-id.txt"
 _AXIS = "Progress/kimg"
 
 

@@ -60,7 +60,7 @@ def main(link: str) -> None:
         exit_on_stop_signals()
         try:
             config, command = send("question", "What is to be done?")
-            send("result", _carry_out(config, forward, command))
+            send("result", _train_or_plan(config, forward, command))
         except ReportedError as error:
             send("error", error)
 
@@ -80,7 +80,7 @@ def _combined(config: RunConfig | str | os.PathLike[str] | None, settings: dict[
     return combined
 
 
-def _carry_out(config: RunConfig, on_event: Callable[[Event], object], command: list[str]) -> Any:
+def _train_or_plan(config: RunConfig, on_event: Callable[[Event], object], command: list[str]) -> Any:
     """Returns the dry run, or the folder of the run. Other users see `command` beside the cards that it claims."""
     from gpu_planner.claims.claims import Claim
     from training.runs.modes import run_dry, run_training
@@ -96,9 +96,10 @@ def _carry_out(config: RunConfig, on_event: Callable[[Event], object], command: 
 def _launch(config: RunConfig, on_event: Callable[[Event], object] | None) -> Any:
     command = [os.path.basename(sys.argv[0]), *sys.argv[1:]] if sys.argv else ["python"]
     outcome: dict[str, Any] = {}
-    raised: list[BaseException] = []  # in this process, to be raised again once the run has been saved
+    # Exceptions from `on_event` and from signals are held here, and raised again once the run has been saved.
+    raised: list[BaseException] = []
 
-    def tell(event: Event) -> None:
+    def notify(event: Event) -> None:
         try:
             if on_event and not raised:
                 on_event(event)
@@ -109,21 +110,23 @@ def _launch(config: RunConfig, on_event: Callable[[Event], object] | None) -> An
             raise Stop from None
 
     def receive(kind: str, value: Any) -> Any:
+        """Answers a message from the launcher. The answer to an event says whether the run should stop."""
         if kind == "question":
             return config, command
         if kind != "event":
             return outcome.update({kind: value})
         try:
-            tell(value)
+            notify(value)
         except Stop:
             return True
         return False
 
     if config.in_process:
-        outcome["result"] = _carry_out(config, tell, command)
+        outcome["result"] = _train_or_plan(config, notify, command)
     else:
         _serve_launcher(receive, raised)
-    if raised and not (isinstance(raised[0], SystemExit) and "error" in outcome):  # That status would mean "saved".
+    # A signal's exit status promises that the run was saved, so an error from the launcher takes precedence over it.
+    if raised and not (isinstance(raised[0], SystemExit) and "error" in outcome):
         raise raised[0]
     if "error" in outcome:
         raise outcome["error"]
@@ -147,8 +150,8 @@ def _serve_launcher(receive: Callable[[str, Any], Any], raised: list[BaseExcepti
                     if connection.poll(None):
                         serve_one(connection, receive)
                 except (KeyboardInterrupt, SystemExit) as interruption:
-                    twice = [reason for reason in (*raised, interruption) if isinstance(reason, KeyboardInterrupt)]
-                    if len(twice) > 1:
+                    interrupts = [reason for reason in (*raised, interruption) if isinstance(reason, KeyboardInterrupt)]
+                    if len(interrupts) > 1:
                         raise
                     stop(interruption)
             process.wait()

@@ -37,12 +37,13 @@ _NEW_RUN = Start()
 def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inputs:
     point = start.point
     config, extension = open_extension(config, (point.folder, point.recipe) if point else None)
-    inputs = _going_on(config, start, point) if point else _beginning(config, nodes)
+    inputs = _continued_inputs(config, start, point) if point else _new_inputs(config, nodes)
     config = inputs.config
     recipe = dataclasses.replace(inputs.recipe, extension=extension)
     notes = list(inputs.notes)
     if extension:
-        from training.extension.checks import check_functions  # and torch, on the CPU only
+        # This is imported late because it imports torch. The checks run on the CPU only.
+        from training.extension.checks import check_functions
 
         check_functions(recipe, inputs.dataset, double=config.precision == "fp64")
         notes.insert(0, f"Extension: {extension.path}: {', '.join(sorted(extension.names))}")
@@ -53,24 +54,28 @@ def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inp
     if config.precision in ("fp16", "bf16") and not recipe.num_fp16_res:
         raise InputError(f"--fp32 rules out --precision {config.precision}. Drop one, or give --precision auto.")
 
-    idle = start.continues and any(nodes.gather(has_finished(start, recipe, config)))
-    if not idle and trains(config):
+    is_finished = start.continues and any(nodes.gather(has_finished(start, recipe, config)))
+    if not is_finished and trains(config):
         check_wandb(config)
-    scoring, metric_notes = (Scoring(), []) if idle else _find_metrics(config, inputs.dataset, recipe.seed, nodes)
+    scoring, metric_notes = (
+        (Scoring(), []) if is_finished else _find_metrics(config, inputs.dataset, recipe.seed, nodes)
+    )
     lead = (*start.notes, *_describe_start(start), *inputs.changes)
     notes = [*lead, _describe_data(inputs.dataset), _describe_recipe(recipe), *notes, *metric_notes]
     return dataclasses.replace(inputs, recipe=recipe, scoring=scoring, notes=tuple(notes))
 
 
-def _beginning(config: RunConfig, nodes: Nodes) -> Inputs:
+def _new_inputs(config: RunConfig, nodes: Nodes) -> Inputs:
     """Returns the inputs of a new run, as yet without metrics."""
     if config.accept_data_change and not config.name:
         raise InputError(f"--accept-data-change has no effect, since --resume {config.resume} starts a new run.")
     snapshot = None if config.resume is None or config.resume == "noresume" else find_snapshot(config.resume)
     config, notes = for_augmentation(config, config.aug or "ada")
-    # To time or plan some size, the sample stands for any images.
+    # Without --data, a transfer trains on the snapshot's own dataset. The exception is a benchmark or a dry run with
+    # --resolution, where the sample stands in for any images of that size.
     if snapshot and config.data is None and (trains(config) or config.resolution is None):
-        from training.snapshots.transfer import stored_dataset  # and torch, on the CPU only
+        # This is imported late because it imports torch, which a launcher needs only to read a snapshot.
+        from training.snapshots.transfer import stored_dataset
 
         config = with_dataset_of(config, snapshot, stored_dataset(snapshot))
         notes += [f"No --data: using the snapshot's dataset, {config.data}."] if config.data else []
@@ -98,7 +103,7 @@ def _beginning(config: RunConfig, nodes: Nodes) -> Inputs:
     )
 
 
-def _going_on(asked: RunConfig, start: Start, point: Point) -> Inputs:
+def _continued_inputs(asked: RunConfig, start: Start, point: Point) -> Inputs:
     """Returns the inputs of a continued run or a branch, as yet without metrics."""
     asked, notes = for_augmentation(asked, asked.aug or settings_for(point.recipe)["aug"])
     config, recipe, p = continued(asked, point)
@@ -146,7 +151,8 @@ def _new_recipe(
         config = dataclasses.replace(config, cfg="demo")
     notes = []
     if snapshot:
-        from training.snapshots.transfer import starting_networks, stored_architecture  # and torch, on the CPU only
+        # This is imported late because it imports torch, which a launcher needs only to read a snapshot.
+        from training.snapshots.transfer import starting_networks, stored_architecture
 
         recipe = make_recipe(config, dataset.shape, stated_cards, partial(stored_architecture, snapshot, dataset.shape))
         _, misfits = starting_networks(recipe, dataset, snapshot)
@@ -194,16 +200,19 @@ def _find_metrics(config: RunConfig, dataset: Dataset, seed: int, nodes: Nodes) 
 def _remarks_on_data(dataset: Dataset, is_sample: bool) -> list[str]:
     if is_sample:
         return ["No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT)."]
-    remarks = ["This dataset has labels. --cond 1 would train on them."] * dataset.has_unused_labels
-    remarks += [
-        "This dataset has transparency, which is laid on white. --alpha would keep it."
-    ] * dataset.has_unused_alpha
+    remarks = []
+    if dataset.has_unused_labels:
+        remarks.append("This dataset has labels. --cond 1 would train on them.")
+    if dataset.has_unused_alpha:
+        remarks.append("This dataset has transparency, which is laid on white. --alpha would keep it.")
     return [*remarks, *empty_class_warnings(dataset.labels.empty_classes, dataset.labels.width)]
 
 
 def _describe_data(dataset: Dataset) -> str:
     facts = [
-        counted(len(dataset.names), "image") + ", mirrored" * dataset.mirror + ", flipped" * dataset.mirror_y,
+        counted(len(dataset.names), "image"),
+        *(["mirrored"] if dataset.mirror else []),
+        *(["flipped"] if dataset.mirror_y else []),
         f"{dataset.shape.width}x{dataset.shape.height} {dataset.shape.kind}",
         f"labels of width {dataset.labels.width}" if dataset.labels.width else "no labels",
     ]

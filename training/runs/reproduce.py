@@ -360,7 +360,8 @@ def _fakes(entry: PlanEntry) -> str:
 
 
 def _distance(first: Path, second: Path, kimg: float) -> str | None:
-    from training.snapshots.reader import read_snapshot  # and torch, on the CPU only
+    # This is imported late because it imports torch, which a launcher needs only to read a snapshot.
+    from training.snapshots.reader import read_snapshot
 
     try:
         with first.open("rb") as one, second.open("rb") as other:
