@@ -13,7 +13,7 @@ from PIL import Image
 
 from dnnlib.terminal import text_table
 from dnnlib.version import SOURCE_ROOT
-from metrics.scores import Array, Moments, frechet_distance
+from metrics.scores import Array, FeatureMoments, frechet_distance
 from training.data.dataset import SAMPLE, open_dataset
 from training.networks.numerics import Numerics
 from training.snapshots.reader import load_file
@@ -81,7 +81,7 @@ def _score(snapshot: Path, reals: Array) -> float:
 
 
 def _pixel_moments(images: torch.Tensor) -> Array:
-    moments = Moments()
+    moments = FeatureMoments()
     moments.add(torch.nn.functional.adaptive_avg_pool2d(images, 16).flatten(1))
     return moments.sums()
 

@@ -1,4 +1,4 @@
-"""The signals that ask a command to stop in order."""
+"""The signals that ask a command to stop cleanly."""
 
 import signal
 import sys
@@ -17,7 +17,7 @@ def stop_signals() -> list[signal.Signals]:
 
 
 def exit_on_stop_signals() -> None:
-    """Turns the first stop signal into SystemExit, so that whatever is held is released in order."""
+    """Turns the first stop signal into SystemExit, so that whatever is held is released cleanly."""
     for number in stop_signals():
         signal.signal(number, _exit)
 

@@ -1,6 +1,6 @@
-"""Computes scores from features, one row for each image. They stay on the host, and go to `device` in parts.
+"""Computes scores from features, one row for each image.
 
-Long computations call `pause` every so often.
+The features stay on the host, and go to `device` in parts. Long computations call `pause` every so often.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +21,7 @@ _INCEPTION_SPLITS = 10
 _TILE_ROWS = 4096
 
 
-class Moments:
+class FeatureMoments:
     """The sum of (1, x)(1, x)' over the rows x. It holds their count, sum and products, so that parts simply add."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Moments:
 
 
 def frechet_distance(first: Array, second: Array) -> float:
-    """Returns the Frechet distance between the two Gaussians that have these `Moments.sums`."""
+    """Returns the Frechet distance between the two Gaussians that have these `FeatureMoments.sums`."""
     mean_a, root_a = _gaussian(first)
     mean_b, root_b = _gaussian(second)
     # These singular values sum to the trace of sqrt(A B). Taking that root itself is ill-conditioned with few images.

@@ -146,7 +146,11 @@ def awaited_cards(inventory: Inventory) -> set[str]:
 
 
 class Claim:
-    """This process's claim on cards. It holds none at first, and child processes do not inherit it."""
+    """This process's claim on cards. It holds none at first.
+
+    The claim ends with this process, whatever becomes of its children. A child may use the cards if INHERITED_VARIABLE
+    names the claim.
+    """
 
     def __init__(self, command: Iterable[str] = ()) -> None:
         words = list(command) or [os.path.basename(sys.argv[0]), *sys.argv[1:]]
@@ -183,7 +187,7 @@ class Claim:
             self._write({card: rank for rank, card in enumerate([*held, *more])})
         return True
 
-    def keep(self, ranks: Mapping[Card, int]) -> None:
+    def keep_only(self, ranks: Mapping[Card, int]) -> None:
         """Gives back all cards but these, and records which rank is on each."""
         if self._held:
             with exclusive_access():

@@ -1,7 +1,7 @@
 """Giving a card back from a running job, and finding free cards for one to grow onto.
 
 `python -m gpu_planner release` calls `release`, which posts a request in the claims folder and waits. The job sees it
-through `cards_asked_for`, stops using the card, and drops it from its claim with `Claim.keep`. The request's file stays
+through `cards_asked_for`, stops using the card, and drops it from its claim with `Claim.keep_only`. The request stays
 for a while afterwards, and keeps growing jobs off the card.
 
 For a training run, the job's side is `ElasticController` in training/runs/elastic.py, which describes the whole

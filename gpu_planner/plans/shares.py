@@ -6,9 +6,10 @@ so any card can take any number of them. The decision has two stages:
 1. `RealsBalancer` shares the reals as `--balance` says: by memory, equally, or by speed. Under `--gpus auto` it also
    drops cards that are so slow that the run is better off without them.
 2. `FakesBalancer` starts with the fakes shared like the reals, and then moves them to the cards that would otherwise
-   wait. Under `--balance speed` it moves the reals too. It also gives each card the largest micro-batch that fits.
+   wait. Under `--balance speed` it moves the reals too. `--balance even` and `--batch-split` turn that off, unless
+   `--balance-fakes 1` is given. In any case it gives each card the largest micro-batch that fits.
 
-The shares affect only speed and memory. What the job computes is the same for any of them.
+The shares affect only speed and memory. What the job computes is the same for any of them, up to rounding.
 """
 
 import functools

@@ -17,7 +17,7 @@ def go_on():
 
 def frechet(first, second):
     def sums(rows):
-        moments = scores.Moments()
+        moments = scores.FeatureMoments()
         for part in torch.from_numpy(rows).split(7):
             moments.add(part)
         return moments.sums()

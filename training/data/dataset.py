@@ -21,7 +21,9 @@ from training.data.levels import Survey
 
 SAMPLE = Path(__file__).with_name("sample") / "fashion-mnist-2k.zip"
 
-_HEADERS_CHECKED = 5000  # before training, evenly spread; any others are checked when they are read
+# Before training, only so many images are looked at for their size, their depth and their transparency. A wrong size
+# among the others is found when they are read.
+_HEADERS_CHECKED = 5000
 _DEEP_IMAGES_CHECKED = 200
 _ALPHAS_CHECKED = 8
 # The larger of these two limits applies, but always fewer than half of the images may be unreadable.
@@ -83,7 +85,7 @@ class Dataset:
                     try:
                         return self._pixels(candidate)
                     except InputError as error:
-                        if isinstance(error.__context__, MemoryError):  # which says nothing of the image
+                        if isinstance(error.__context__, MemoryError):  # That is no fault of the image.
                             raise error.__context__ from None
                         cause = str(error)
                     self.archive.check_presence(name)
@@ -117,8 +119,9 @@ class Dataset:
         yield index
         count = len(self.names)
         labels = self.labels.values
-        half = index // count * count  # a flipped image is replaced by a flipped one
-        others = half + (index + np.arange(1, count)) % count
+        # A flipped image is replaced by another that is flipped in the same way.
+        first_alike = index // count * count
+        others = first_alike + (index + np.arange(1, count)) % count
         if labels.ndim == 1:
             others = others[np.argsort(labels[others] != labels[index], kind="stable")]
         yield from map(int, others)
@@ -156,7 +159,7 @@ def open_dataset(
         files = archive.names()
         names = list(filter(is_image_name, files))
         if not names:
-            hint = f", but for HEIC files, which {_TOOL} converts" * any(map(is_heif_name, files))
+            hint = f", but for HEIC files, which {_TOOL} converts" if any(map(is_heif_name, files)) else ""
             raise InputError(f"it holds no images{hint}")
         archive.check_packing(names, _replaceable(len(names)))
         listing = find_listing(files, names)

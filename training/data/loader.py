@@ -1,8 +1,8 @@
-"""A machine's one pool of processes that decode images. Forked before torch is imported, none can use a card.
+"""Loads the batches of reals: picks each step's images, decodes them in workers, and shares them with the ranks.
 
-Batches of pixels in memory that a machine's loader workers and ranks share.
-
-Which images make up each step's batch: a fresh shuffle for each pass over the data, from the seed alone.
+Each machine has one pool of worker processes, which its first rank forks before importing torch, so no worker can touch
+a card. The workers write pixels into a ring of slots in shared memory, from which every rank copies its own range.
+The order of the images is a new shuffle for each pass over the data, and follows from the seed alone.
 """
 
 import collections
@@ -31,7 +31,16 @@ from dnnlib.text import duration
 from training.data.archive import DatasetAway
 from training.data.dataset import Dataset
 
-_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+_MFD_CLOEXEC = 1
+# The ring has slots for at least so many batches that are being decoded, besides two that are in use: the one that the
+# ranks are copying, and the next.
+_MIN_BATCHES_AHEAD = 2
+_BATCHES_IN_USE = 2
+_RETRY_SECONDS = 0.25
+# On closing, the workers get this long to end by themselves, and as long again once they have been killed.
+_EXIT_SECONDS = 1
+# A task decodes at least this many bytes of pixels, since a smaller one would cost more to hand out than to do.
+_MIN_TASK_BYTES = 1 << 20
 
 
 class Ring(NamedTuple):
@@ -57,7 +66,7 @@ class Ring(NamedTuple):
 def new_ring(*shape: int) -> Iterator[Ring]:
     """Yields a ring in a file that has no name. /dev/shm does not limit its size, and it cannot be left behind."""
     # Pythons that were built for an old glibc, as conda's are, lack os.memfd_create.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"sg2-batches", _CLOSE_ON_EXEC)
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"sg2-batches", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
     try:
@@ -67,18 +76,14 @@ def new_ring(*shape: int) -> Iterator[Ring]:
         os.close(descriptor)
 
 
-_BATCHES_AHEAD = 2
-_BATCHES_IN_USE = 2  # the one that the ranks are copying, and the next
-_RETRY_SECONDS = 0.25
-_LEAVING_SECONDS = 1  # for the workers to end by themselves, and as long again once they have been killed
-_TASK_BYTES = 1 << 20  # smaller tasks would cost more to hand out than to do
-
 _T = TypeVar("_T")
 Indices = NDArray[np.int64]
 _Problems = dict[str, str]  # why each image that was replaced could not be read
-_Task = tuple[Future[_Problems], Callable[[], Future[_Problems]]]  # with the call that starts it again
+# A task under way, with the call that starts it again.
+_Task = tuple[Future[_Problems], Callable[[], Future[_Problems]]]
 
-_dataset: Dataset  # set only in a worker process
+# This is set only in a worker process.
+_dataset: Dataset
 
 
 class WorkerFailure(ReportedError):
@@ -118,26 +123,26 @@ class Loader:
             next(self._fill(ring, [indices], ahead=0))
             return np.array(ring.open()[0])
 
-    def load(self, batches: Iterable[Indices], size: int) -> "Loading":
+    def load(self, batches: Iterable[Indices], size: int) -> "BatchStream":
         """Decodes batches of `size` images into a ring, which lasts until the next call or until the loader closes."""
-        ahead = max(_BATCHES_AHEAD, self._workers // -(-size // self._task_size(size)))
+        ahead = max(_MIN_BATCHES_AHEAD, self._workers // math.ceil(size / self._task_size(size)))
         self._rings.close()
         ring = self._rings.enter_context(new_ring(ahead + _BATCHES_IN_USE, size, *self._dataset.shape))
-        return Loading(ring, self._fill(ring, batches, ahead).__next__)
+        return BatchStream(ring, self._fill(ring, batches, ahead).__next__)
 
     def close(self) -> None:
         """Ends the workers. It returns within seconds, even if one is stuck in a read from a dead server."""
         closing = threading.Thread(target=lambda: self._pool.shutdown(cancel_futures=True), daemon=True)
         closing.start()
-        closing.join(_LEAVING_SECONDS)
+        closing.join(_EXIT_SECONDS)
         if closing.is_alive():
             for process in self._processes:
                 process.kill()
-            closing.join(_LEAVING_SECONDS)
+            closing.join(_EXIT_SECONDS)
         self._rings.close()
 
     def _task_size(self, batch: int) -> int:
-        return max(_TASK_BYTES // self._dataset.shape.values, -(-batch // self._workers))
+        return max(_MIN_TASK_BYTES // self._dataset.shape.values, math.ceil(batch / self._workers))
 
     def _fill(self, ring: Ring, batches: Iterable[Indices], ahead: int) -> Iterator[None]:
         """Yields whenever the next batch is in its slot, with `ahead` more under way."""
@@ -188,7 +193,7 @@ class Loader:
         return future.result()
 
 
-class Loading(NamedTuple):
+class BatchStream(NamedTuple):
     """Batches that arrive in a ring's slots, in turn. Only the last two that were waited for are safe to read."""
 
     ring: Ring
@@ -227,7 +232,7 @@ def _obey_only_the_rank() -> None:
 def _decode(ring: Ring, slot: int, first: int, indices: list[int]) -> _Problems:
     problems: _Problems = {}
     size = _dataset.shape.values
-    at_once = max(1, _TASK_BYTES // size)
+    at_once = max(1, _MIN_TASK_BYTES // size)
     with ring.file() as file:
         file.seek((slot * ring.shape[1] + first) * size)
         for start in range(0, len(indices), at_once):
@@ -243,7 +248,7 @@ def batch_indices(seed: int, step: int, batch: int, dataset_size: int, offset: i
     return np.concatenate([shuffled(seed, int(e), dataset_size)[places[epochs == e]] for e in np.unique(epochs)])
 
 
-@functools.lru_cache(maxsize=3)  # the loader may be an epoch ahead of the step
+@functools.lru_cache(maxsize=3)  # The loader may be an epoch ahead of the step.
 def shuffled(seed: int, epoch: int, size: int) -> NDArray[np.int64]:
     """Returns one epoch's permutation. It sorts raw bits, which NumPy keeps across versions, unlike its shuffles."""
     return np.argsort(np.random.Philox(key=seed | epoch << 64).random_raw(size), kind="stable")

@@ -1,9 +1,9 @@
-"""Backward passes through the discriminator, cut between its trunk and its head, so that the split cannot matter.
+"""Backward passes through the discriminator, whose gradients do not depend on how the ranks share the batch.
 
-Nearly all of the discriminator treats each sample alone. That part is the trunk. Only the last block, the head, couples
-samples: its minibatch-stddev layer compares the members of a group. Usual data parallelism forms those groups within
-each card's micro-batch, so other shares give other groups, and other gradients. Here the groups are fixed runs of the
-global batch, and one may straddle two ranks:
+The discriminator is cut in two. The trunk, which is nearly all of it, treats each sample alone. The head, its last
+block, couples samples: its minibatch-stddev layer compares the members of a group. Usual data parallelism forms
+those groups within each card's micro-batch, so other shares give other groups, and other gradients. Here the groups are
+fixed runs of the global batch, and one may straddle two ranks:
 
     samples    0 1 2 3 | 4 5 6 7 | 8 9 10 11      three groups of four
     ranks      0 0 0 0   0 1 1 1   1 1  1  1      shares of 5 and 7, so the second group straddles
@@ -16,6 +16,7 @@ The head's input is only 4x4 pixels, so it is cheap to send, and the head is che
    ranks above do that for the second group, but only the one with its first sample adds to the head's own gradient.
 4. Each rank sends the gradient of its own samples' features back through its trunk.
 
+A rank does those steps for one bundle at a time: as many groups as fit its micro-batch, with the straddling ones first.
 No collective runs inside autograd, and the collectives do not depend on a rank's micro-batches. A rank that cannot hold
 a whole group at once computes the features without an autograd graph in step 1, and runs the trunk again in step 4.
 
@@ -38,7 +39,7 @@ from training.engine.schedule import Bundle, Samples, Schedule, consecutive
 from training.networks.discriminator import Discriminator
 from training.networks.numerics import Numerics
 
-# A micro-batch may be computed twice, so both must give the same values whenever they are asked for the same samples.
+# A micro-batch may be computed twice, so `Images` and `Labels` must always give a sample the same values.
 Images = Callable[[Samples], Tensor]
 Labels = Callable[[Samples], Tensor | None]
 
@@ -88,7 +89,7 @@ class CutDiscriminator:
 
     def backward(self, sides: Sequence[Side], scale: float) -> Sequence[Tensor]:
         """Backpropagates each side's loss, and returns its logits. The sides share the passes through the trunk."""
-        self._stand_by(exchanges=1, axes=[len(sides)])
+        self._join_exchanges_idly(exchanges=1, extra_shape=[len(sides)])
         own_logits = []
         for bundle in self._schedule.bundles:
             trunk = self._begun or self._forward(sides, bundle)
@@ -109,7 +110,7 @@ class CutDiscriminator:
 
         A sample's penalty is the squared gradient of the summed logits with respect to its pixels.
         """
-        self._stand_by(exchanges=2, axes=[])
+        self._join_exchanges_idly(exchanges=2, extra_shape=[])
         results = [self._r1(bundle, pixels, augment, labels, scale) for bundle in self._schedule.bundles]
         return self._in_order([logits for logits, _ in results]), self._in_order([penalty for _, penalty in results])
 
@@ -124,10 +125,10 @@ class CutDiscriminator:
         stop = first.shape[-1] - self._schedule.exchange.trailing
         return torch.cat([first[..., :stop], *others, first[..., stop:]], dim=-1)
 
-    def _stand_by(self, exchanges: int, axes: Sequence[int]) -> None:
+    def _join_exchanges_idly(self, exchanges: int, extra_shape: Sequence[int]) -> None:
         """Joins the pass's exchanges at once, if this rank has no part in them.
 
-        Each exchange sums a table of the shape [rows, *axes, channels, height, width].
+        Each exchange sums a table of the shape [rows, *extra_shape, channels, height, width].
         """
         exchange = self._schedule.exchange
         if not exchange.rows or exchange.own_rows:
@@ -137,7 +138,9 @@ class CutDiscriminator:
         # The table is made within the action. A graph's memory could be reused before the sum has been written to it.
         def join() -> None:
             for _ in range(exchanges):
-                table = head.out.weight.new_zeros(exchange.rows, *axes, head.in_channels, *self._network.init_res)
+                table = head.out.weight.new_zeros(
+                    exchange.rows, *extra_shape, head.in_channels, *self._network.init_res
+                )
                 self._side_sums.start(table)
 
         self._recorder.between(join)
@@ -209,13 +212,15 @@ class CutDiscriminator:
         if not bundle.before:
             return head(features, embedding, sizes)
         count = sizes[0]
-        logits = [head(features[:count], None if embedding is None else embedding[:count].detach(), sizes[:1], True)]
+        logits = [
+            head(features[:count], None if embedding is None else embedding[:count].detach(), sizes[:1], frozen=True)
+        ]
         if sizes[1:]:
             logits.append(head(features[count:], None if embedding is None else embedding[count:], sizes[1:]))
         return torch.cat(logits)
 
     def _with_other_ranks(self, bundle: Bundle, own: Tensor) -> Tensor:
-        """Extends this rank's rows to those of all the bundle's members. The other ranks call this or `_stand_by`."""
+        """Extends this rank's rows to those of all the bundle's members. Every rank joins the exchange."""
         exchange = self._schedule.exchange
         if not exchange.own_rows or bundle is not self._schedule.bundles[0]:
             return own

@@ -165,7 +165,7 @@ class Losses:
         # A lone rank has no all-reduce to hide, and may put both sides through D at once, which saves launches.
         real_logits, *joint = self._cuts[D_MAIN, "reals"].backward(sides, scale)
         sums.add(Mean.REAL_SIGN, real_logits.sign().sum())
-        sums.close_signs()
+        sums.signs_complete()
         (fake_logits,) = joint or self._cuts[D_MAIN, "fakes"].backward([fake_side], scale)
         fakes.cache_clear()
         self._report_scores("fake", fake_logits)

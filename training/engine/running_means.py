@@ -1,4 +1,4 @@
-"""What follows the training besides the weights: w_avg, pl_mean, ADA's probability p, and the moving average G_ema.
+"""The state that is updated without gradients: w_avg, pl_mean, ADA's probability p, and the moving average G_ema.
 
 The first three follow means over the global batch. A loss adds its own samples' values to `Sums`, the all-reduce of the
 phase's gradient sums those over the ranks too, and every rank then makes the same move.
@@ -40,12 +40,12 @@ class Sums:
         self[mean].add_(total.detach())
         self.added_to.add(mean)
 
-    def close_signs(self) -> None:
+    def signs_complete(self) -> None:
         """Says that no more signs will be added, so that ADA may sum them early. Every rank must call it, or none."""
         self._send_signs(self[Mean.REAL_SIGN])
 
     @staticmethod
-    def zeros(state: TrainingState) -> Tensor:
+    def zero_vector(state: TrainingState) -> Tensor:
         return state.pl_mean.new_zeros(state.G.w_dim + 2)
 
 
@@ -61,7 +61,7 @@ def move_means(state: TrainingState, phase: Phase, phases: Sequence[Phase], sums
         _move_if_finite(state.pl_mean, sums[Mean.PL_MEAN] * (1 / samples), _PL_MEAN_DECAY)
 
 
-def ema_move(state: TrainingState, recipe: Recipe) -> Average:
+def ema_settings(state: TrainingState, recipe: Recipe) -> Average:
     """Returns how G_ema follows G in the present step. Adam's kernel makes that move along with G's update."""
     half_life = recipe.ema_kimg * 1000
     if (ramp := recipe.ema_ramp) is not None:
@@ -91,8 +91,9 @@ class AdaController:
         self._state = state
         self._recipe = recipe
         self._process_group = process_group
-        # The trainer sets these two: before the interval's last phase, and after its last step.
+        # The trainer sets this before an interval's last phase.
         self.wants_signs_early = False
+        # The trainer sets this after an interval's last step.
         self.interval_has_ended = False
         self._early_signs: _EarlySigns | None = None
         self._already_counted: Phase | None = None

@@ -45,7 +45,7 @@ from training.engine.losses import Losses, Reals
 from training.engine.optimiser import FlatAdam
 from training.engine.phases import Mean, Phase, early_start, phases_of, split_of, step_at
 from training.engine.replay import Part, Replay
-from training.engine.running_means import AdaController, Sums, ema_move, move_means
+from training.engine.running_means import AdaController, Sums, ema_settings, move_means
 from training.engine.schedule import MicroBatchSizes, choose_micro_batch_sizes
 from training.engine.state import Networks, TrainingState, new_networks
 from training.extension.functions import functions_on
@@ -90,9 +90,9 @@ class Trainer:
         self._side_sums = SideSums(process_group)
         self._ada = AdaController(state, recipe, process_group)
         self._pending: _PendingUpdate | None = None
-        # For each update, its phase and its gradient's largest magnitude. That shows whether the gradient was finite,
-        # and unlike a sum it is the same on every card, so all ranks come to the same verdict.
-        self._largest: list[tuple[str, Tensor]] = []
+        # For each update, its phase and its gradient's largest magnitude. That shows whether the gradient was finite.
+        # Unlike a sum, a maximum does not depend on the order of reduction, so all ranks come to the same verdict.
+        self._gradient_maxima: list[tuple[str, Tensor]] = []
         self._extension = functions_on(recipe.extension, state.pl_mean.device)
         self._labels = labels
         self._numerics = numerics
@@ -141,7 +141,7 @@ class Trainer:
     def step(self, reals: Reals) -> None:
         """Runs the phases that are due in this step."""
         self._ada.move_p_if_due()
-        due, early, moves_p = step_at(self.state.step, self.phases, self._early_start)
+        due, early, ends_ada_interval = step_at(self.state.step, self.phases, self._early_start)
         last_of_g = [phase for phase in due if phase.network == "G"][-1]
         self.begin_step(reals, due, early.phase if early else None)
         for phase in due:
@@ -150,13 +150,13 @@ class Trainer:
                     self._run(_start_of(early.phase), reals)
                 self._begun = early.phase
             # When ADA needs the signs, those of the earlier phases will have arrived with their gradients.
-            self._ada.wants_signs_early = moves_p and phase is due[-1] and Mean.REAL_SIGN in phase.feeds
-            self.run_phase(phase, reals, ema_move(self.state, self._recipe) if phase is last_of_g else None)
+            self._ada.wants_signs_early = ends_ada_interval and phase is due[-1] and Mean.REAL_SIGN in phase.feeds
+            self.run_phase(phase, reals, ema_settings(self.state, self._recipe) if phase is last_of_g else None)
         self.state.step += 1
-        self._ada.interval_has_ended = moves_p
+        self._ada.interval_has_ended = ends_ada_interval
 
     def begin_step(self, reals: Reals, phases: Sequence[Phase], early: Phase | None = None) -> None:
-        """Prepares the losses for the present step. With graphs, it uploads all that those phases read."""
+        """Prepares the losses for the present step. With graphs, it uploads the inputs of those phases."""
         self._losses.begin_step()
         if self._replay:
             names = [phase.name for phase in phases if phase is not early]
@@ -168,7 +168,7 @@ class Trainer:
         """Computes a phase's gradient, starts its all-reduce, and leaves its update pending."""
         with self.stopwatch.timing(phase.name, continuing=phase is self._begun):
             buffer = self._own_gradient(phase, reals)
-            # This does nothing if the loss has already sent the signs.
+            # If ADA wants the signs early and the loss has not sent them, they are sent now.
             self._ada.send_signs(phase, Sums(buffer)[Mean.REAL_SIGN])
             gradient = self._start_sum(phase, buffer)
             # The previous update is still pending if this phase had no use for that network.
@@ -189,7 +189,7 @@ class Trainer:
         state = self.state
         for optimiser in state.optimisers.values():
             self._graph_buffers[optimiser] = optimiser.weights.new_empty(
-                len(optimiser.weights) + len(Sums.zeros(state))
+                len(optimiser.weights) + len(Sums.zero_vector(state))
             )
         self._losses.begin_step()
         self._losses.table = table = StepTable(state.pl_mean.device)
@@ -207,7 +207,10 @@ class Trainer:
         self._losses.forget()
 
     def flush(self, only: FlatAdam | None = None) -> None:
-        """Waits for the pending gradient, and makes its update. With `only`, it must be that optimiser's."""
+        """Moves ADA's p if that is due, and makes the pending update once its gradient has arrived.
+
+        With `only`, another optimiser's update stays pending.
+        """
         self._ada.move_p_if_due()
         if self._pending is None:
             return
@@ -216,15 +219,15 @@ class Trainer:
         if only in (None, optimiser):
             self._pending = None
             gradient.wait()
-            self._largest.append((phase.name, torch.linalg.vector_norm(gradient.values, math.inf)))
+            self._gradient_maxima.append((phase.name, torch.linalg.vector_norm(gradient.values, math.inf)))
             optimiser.update(gradient.values, ema, lr_factor)
             move_means(self.state, phase, self.phases, gradient.sums, self._samples(phase))
             self._ada.count_signs(phase, gradient.sums)
 
     def take_finiteness(self) -> list[tuple[str, bool]]:
         """Returns each update's phase since the last call, and whether its gradient was finite. Waits for the card."""
-        taken = self._largest
-        self._largest = []
+        taken = self._gradient_maxima
+        self._gradient_maxima = []
         return [(name, math.isfinite(largest.item())) for name, largest in taken]
 
     @functools.cached_property
@@ -237,7 +240,7 @@ class Trainer:
         for phase in self.phases:
             if self._early_start and phase is self._early_start.ahead_of:
                 early = self._early_start.phase
-                parts[_start_of(early)] = functools.partial(self._begin, early)
+                parts[_start_of(early)] = functools.partial(self._run_early_start, early)
                 parts[phase.name] = functools.partial(self._backward, phase)
                 parts[_rest_of(early)] = functools.partial(self._backward, early)
             else:
@@ -248,7 +251,7 @@ class Trainer:
         return self._replay.run(name) if self._replay else self._parts[name](reals)
 
     def _own_gradient(self, phase: Phase, reals: Reals) -> Tensor:
-        """Returns this rank's part of the phase's gradient, with its `Sums` behind it for the same all-reduce."""
+        """Returns this rank's part of the phase's gradient, with its `Sums` appended for the same all-reduce."""
         if phase is self._begun:
             self._begun = None
             buffer = self._run(_rest_of(phase), reals)
@@ -262,7 +265,7 @@ class Trainer:
             for parameter in optimiser.parameters:
                 parameter.requires_grad_(network == phase.network and parameter not in self.state.frozen)
 
-    def _begin(self, phase: Phase, reals: Reals) -> None:
+    def _run_early_start(self, phase: Phase, reals: Reals) -> None:
         assert phase.begin is not None
         self._train_only(phase)
         phase.begin(self._losses)(reals)
@@ -277,7 +280,7 @@ class Trainer:
             if self._process_group.size > 1 and self._ada.adapts:
                 self._recorder.between(lambda: self._ada.send_signs(phase, signs))
 
-        sums = Sums(Sums.zeros(self.state), send_signs)
+        sums = Sums(Sums.zero_vector(self.state), send_signs)
         loss_scale = phase.loss(self._losses)(reals, sums, self._scale * phase.interval)
         # A mean that was given nothing would be pulled towards 0, and nobody would notice.
         if (unfed := set(phase.feeds) - sums.added_to) and self._losses.has_samples(phase):

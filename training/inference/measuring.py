@@ -92,7 +92,7 @@ def measure(measurement: Measurement, request: Request, rig: str | None, verbose
         check_torch(cards := () if chosen.simulated else chosen.cards)
         batch = _BATCH_PER_CARD * max(len(chosen.cards), 1)
         plan = share_out(chosen, dataclasses.replace(request, balance="speed"), batch, workload)
-        claim.keep({card: rank for rank, card in enumerate(plan.cards)})
+        claim.keep_only({card: rank for rank, card in enumerate(plan.cards)})
         compute = ComputeSettings(nobench=True)
         placement = Placement(
             # The plan's own notes give advice about train.py's flags, so only those on the choice of cards are kept.

@@ -238,7 +238,9 @@ class Planner:
             if self._trial_runner.try_ranks(untried, chosen):
                 chosen = self._choose_cards()
         if self._claim:
-            self._claim.keep({card: rank for rank, card in enumerate(plan.cards) if card.node == self._nodes.number})
+            self._claim.keep_only(
+                {card: rank for rank, card in enumerate(plan.cards) if card.node == self._nodes.number}
+            )
         placement = self._placement_builder.placement(plan, chosen)
         self._chosen = chosen
         plan = self._placement_builder.priced(placement, chosen, self._sharing_request, self._linked_workload)

@@ -100,7 +100,7 @@ class ElasticController:
         staying = [card for card in plan.cards if card not in self._leaving]
         joining, self._joining = self._joining, []
         # This gives the other cards back. `python -m gpu_planner release` is waiting to see them gone from the claim.
-        self._claim.keep({card: rank for rank, card in enumerate([*staying, *joining])})
+        self._claim.keep_only({card: rank for rank, card in enumerate([*staying, *joining])})
         try:
             placement = self._planner.move_to_cards(plan, [*staying, *joining], steps_done)
         except ReportedError as error:
@@ -152,7 +152,7 @@ class ElasticController:
     def _cancel_joining(self) -> None:
         """Gives up any cards that were claimed for a move that has not come about."""
         if self._claim and self._joining:
-            self._claim.keep({card: rank for rank, card in enumerate(self.placement.plan.cards)})
+            self._claim.keep_only({card: rank for rank, card in enumerate(self.placement.plan.cards)})
         self._joining = []
 
     def _new_rebalancer(self) -> Rebalancer:

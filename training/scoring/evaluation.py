@@ -146,7 +146,7 @@ class _Evaluation:
         total = np.zeros(())
 
         def send() -> None:
-            moments = scores.Moments()
+            moments = scores.FeatureMoments()
             for _, rows in self.work.micro_batches(samples.tolist(), compute):
                 moments.add(rows)
             self.work.send(moments.sums())

@@ -1,4 +1,4 @@
-"""Works out a network's sizes from its tensors, and loads them into it. It refuses any that make no StyleGAN2."""
+"""Works out a network's sizes from its tensors, and loads them into it. It refuses those of other architectures."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +29,7 @@ def load_network(
     wanted = network.state_dict()
     tensors = {name: blur_filter() for name in wanted if name.endswith("resample_filter")} | dict(tensors)
     unmatched = sorted(tensors.keys() ^ wanted.keys())
-    refuse_layers(
+    refuse_if_layers_differ(
         kind, unmatched or [name for name, like in wanted.items() if not _tensor_fits(name, tensors[name], like)]
     )
     is_double = all(tensor.dtype == torch.float64 for name, tensor in tensors.items() if name.endswith("weight"))
@@ -37,7 +37,7 @@ def load_network(
     return holding(network, {name: tensor.detach().to(dtype).contiguous() for name, tensor in tensors.items()})
 
 
-def refuse_layers(kind: type, names: list[str]) -> None:
+def refuse_if_layers_differ(kind: type, names: list[str]) -> None:
     """Refuses the network for differing in those layers, unless there are none."""
     if names:
         listed = first_few([printable(name[:100]) for name in names])

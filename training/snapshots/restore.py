@@ -22,7 +22,7 @@ from training.snapshots.loading import (
     discriminator_sizes,
     generator_sizes,
     load_network,
-    refuse_layers,
+    refuse_if_layers_differ,
     with_stated_base,
 )
 from training.snapshots.rosinality import from_rosinality
@@ -169,10 +169,10 @@ def _load_checked(
         for name, layer in stored.modules().items()
         if "activation" in layer and layer["activation"] != ("linear" if name.endswith(_LINEAR_LAYERS) else "lrelu")
     ]
-    refuse_layers(kind, other_activations)
+    refuse_if_layers_differ(kind, other_activations)
     network = load_network(kind, options, tensors)
     layers = stored.modules()
-    refuse_layers(
+    refuse_if_layers_differ(
         kind, [name for name, ours in network.named_modules() if name in layers and _is_edited(layers[name], ours)]
     )
     return network

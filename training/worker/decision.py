@@ -82,7 +82,7 @@ class Decision:
 
     @property
     def pause(self) -> bool:
-        """Whether the host must wait for the card. Between ordinary steps it runs ahead, and reads nothing from it."""
+        """Whether the ranks stop for a tick or a checkpoint. Otherwise the host runs ahead of the card."""
         return self.due.tick or self.checkpoint
 
     @property

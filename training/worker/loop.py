@@ -46,8 +46,8 @@ def train(
         error.step = worker.trainer.state.step
         raise
     worker.leave()
-    # A loader's failure is raised only now that the run is saved. The launcher answers a transient one with a restart,
-    # of which a run that has been stopped has no need.
+    # A loader's failure is raised only now that the run is saved. A transient one makes the launcher restart the
+    # ranks, so it is not raised if the run has ended anyway.
     if (failure := loop.loader_failure) and not (failure.transient and outcome.ends_run):
         raise failure
     return MOVED if outcome is Outcome.MOVE else None
@@ -99,7 +99,7 @@ class Loop:
     def _begin(self) -> Outcome:
         """Starts the attempt, and catches up on any snapshot and metrics that were due when the run last ended."""
         stop = self._rank.stop
-        # A stop that came while the loader was stuck must be saved as it is, since there is no batch for a step.
+        # If the run was stopped while the loader was stuck, there is no batch, so it must stop without a step.
         stopped_without_batch = self._group.gather(bool(self._worker.feed.failure) and stop.is_set())
         intended = Outcome.STOP if any(stopped_without_batch) else Outcome.CONTINUE
         if self._due().finish:
@@ -118,8 +118,8 @@ class Loop:
         self._snapshot_and_score()
 
         status = self._gather_status()
-        # Changed settings are saved only with a step. A step is also made however short --max-time is, or a job that
-        # requeues itself might never get any further.
+        # Changed settings reach a checkpoint only after one more step. A step is also made however short --max-time is,
+        # or a job that requeues itself might never get any further.
         needs_step = self._group.gather(has_changes or stop.status == OUT_OF_TIME)[0]
         self._worker.clock.restart()
         return intended if needs_step else confirm(intended, status)
@@ -252,7 +252,7 @@ class Loop:
             self._elastic.postpone_move()
 
     def _end(self, outcome: Outcome) -> None:
-        # The flag is set only now, because it would have cancelled the last metrics.
+        # The stop flag is set only now. Setting it earlier would have cancelled the last metrics.
         if outcome is Outcome.OUT_OF_TIME:
             self._rank.stop.set(OUT_OF_TIME)
         if self._master and outcome.ends_run:

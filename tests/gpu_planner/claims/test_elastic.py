@@ -69,7 +69,7 @@ def test_a_released_card_is_left_alone_until(inventory, run, offered, monkeypatc
     asker = threading.Thread(target=release, args=(inventory, inventory.cards[1]))
     asker.start()
     assert eventually(lambda: cards_asked_for(inventory)) == {inventory.cards[1].uuid} and asker.is_alive()
-    run.keep({inventory.cards[0]: 0})
+    run.keep_only({inventory.cards[0]: 0})
     asker.join()
     assert not cards_asked_for(inventory) and offered(own=1) == [2, 3]
     if until == "claimed":
@@ -89,6 +89,6 @@ def test_a_release_that_cannot_be_made_says_why(inventory, run, monkeypatch):
         other_user.setattr(elastic, "user_name", lambda: "someone else")
         other_user.setattr(os, "getuid", lambda: 12345)
         release(inventory, inventory.cards[0])
-    run.keep({inventory.cards[0]: 0})
+    run.keep_only({inventory.cards[0]: 0})
     with pytest.raises(InputError, match="has no other card"):
         release(inventory, inventory.cards[0])
