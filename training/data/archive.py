@@ -28,11 +28,14 @@ class Archive:
     def __init__(self, path: Path, is_folder: bool | None = None, directory_crc: int | None = None) -> None:
         self.path = path
         self.is_folder = os.path.isdir(path) if is_folder is None else is_folder
-        self._directory_crc = directory_crc  # of the zip's names and checksums, as it was first opened
-        self._stamp = (0, 0)  # of the zip, as it was last opened
+        # A checksum of the zip's directory when it was first opened, which shows if another zip has replaced it.
+        self._directory_crc = directory_crc
+        # The zip's size and time when it was last opened, which show if it has been written to since.
+        self._stamp = (0, 0)
         self._zip: zipfile.ZipFile | None = None
         self._members: dict[str, zipfile.ZipInfo] = {}
-        self._pid = 0  # of the process that opened it
+        # The process that opened the zip. A forked one must open it again, or the two would share a file position.
+        self._pid = 0
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -88,7 +91,7 @@ class Archive:
         try:
             if self.is_folder:
                 with os.scandir((self.path / name).parent) as entries:
-                    if not any(entries):  # as where nothing is mounted
+                    if not any(entries):  # An unmounted disk leaves an empty folder.
                         raise DatasetAway(f"--data {self.path}: the folder of {name} is empty.")
                 return
             with self._lock:
@@ -139,7 +142,7 @@ def reading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:  # decoders and zip members fail in many ways
+    except Exception as error:  # Decoders and zip members fail in many ways.
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise InputError(f"{name} cannot be read ({cause})") from None
 

@@ -48,7 +48,7 @@ def _checksums(dataset: "Dataset") -> list[int]:
     def checksum(name: str) -> int:
         try:
             return archive.checksum(name)
-        except OSError:  # the loader names it, and replaces it
+        except OSError:  # The loader will name the file, and replace it.
             return 0
 
     if not archive.is_folder:

@@ -39,10 +39,12 @@ class Feed:
             batch_indices, recipe.seed, batch=recipe.batch, dataset_size=len(dataset), offset=recipe.image_offset
         )
         rows = [row for rank, span in enumerate(consecutive(shares)) if rank in local_ranks for row in span]
-        self._local_ranks = local_ranks if rows else []  # those that exchange messages
+        # On a machine without any reals, the ranks have nothing to tell each other.
+        self._local_ranks = local_ranks if rows else []
         self._steps = range(first_step, recipe.steps)
         self._taken = 0
-        self.failure: ReportedError | None = None  # says why there is no next batch; the one last taken is sound
+        # This says why there is no next batch. The one that was taken last is still good, so its step can finish.
+        self.failure: ReportedError | None = None
         batches = (self._indices(step)[rows] for step in self._steps)
         self._loading = loader.load(batches, len(rows)) if loader and rows else None
         self.unreadable = loader.unreadable if loader else {}

@@ -31,15 +31,20 @@ class Worker:
     inputs: Inputs
     rank: RankContext
     loader: Loader | None
-    budget: int  # the bytes that torch may take on the card
+    # The bytes that torch may take on the card.
+    budget: int
     process_group: ProcessGroup
     trainer: Trainer
     clock: WorkClock
     numerics: Numerics
-    all_numerics: list[str]  # each rank's precision and layout, in words
-    kernel_problem: str  # says why the kernels are not used, if they have failed
-    link: Link | None  # as timed at the start, between several real cards
-    graph_problems: list[str] = field(init=False)  # for each rank, why it does without the graphs that it was to use
+    # Each rank's precision and layout, in words.
+    all_numerics: list[str]
+    # Why the kernels are not used, if they have failed.
+    kernel_problem: str
+    # The link between several real cards, as it was timed at the start.
+    link: Link | None
+    # For each rank that was to use CUDA graphs and cannot, the reason.
+    graph_problems: list[str] = field(init=False)
     feed: Feed = field(init=False)
 
     def __post_init__(self) -> None:
@@ -89,11 +94,14 @@ class Worker:
             self.inputs.recipe, shape, rank.micro_batch, rank.has_spare_memory, alone=False
         )
         self.trainer.reshare(rank.placement.plan.split, sizes)
-        if self.device.type == "cuda":  # The allocator's blocks have the old shares' sizes.
+        if self.device.type == "cuda":
+            # The allocator's cached blocks have the sizes that suited the old shares, so they are given back.
             gc.collect()
             torch.cuda.empty_cache()
-            if rank.placement.plan.simulated:  # They divide one real card by their needs, which have changed.
-                self.process_group.gather(None)  # Every rank has given its blocks back.
+            if rank.placement.plan.simulated:
+                # Simulated GPUs divide one real card by their needs, which have just changed. Each takes its new part
+                # once all have given their blocks back.
+                self.process_group.gather(None)
                 self.budget = limit_memory(rank.placement, rank.number, self.device)
         self._prepare()
 
@@ -106,7 +114,8 @@ class Worker:
             log.info("Kernels: off.")
         self.log_graph_problems(log)
         if ranks := [str(rank) for rank in sorted(self.rank.placement.graphed) if not self.graph_problems[rank]]:
-            log.info(f"CUDA graphs: on rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}, checked against the launches.")
+            noun = "ranks" if len(ranks) > 1 else "rank"
+            log.info(f"CUDA graphs: on {noun} {', '.join(ranks)}, checked against the launches.")
 
     def log_graph_problems(self, log: logging.Logger) -> None:
         problems = {problem: rank for rank, problem in reversed(list(enumerate(self.graph_problems))) if problem}
