@@ -30,7 +30,9 @@ from training.worker.fault_injection import INJECTOR_VARIABLE
 
 # A few seconds of training, with path length and style mixing.
 TINY = ("--cfg", "auto", "--cbase", "128", "--cmax", "8", "--subset", "48", "--workers", "1")
-# The same for the images of `write_images`. A step is 0.004 kimg.
+# For tests of processes and their failures, to which the networks make no difference. It takes half as long as TINY.
+MINIMAL = (*TINY, "--resolution", "8", "--z-dim", "8", "--w-dim", "8")
+# As small, for the images of `write_images`. A step is 0.004 kimg.
 SPECK = tuple("--cbase 32 --cmax 4 --batch 4 --workers 1 --metrics none".split())
 
 

@@ -9,6 +9,14 @@ from contextlib import ExitStack
 from tests.support import ROOT
 from tests.support.commands import with_faults
 
+# This is torchrun's own entry point. The garbage collector would make its imports take twice as long.
+_TORCHRUN = """
+from dnnlib.imports import lasting_imports
+with lasting_imports():
+    from torch.distributed.run import main
+main()
+"""
+
 
 def on_two_nodes(tmp_path, common_flags, *nodes, meanwhile=lambda processes: None, faults=(), env=None, restarts=0):
     """Each node is (processes, flags). Returns each one's status and output."""
@@ -23,8 +31,8 @@ def on_two_nodes(tmp_path, common_flags, *nodes, meanwhile=lambda processes: Non
             )
             command = [
                 sys.executable,
-                "-m",
-                "torch.distributed.run",
+                "-c",
+                _TORCHRUN,
                 *torchrun.split(),
                 "--",  # or the torchrun of 2.14 takes --p for a flag of its own
                 "train.py",

@@ -3,11 +3,13 @@
 BAD_LINKS has the fault with peer-to-peer copies, and the one without: wrong, hangs, crashes or none.
 """
 
+import gc
 import os
 import sys
 import time
 
 if sys.orig_argv[1:2] == ["-c"]:  # a rank
+    gc.disable()  # The rank turns it on again after its own imports.
     import torch.distributed as dist
 
     _fault = os.environ["BAD_LINKS"].split()["NCCL_P2P_DISABLE" in os.environ]

@@ -14,11 +14,11 @@ from PIL import Image
 
 import legacy
 from tests.support import REFERENCE, ROOT
-from tests.support.commands import TINY, as_if_of_the_sample, assert_refused, last_snapshot, python, train
+from tests.support.commands import MINIMAL, TINY, as_if_of_the_sample, assert_refused, last_snapshot, python, train
 from training.data.dataset import SAMPLE, open_dataset
 from training.worker.grids import Grid
 
-ONE_STEP = (*TINY, "--batch", "4", "--kimg", "0.001")
+ONE_STEP = (*MINIMAL, "--batch", "4", "--kimg", "0.001")
 
 
 def test_the_run_folder_is_upstreams(tmp_path):
@@ -67,7 +67,7 @@ def test_the_run_folder_is_upstreams(tmp_path):
 def test_resume_starts_from_a_snapshots_weights_in_its_architecture(tmp_path):
     source = REFERENCE / "rgb.pkl"
     flags = ("--resolution", "32", "--batch", "4", "--kimg", "0.001", "--subset", "8", "--glr", "0", "--freezed", "2")
-    folder = train(tmp_path / "runs", *flags, "--resume", as_if_of_the_sample(source, tmp_path))
+    folder = train(tmp_path / "runs", *flags, "--in-process", "--resume", as_if_of_the_sample(source, tmp_path))
     with source.open("rb") as file:
         before, after = legacy.load_network_pkl(file), last_snapshot(folder)
     torch.testing.assert_close(
@@ -95,7 +95,7 @@ def test_a_terminal_gets_a_progress_bar_with_an_estimate(tmp_path):
         "train.py",
         "--outdir",
         tmp_path,
-        *TINY,
+        *MINIMAL,
         "--batch",
         "8",
         "--kimg",

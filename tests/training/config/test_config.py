@@ -128,9 +128,11 @@ def test_the_saved_file_gives_the_same_inputs(tmp_path, flags):
 
 
 def test_a_runs_file_starts_it_again_and_follows_later_changes(tmp_path):
-    folder = train(tmp_path, *TINY, "--batch", "4", "--kimg", "0.004", "--desc", "mine", "--mirror", "1")
-    train(tmp_path, "--resume", folder, "--kimg", "0.008")
+    folder = train(
+        tmp_path, *TINY, "--batch", "4", "--kimg", "0.004", "--desc", "mine", "--mirror", "1", "--in-process"
+    )
+    train(tmp_path, "--resume", folder, "--kimg", "0.008", "--in-process")
     settings = tomlkit.parse((folder / "config.toml").read_text())
     assert (settings["kimg"], settings["desc"]) == (0.008, "mine") and not settings.keys() & {"gamma", "resume"}
-    assert python("train.py", "--config", folder / "config.toml").returncode == 0
+    assert python("train.py", "--config", folder / "config.toml", "--in-process").returncode == 0
     assert last_digest(tmp_path / folder.name.replace("00000", "00001")) == last_digest(folder)

@@ -39,7 +39,7 @@ def test_it_repeats_the_users_visible_devices_but_not_a_schedulers(monkeypatch):
 
 def test_a_stopped_run_prints_one_that_keeps_its_cards_and_it_remembers_its_balance(tmp_path):
     flags = ("--data", write_images(tmp_path / "images", range(8)), *SPECK, "--kimg", "0.02", "--name", "run")
-    cards = "--rig 3xp100 --gpus 1, --balance even --balance-fakes 1 --batch-gpu 2".split()
+    cards = "--rig 3xp100 --gpus 1, --balance even --balance-fakes 1 --batch-gpu 2 --in-process".split()
     stop = with_faults(tmp_path, "0 1 stop") | {"CUDA_VISIBLE_DEVICES": "0,2"}
     result = python("train.py", *flags, *cards, "--outdir", tmp_path, env=stop)
     variable, _, *command = shlex.split(re.search("To continue: (.*)", result.stdout)[1])

@@ -22,7 +22,7 @@ START = REFERENCE / "rgb.pkl"
 
 def loss_curve(outdir):
     start = as_if_of_the_sample(START, outdir)
-    ticks = statistics(train(outdir / "runs", *FLAGS.split(), "--resume", start, "--workers", "1"))
+    ticks = statistics(train(outdir / "runs", *FLAGS.split(), "--resume", start, "--workers", "1", "--in-process"))
     names = [name for name in ticks[0] if name.startswith("Loss/") or name == "Progress/augment"]
     return {name: [tick[name]["mean"] for tick in ticks if tick.get(name, {}).get("num")] for name in sorted(names)}
 

@@ -164,20 +164,21 @@ def assert_same_networks(found, expected):
 
 
 @pytest.mark.thorough
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("cond", ["0", "1"])
 def test_real_processes_train_the_same_networks_on_any_rig(tmp_path, cond):
     flags = (*SEVENTEEN_STEPS, "--aug", "fixed", "--p", "0.6", "--cond", cond)
-    alone = last_snapshot(train(tmp_path, *flags))
+    alone = last_snapshot(train(tmp_path, *flags, "--in-process"))
     assert alone["G"].synthesis.b32.conv1.bias.abs().min() > 1e-6  # they start at 0
     for split in (RIG, (*RIG, "--batch-split", "1,26,5"), (*RIG, "--batch-gpu", "1")):
-        assert_same_networks(last_snapshot(train(tmp_path, *flags, *split)), alone)
+        assert_same_networks(last_snapshot(train(tmp_path, *flags, *split, fresh=True)), alone)
 
 
 @pytest.mark.thorough
 def test_ada_moves_p_alike_on_any_rig(tmp_path):
     flags = (*SEVENTEEN_STEPS, "--aug", "ada", "--target", "0.05")
-    alone, split = (last_snapshot(train(tmp_path, *flags, *rig)) for rig in ((), (*RIG, "--batch-split", "1,26,5")))
+    alone, split = (
+        last_snapshot(train(tmp_path, *flags, *rig)) for rig in (("--in-process",), (*RIG, "--batch-split", "1,26,5"))
+    )
     assert split["augment_pipe"].p == alone["augment_pipe"].p > 0
     assert_same_networks(split, alone)
 

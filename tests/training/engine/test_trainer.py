@@ -81,19 +81,23 @@ def with_an_idle_phase(monkeypatch, place, network="D", **details):
     monkeypatch.setattr("training.engine.phases.PHASES", (*PHASES[:place], idle, *PHASES[place:]))
 
 
+def trained_while_p_rises():
+    recipe = small_recipe(4, ada_target=0.6, augment_p=0.5, ada_kimg=0.5, g_lr=0, d_lr=0, transforms=("xflip",))
+    bench = Bench(recipe, side=8)
+    bench.state.D.b4.out.bias.data.fill_(50)  # Every real logit is positive, so p must rise twice.
+    return bench.run(9)
+
+
+@pytest.fixture(scope="module")
+def usual():
+    return trained_while_p_rises()
+
+
 @pytest.mark.parametrize("network", ["G", "D"])
 @pytest.mark.parametrize("place", range(len(PHASES) + 1))
-def test_a_new_phase_disturbs_no_running_mean_that_it_does_not_feed(monkeypatch, place, network):
-    def trained():
-        bench = Bench(
-            small_recipe(4, ada_target=0.6, augment_p=0.5, ada_kimg=0.5, g_lr=0, d_lr=0, transforms=("xflip",))
-        )
-        bench.state.D.b4.out.bias.data.fill_(50)  # Every real logit is positive, so p must rise twice.
-        return bench.run(9)
-
-    usual = trained()
+def test_a_new_phase_disturbs_no_running_mean_that_it_does_not_feed(monkeypatch, usual, place, network):
     with_an_idle_phase(monkeypatch, place, network)
-    state = trained()
+    state = trained_while_p_rises()
     assert state.optimisers[network].updates == usual.optimisers[network].updates + 9
     assert state.augment_p == pytest.approx(0.5 + 2 * 16 / 500)
     assert (float(state.sign_sum), state.sign_count) == (4, 4) and state.pl_mean == usual.pl_mean

@@ -11,7 +11,7 @@ import pytest
 
 import gpu_planner
 from tests.support import ROOT, exhaustive
-from tests.support.commands import TINY, assert_refused, eventually, fake_torch, last_snapshot, python, train
+from tests.support.commands import MINIMAL, assert_refused, eventually, fake_torch, last_snapshot, python, train
 from tests.support.fake_cuda.machine import FakeCard, fake_uuid, machine
 from training.rundir.checkpoint import newest_checkpoint
 
@@ -20,7 +20,7 @@ P100, P40 = FakeCard(fastest_first=1), FakeCard("Tesla P40", 24576, (6, 1), fast
 
 def on_fake_cards(tmp_path, cards, *flags, cuda="12.6", architectures="sm_60 sm_86", **settings):
     env = {**fake_torch(cuda, architectures), "FAKE_RECORDS": str(tmp_path)}
-    flags = ("--outdir", tmp_path / "runs", *TINY, *flags)
+    flags = ("--outdir", tmp_path / "runs", *MINIMAL, *flags)
     return python("train.py", *flags, env=env | machine(cards, **settings))
 
 
@@ -69,7 +69,7 @@ def test_bfloat16_on_pascal_is_refused(tmp_path):
 def training(tmp_path, rig="p100,p40,t4"):
     """Yields the launcher and its ranks once they train, and afterwards checks that nothing of the run is left."""
     (tmp_path / "tmp").mkdir()
-    command = [sys.executable, "train.py", "--outdir", tmp_path / "runs", *TINY, "--batch", "6", "--rig", rig]
+    command = [sys.executable, "train.py", "--outdir", tmp_path / "runs", *MINIMAL, "--batch", "6", "--rig", rig]
     command += ["--restarts", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     env, family = os.environ | {"TMPDIR": str(tmp_path / "tmp")}, []
@@ -122,7 +122,7 @@ def test_a_signal_ends_the_run_with_a_state_and_a_snapshot(tmp_path, number, sen
     assert (result.returncode, result.stderr) == (128 + number, "")
     assert (
         "Stopped at" in result.stdout
-        and last_snapshot(folder := next(tmp_path.glob("runs/*")))["G"].img_resolution == 32
+        and last_snapshot(folder := next(tmp_path.glob("runs/*")))["G"].img_resolution == 8
     )
     assert f"Stopped at {newest_checkpoint(folder)[0].kimg:g} kimg" in result.stdout
 
@@ -161,14 +161,14 @@ def test_nothing_outlives_a_killed_launcher(tmp_path):
 def test_bad_links_fall_back_and_say_so(tmp_path, faults, warnings):
     env = {"PYTHONPATH": str(ROOT / "tests/support/bad_links"), "BAD_LINKS": faults}
     log = (
-        train(tmp_path, *TINY, "--batch", "4", "--kimg", "0.001", "--rig", "2xp100", env=env) / "log.txt"
+        train(tmp_path, *MINIMAL, "--batch", "4", "--kimg", "0.001", "--rig", "2xp100", env=env) / "log.txt"
     ).read_text()
     assert log.count("failed its check") == len(warnings) and all(re.search(warning, log) for warning in warnings)
 
 
 @pytest.mark.thorough
 def test_balance_speed_times_the_stand_ins_and_the_log_has_each_ranks_figures(tmp_path):
-    folder = train(tmp_path, *TINY, "--batch", "32", "--kimg", "0.1", "--rig", "p40,p100", "--balance", "speed")
+    folder = train(tmp_path, *MINIMAL, "--batch", "32", "--kimg", "0.1", "--rig", "p40,p100", "--balance", "speed")
     log = (folder / "log.txt").read_text()
     assert "measured speed" in log
     figures = json.loads((folder / "stats.jsonl").read_text().splitlines()[-1])

@@ -10,11 +10,11 @@ import pytest
 from dnnlib.errors import ReportedError
 from dnnlib.signals import handling
 from tests.support import exhaustive, thorough
-from tests.support.commands import TINY, assert_same_networks, eventually, manifest, train
+from tests.support.commands import MINIMAL, assert_same_networks, eventually, manifest, train
 from tests.support.torchrun import on_two_nodes
 from training.launch.nodes import Address, Nodes
 
-FLAGS = (*TINY, *"--batch 14 --kimg 0.07 --precision fp64 --aug fixed --p 0.6 --cond 1".split())
+FLAGS = (*MINIMAL, *"--batch 14 --kimg 0.07 --precision fp64 --aug fixed --p 0.6 --cond 1".split())
 
 
 @pytest.mark.thorough

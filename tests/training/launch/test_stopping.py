@@ -9,11 +9,11 @@ import sys
 import psutil
 
 from tests.support import ROOT
-from tests.support.commands import TINY
+from tests.support.commands import MINIMAL
 
 
 def test_ctrl_c_is_answered_before_the_save_and_followed_by_the_command_that_continues(tmp_path):
-    command = [sys.executable, "train.py", "--outdir", tmp_path / "my runs", *TINY, "--batch", "4"]
+    command = [sys.executable, "train.py", "--outdir", tmp_path / "my runs", *MINIMAL, "--batch", "4"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, start_new_session=True) as launcher:
         try:
             assert any(line.startswith("tick 0") for line in launcher.stdout)

@@ -1,6 +1,7 @@
 """Every array that was recorded from NVIDIA's implementation. See tests/reference/README.md."""
 
 import copy
+import functools
 import json
 from dataclasses import replace
 
@@ -27,9 +28,14 @@ from training.networks.numerics import Numerics
 WITH_GRADIENTS = ["rgb", "conditional", "clamped"]
 
 
-def load(case, device):
+@functools.cache
+def snapshot_of(case):
     with (REFERENCE / f"{case}.pkl").open("rb") as file:
-        snapshot = legacy.load_network_pkl(file)
+        return legacy.load_network_pkl(file)
+
+
+def load(case, device):
+    snapshot = snapshot_of(case)
     arrays = {name: torch.from_numpy(array).to(device) for name, array in np.load(REFERENCE / f"{case}.npz").items()}
     return Networks(*(copy.deepcopy(snapshot[name]).to(device) for name in ("G", "D", "G_ema"))), arrays
 

@@ -75,10 +75,10 @@ def test_a_reader_that_executes_snapshots_opens_ours_of_any_shape(tmp_path):
 @pytest.mark.thorough
 def test_three_uneven_ranks_give_one_ranks_weights_and_the_run_continues_is_scored_draws_and_exports(tmp_path):
     flags = sprite_flags(tmp_path / "data")
-    alone = train(tmp_path / "one", *flags, "--kimg", 0.018)
+    alone = train(tmp_path / "one", *flags, "--kimg", 0.018, "--in-process")
     run = train(tmp_path / "three", *flags, "--kimg", 0.012, "--rig", "3xp100", "--batch-split", "3,2,1")
     metric = "--metrics", "pr50k3", "--num-images", 10, "--weights", add_vgg16(tmp_path / "weights")
-    train(tmp_path / "three", "--resume", run, "--kimg", 0.018, *metric)
+    train(tmp_path / "three", "--resume", run, "--kimg", 0.018, *metric, "--in-process")
     assert [len(entry["plan"]["ranks"]) for entry in manifest(run)["plans"]] == [3, 1]
     assert_same_networks(run, alone)
     score = json.loads((run / "metric-pr_quick10.jsonl").read_text().splitlines()[-1])

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from uuid import uuid4
 
 import pytest
 
@@ -107,11 +108,17 @@ class FakeTrials:
     def __init__(self, monkeypatch, rig, *cards):
         self.cards, self.tried = cards, []
         self.inventory = dataclasses.replace(planner.discover(str(rig), {}), simulated=False)
+        self.forget()
         monkeypatch.setattr(planner, "discover", lambda *_: self.inventory)
         monkeypatch.setattr(planner, "check_torch", lambda cards: None)
         monkeypatch.setattr(
             "training.planning.trials.run_side_by_side", lambda work, _: [self.outcome(*pair) for pair in work]
         )
+
+    def forget(self):
+        """Gives the cards new UUIDs, so that no trial of them is in the cache."""
+        cards = tuple(dataclasses.replace(card, uuid=f"GPU-{uuid4()}") for card in self.inventory.cards)
+        self.inventory = dataclasses.replace(self.inventory, cards=cards)
 
     def outcome(self, task, placement):
         (rank,) = placement.plan.ranks
@@ -132,11 +139,11 @@ def planned(command):
 
 def test_a_trial_that_runs_out_lowers_the_micro_batch_and_is_cached(monkeypatch):
     trials = FakeTrials(monkeypatch, "2xp100", (99, 1.0), (10, 1.0))
-    assert sizes(planned("--cmax 3")) == [(0, 16, 16), (1, 16, 9)]
+    assert sizes(planned("--cmax 6")) == [(0, 16, 16), (1, 16, 9)]
     assert trials.tried == [(0, 16), (1, 16), (1, 12), (1, 9)]
     assert (
-        sizes(planned("--cmax 3 --seed 5 --kimg 1"))
-        == sizes(placement_for("--cmax 3 --balance-fakes 0"))
+        sizes(planned("--cmax 6 --seed 5 --kimg 1"))
+        == sizes(placement_for("--cmax 6 --balance-fakes 0"))
         == [(0, 16, 16), (1, 16, 9)]
     )
     assert len(trials.tried) == 4
@@ -144,7 +151,7 @@ def test_a_trial_that_runs_out_lowers_the_micro_batch_and_is_cached(monkeypatch)
 
 def test_a_card_that_fails_with_one_sample_gives_way_to_the_next(monkeypatch):
     FakeTrials(monkeypatch, "p40,2xp100", (0, 1.0), (99, 1.0), (99, 1.0))
-    placement = planned("--cmax 4 --gpus 2")
+    placement = planned("--cmax 6 --gpus 2")
     assert (
         sizes(placement) == [(1, 16, 16), (2, 16, 16)]
         and "unable to run one sample in a trial" in placement.plan.skipped[0][1]
@@ -153,9 +160,9 @@ def test_a_card_that_fails_with_one_sample_gives_way_to_the_next(monkeypatch):
 
 def test_a_refusal_overrules_an_earlier_pass(monkeypatch):
     trials = FakeTrials(monkeypatch, "2xp100", (99, 1.0), (99, 1.0))
-    assert sizes(planned("--cmax 2 --gpus 0,")) == [(0, 32, 32)]
+    assert sizes(planned("--cmax 6 --gpus 0,")) == [(0, 32, 32)]
     trials.cards = (10, 1.0), (99, 1.0)
-    assert sizes(planned("--cmax 2")) == [(0, 16, 9), (1, 16, 16)]
+    assert sizes(planned("--cmax 6")) == [(0, 16, 9), (1, 16, 16)]
 
 
 def test_a_card_gets_a_new_trial_once_its_neighbour_has_left(monkeypatch, tmp_path):
@@ -166,18 +173,19 @@ def test_a_card_gets_a_new_trial_once_its_neighbour_has_left(monkeypatch, tmp_pa
         trials.inventory, trials.cards = dataclasses.replace(trials.inventory, cards=(empty,)), [(20, 1.0)]
 
     monkeypatch.setattr("gpu_planner.claims.waiting.time.sleep", neighbour_leaves)
-    assert sizes(planned("--cmax 2 --wait")) == [(0, 32, 18)]
+    assert sizes(planned("--cmax 6 --wait")) == [(0, 32, 18)]
     trials.cards = [(0, 1.0)]
+    trials.forget()
     # The card is empty now, so waiting cannot help.
     with pytest.raises(InputError, match="unable to run one sample"):
-        planned("--cmax 7 --wait")
+        planned("--cmax 6 --wait")
 
 
 def test_a_real_card_is_gone_when_nvml_or_cuda_says_so_and_the_run_keeps_its_other_claims(monkeypatch):
     trials = FakeTrials(monkeypatch, "p40,4xp100", *[(99, 1.0)] * 5)
     cards = trials.inventory.cards
     with Claim() as claim:
-        running = planner_for("--cmax 9 --gpus 4 --balance-fakes 0", claim)
+        running = planner_for("--cmax 6 --gpus 4 --balance-fakes 0", claim)
         placement = running.place()
         monkeypatch.setattr(planner, "ask_cuda", lambda _, uuid: CudaView())
         assert running.plan_after_failure(placement, None) == (placement, [])
@@ -195,9 +203,9 @@ def test_a_real_card_is_gone_when_nvml_or_cuda_says_so_and_the_run_keeps_its_oth
 
 def test_measured_speeds_overrule_the_catalogue(monkeypatch):
     FakeTrials(monkeypatch, "rtx2000e,2xrtx3090", (99, 1.0), (99, 1.0), (99, 7.0))
-    placement = planned("--cmax 5")
+    placement = planned("--cmax 6")
     assert sizes(placement) == [(1, 19, 19), (0, 13, 13)] and "(measured)" in placement.plan.skipped[0][1]
-    assert sizes(planned("--cmax 5 --balance speed")) == [(1, 15, 15), (0, 15, 15), (2, 2, 2)]
+    assert sizes(planned("--cmax 6 --balance speed")) == [(1, 15, 15), (0, 15, 15), (2, 2, 2)]
 
 
 @pytest.mark.parametrize(

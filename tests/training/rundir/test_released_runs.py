@@ -20,7 +20,7 @@ def test_a_run_folder_continues_as_it_did_then(tmp_path, name):
     folder, expected = tmp_path / "runs" / name, CONTINUED[name]
     assert last_snapshot(folder)["G_ema"].img_resolution in (8, 32)
     earlier_ticks = statistics(folder)
-    train(folder.parent, "--resume", folder, *expected["flags"].split())
+    train(folder.parent, "--resume", folder, *expected["flags"].split(), "--in-process")
 
     assert statistics(folder)[: len(earlier_ticks)] == earlier_ticks
     tensors = safetensors.numpy.load_file(max(folder.glob("*.safetensors")))
@@ -43,6 +43,6 @@ def test_a_run_from_before_the_fakes_had_shares_is_reproduced_on_its_own_plan_an
     assert_same_networks(again, folder)  # The last bits depend on the processor.
 
     train(folder.parent, "--resume", folder, "--kimg", "0.08", "--rig", "p40,2xp100")
-    train(again.parent, "--resume", again, "--kimg", "0.08")
+    train(again.parent, "--resume", again, "--kimg", "0.08", "--in-process")
     assert_same_networks(again, folder)
     assert (folder / "network-snapshot-000000.050.pkl").read_bytes() == its_last

@@ -144,5 +144,7 @@ def test_a_transfer_is_reproduced_wherever_its_first_snapshot_has_gone(run, tmp_
             _first_weights(recorded, source, transfer)
     with pytest.raises(InputError, match="did not start from a snapshot"):
         _first_weights(None, str(moved), run)
-    again = python("train.py", "--reproduce", transfer, "--resume", moved, "--outdir", tmp_path / "again")
+    again = python(
+        "train.py", "--reproduce", transfer, "--resume", moved, "--outdir", tmp_path / "again", "--in-process"
+    )
     assert again.returncode == 0 and "match at 2 snapshots" in again.stdout, again.stdout + again.stderr

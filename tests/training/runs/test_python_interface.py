@@ -15,11 +15,12 @@ import torch
 import training
 from tests.support import ROOT, thorough
 from tests.support import run_files as files
-from tests.support.commands import TINY, last_digest, python, train
+from tests.support.commands import MINIMAL, last_digest, python, train
 from tests.support.weights import add_vgg16
 
 # A step is 0.004 kimg, and a tick two steps.
-SMALL = {"cfg": "auto", "cbase": 128, "cmax": 8, "subset": 48, "workers": 1, "batch": 4, "tick": 0.008}
+SMALL = {"cfg": "auto", "cbase": 128, "cmax": 8, "subset": 48, "resolution": 8, "z_dim": 8, "w_dim": 8}
+SMALL |= {"workers": 1, "batch": 4, "tick": 0.008}
 
 
 def surroundings():
@@ -50,7 +51,7 @@ def test_it_trains_as_the_command_does_twice_in_one_process_and_leaves_that_as_i
     with caplog.at_level(logging.ERROR, "training"):  # A program that silences the log still gets log.txt.
         assert training.train(training.RunConfig(resume=run, kimg=1), kimg=0.02) == run
     assert (run.kimg, surroundings()) == (0.02, before) and "tick 2  kimg" in (run.folder / "log.txt").read_text()
-    by_command = train(tmp_path / "command", *TINY, "--batch", "4", "--kimg", "0.02", "--in-process")
+    by_command = train(tmp_path / "command", *MINIMAL, "--batch", "4", "--kimg", "0.02", "--in-process")
     assert last_digest(run.folder) == last_digest(by_command)
 
 
@@ -76,7 +77,7 @@ def test_an_error_in_the_callback_saves_the_run_and_is_raised(tmp_path):
 
 def test_in_process_a_profiler_sees_the_step(tmp_path):
     result = python(
-        "-m", "cProfile", "train.py", "--in-process", *TINY, "--batch=4", "--kimg=0.004", "--outdir", tmp_path
+        "-m", "cProfile", "train.py", "--in-process", *MINIMAL, "--batch=4", "--kimg=0.004", "--outdir", tmp_path
     )
     assert "Finished at" in result.stdout and "(d_main)" in result.stdout, result.stderr
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from gpu_planner.claims.claims import Claim
 from tests.support.commands import (
-    TINY,
+    MINIMAL,
     assert_refused,
     assert_same_networks,
     last_digest,
@@ -27,7 +27,7 @@ from training.rundir.checkpoint import checkpoint_files, newest_checkpoint
 
 # Eight steps. Each is a tick, and is saved.
 FLAGS = (
-    *TINY,
+    *MINIMAL,
     *"--batch 8 --kimg 0.064 --tick 0.001 --state-minutes 1e-6 --precision fp64 --keep-checkpoints 2".split(),
 )
 PAIR = ("--rig", "2xp100")

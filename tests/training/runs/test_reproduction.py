@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.backends import running
 from tests.support.commands import (
-    TINY,
+    MINIMAL,
     assert_refused,
     inputs_for,
     last_snapshot,
@@ -31,7 +31,7 @@ from training.runs.reproduce import _snapshot_steps
 @pytest.mark.thorough
 def test_a_run_reproduces_on_its_own_plan_and_says_what_differs_on_another(tmp_path):
     flags = "--batch 6 --kimg 0.054 --tick 0.024 --snap 1 --target 0 --deterministic --rig p100,p40 --batch-gpu 3"
-    folder = train(tmp_path / "runs", *TINY, *flags.split())
+    folder = train(tmp_path / "runs", *MINIMAL, *flags.split())
     record, snapshot = manifest(folder), last_snapshot(folder)
     tensors = {f"{name}.{key}": t for name in ("G", "D", "G_ema") for key, t in snapshot[name].state_dict().items()}
     digest = hashlib.sha256(b"".join(tensors[key].numpy().tobytes() for key in sorted(tensors))).hexdigest()

@@ -93,7 +93,7 @@ def test_a_file_is_taken_over_whole_and_trains_on(name, tmp_path):
 def test_the_commands_take_a_tensorflow_file(tmp_path):
     source = REFERENCE / "tf-tall.pkl"
     flags = "--resolution 12x20 --subset 8 --batch 4 --kimg 0.008 --metrics none".split()
-    run = train(tmp_path / "runs", "--resume", source, "--data", SAMPLE, *flags)
+    run = train(tmp_path / "runs", "--resume", source, "--data", SAMPLE, *flags, "--in-process")
     result = python("generate.py", "--network", run, "--seeds", "1", "--outdir", tmp_path)
     assert result.returncode == 0 and (tmp_path / "seed0001.png").exists(), result.stderr
 
