@@ -40,7 +40,14 @@ _FILES: dict[Extractor, tuple[str, ...]] = {
     "dinov2-small": ("dinov2-small/config.json", "dinov2-small/model.safetensors"),
 }
 _LIBRARIES = {"inception": "torch_fidelity", "dinov2-large": "transformers", "dinov2-small": "transformers"}
-_LOADING_PROGRAM = "import sys; sys.path[0] = sys.argv[1]; from metrics.extractors import try_loading; try_loading()"
+_LOADING_PROGRAM = """
+import sys
+sys.path[0] = sys.argv[1]
+from dnnlib.imports import lasting_imports
+with lasting_imports():
+    from metrics.extractors import try_loading
+    try_loading()
+"""
 
 _log = logging.getLogger(__name__)
 

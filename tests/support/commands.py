@@ -39,7 +39,8 @@ SPECK = tuple("--cbase 32 --cmax 4 --batch 4 --workers 1 --metrics none".split()
 def python(*arguments, env=None, cwd=ROOT, timeout=600, fresh=False):
     """Runs Python in a new process, and returns the `CompletedProcess`.
 
-    Unless it must be `fresh`, one of the project's commands runs in a fork that has done its imports already.
+    Unless it must be `fresh`, one of the project's commands runs in a fork that has done its imports already, and so do
+    its ranks.
     """
     arguments, environment = list(map(str, arguments)), os.environ | (env or {})
     if not fresh and _is_a_command(arguments, cwd) and _may_fork(environment):
@@ -72,7 +73,7 @@ def _fork_server(start_up_variables):
 
 
 def train(outdir, *flags, env=None, fresh=False):
-    """Returns the run folder. Where the rank's process is beside the point, `--in-process` saves some seconds."""
+    """Returns the run folder."""
     result = python(ROOT / "train.py", "--outdir", outdir, *flags, env=env, fresh=fresh)
     assert result.returncode == 0, result.stdout + result.stderr
     return max(outdir.iterdir())

@@ -2,7 +2,7 @@
 
 A new interpreter spends one to four seconds on imports, which is longer than most commands in the tests work. A fork
 is still a process of its own, with its own environment, signals, output and exit status. The server runs nothing but
-imports, so no command can affect another. The ranks that a command starts are new interpreters, as they always are.
+imports, so no command can affect another. forked_ranks.py does the same for the ranks that a command starts.
 """
 
 import atexit
@@ -26,6 +26,7 @@ import torch
 from dnnlib.imports import lasting_imports
 from dnnlib.processes import die_with_parent
 from dnnlib.version import SOURCE_ROOT
+from tests.support.forked_ranks import fork_ranks_from_here
 
 _PACKAGES = ("dnnlib", "gpu_planner", "metrics", "torch_utils", "training")
 # The project imports these only when it comes to need them.
@@ -115,6 +116,7 @@ def _run(connection, pipes, arguments, env, cwd):
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
+        fork_ranks_from_here()
         sys.argv = arguments
         runpy.run_path(arguments[0], run_name="__main__")
 

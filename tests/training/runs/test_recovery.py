@@ -186,5 +186,5 @@ def test_the_limit_for_a_hang_suits_the_run(monkeypatch, earlier_wait, readings,
 def test_deterministic_plans_do_not_depend_on_timing(monkeypatch):
     monkeypatch.setattr("training.planning.trials.run_side_by_side", None)
     with Claim() as claim:
-        placement = placement_for("--rig p40,p100 --resolution 256 --balance speed --deterministic", claim)
+        placement = placement_for("--rig p40,p100 --resolution 1024 --balance speed --deterministic", claim)
     assert "estimated speed" in "".join(placement.plan.notes)
