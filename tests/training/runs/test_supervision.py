@@ -27,7 +27,7 @@ def supervise(tmp_path, monkeypatch, hours_between_deaths):
     monkeypatch.setattr(supervisor, "time", SimpleNamespace(time=lambda: next(clock), monotonic=lambda: 0))
     monkeypatch.setattr(launcher.Launcher, "launch", mock.Mock(side_effect=[*[DEATH] * 5, 0]))
     planner = planner_for("")
-    monkeypatch.setattr(planner, "replace", lambda placement, rank: (placement, []))
+    monkeypatch.setattr(planner, "plan_after_failure", lambda placement, rank: (placement, []))
     inputs = inputs_for(f"--outdir {tmp_path} --restarts 2")
     with RunFolder() as folder:
         return supervisor.Supervisor(inputs, Nodes(), folder).run(inputs, planner, placement_for(""), Attempt())
