@@ -26,7 +26,8 @@ _DOCKER = "or use the Dockerfile (see docs/reference/install.md)"
 _VERBS: "dict[str, tuple[str, list[list[str]]]]" = {
     "train": ("", [[str(_ROOT / "train.py")]]),
     "python": ("", [[]]),
-    "test": ("[test]", [["-m", "pytest", "--numprocesses=auto", "--maxprocesses=4"]]),
+    # The tests differ much in length, so a worker that has finished takes over some of another's.
+    "test": ("[test]", [["-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]]),
     "lint": (
         "[lint]",
         [
@@ -57,8 +58,8 @@ def _main(arguments: "list[str]") -> int:
 
         os.environ[RUN_PY_VARIABLE] = "1"
     if others:
-        # Each test keeps several processes busy, and may touch 6 GiB. They differ much in length.
-        pytest = [*last, "--maxprocesses=2", "--dist=worksteal", *arguments[1:]]
+        # Each test keeps several processes busy, and may touch 6 GiB.
+        pytest = [*last, "--maxprocesses=2", *arguments[1:]]
         return max(abs(subprocess.call([each, *pytest])) for each in (*others, python))
     if any([subprocess.call([python, *command]) for command in earlier]):  # noqa: C419 (a list, so that all run)
         return 1

@@ -1,5 +1,4 @@
 import fcntl
-import gc
 import os
 import signal
 
@@ -7,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from dnnlib.imports import lasting_imports
 from dnnlib.spelling import RUN_PY_VARIABLE
 from tests.support import EVERYTHING
 from tests.support.fake_cuda.machine import machine
@@ -25,9 +25,11 @@ def pytest_runtest_setup(item):
         pytest.skip("runs only with SG2_TEST_EVERYTHING=1")
 
 
-def pytest_collection_finish():
-    """Spares the garbage collector all that has been imported, which each full collection would walk again."""
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector all that the tests import, which each full collection would walk again."""
+    with lasting_imports():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -61,6 +61,13 @@ def test_a_torch_that_cannot_run_on_a_card_is_reported_with_the_cure(tmp_path, c
     assert not list(tmp_path.iterdir())
 
 
+def test_a_launcher_that_has_nothing_to_count_does_not_import_torch():
+    script = "import atexit, sys, train; atexit.register(lambda: print('torch' in sys.modules)); train.main()"
+    flags = (*MINIMAL, "--rig", "p100,p40", "--dry-run")
+    assert python("train.py", *flags).returncode == 0
+    assert python("-c", script, *flags).stdout.endswith("\nFalse\n")
+
+
 def test_bfloat16_on_pascal_is_refused(tmp_path):
     assert_refused(on_fake_cards(tmp_path, [P40], "--precision", "bf16"), "card 0 (Tesla P40) has no bfloat16")
 

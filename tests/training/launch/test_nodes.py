@@ -61,7 +61,7 @@ def test_stopping_a_node_that_waits_for_cards_stops_the_other(tmp_path):
         processes[1].terminate()
 
     (status, output), _ = on_two_nodes(
-        tmp_path, FLAGS, (1, "--rig p100"), (1, f"--rig {rig} --wait"), meanwhile=stop_the_second
+        tmp_path, MINIMAL, (1, "--rig p100"), (1, f"--rig {rig} --wait"), meanwhile=stop_the_second
     )
     assert status != 0 and "On node 1: it was stopped." in output
 
