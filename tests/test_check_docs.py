@@ -42,15 +42,15 @@ def test_a_wrong_command_fails(tmp_path, command, words):
     assert words in output.partition("  [")[2]
 
 
-def test_wrong_links_flags_and_messages_are_each_named(tmp_path):
+def test_wrong_links_flags_paths_and_messages_are_each_named(tmp_path):
     status, output = check(
         tmp_path,
-        "# Top\n[a](gone.md) [b](#bottom) ![c](gone.png) `--batch-size`\n```bash\nls\n```\n\n"
+        "# Top\n[a](gone.md) [b](#bottom) ![c](gone.png) `--batch-size` `training/gone.py`\n```bash\nls\n```\n\n"
         "| Message |\n|---|\n| `No card is free`, `No card is vacant` |\n",
         name="troubleshooting.md",
     )
-    assert (status, output.splitlines()[-1]) == (1, "6 FAILED")
-    for words in ("gone.md", "#bottom", "gone.png", "--batch-size", "block of bash", "No card is vacant"):
+    assert (status, output.splitlines()[-1]) == (1, "7 FAILED")
+    for words in ("gone.md", "#bottom", "gone.png", "--batch-size", "gone.py", "block of bash", "No card is vacant"):
         assert words in output
 
 

@@ -1,7 +1,7 @@
 """Checks the manual against the code, and runs the commands that it shows.
 
-The checks cover links, flags, quoted messages, the generated page of flags and the picture of a plan. Without PAGE they
-cover every page, and also the references to pages in the source.
+The checks cover links, flags, source paths, quoted messages, the generated page of flags and the picture of a plan.
+Without PAGE they cover every page, and also the references to pages in the source.
 
 Each page's sh and python blocks run in order, in a scratch folder with tiny versions of the files that they name. The
 metrics' weights are random. Training runs on the CPU. A command that chooses cards is only planned, on a fake driver

@@ -1,4 +1,4 @@
-"""The checks that run no command: a page's links, flags and quoted messages, and the source's references to pages."""
+"""The checks that run no command: a page's links, flags, paths and messages, and the source's references to pages."""
 
 import ast
 import re
@@ -16,6 +16,7 @@ FLAG = re.compile(r"(?<![\w-])--[a-z][a-zA-Z0-9]*(?:-[a-z0-9]+)*")
 
 # A block in any other language, such as bash, could hold commands that nothing runs.
 _LANGUAGES = ("sh", "python", "json", "markdown", "text", "")
+_SOURCE_PATH = re.compile(r"`((?:benchmarks|dnnlib|gpu_planner|metrics|tests|tools|torch_utils|training)/[\w/.]*)`")
 _REFERENCE = re.compile(r"(?<![\w/.-])docs/[\w/-]+\.md(?:#[\w-]+)?")
 _SOURCES = ("run.py", *(f"{name}/**/*.py" for name in ("dnnlib", "gpu_planner", "metrics", "torch_utils", "training")))
 
@@ -37,6 +38,9 @@ class Page:
                 if (link := child.attrs.get("href") or child.attrs.get("src")) and not _resolves(str(link), self.path):
                     yield f"{link} leads nowhere"
         yield from (f"no command has {flag}" for flag in sorted(set(FLAG.findall(self.text)) - set(flags)))
+        for path in sorted(set(_SOURCE_PATH.findall(self.text))):
+            if not (SOURCE_ROOT / path).exists():
+                yield f"the source has no {path}"
         if self.path.name == "troubleshooting.md":
             source = _strings_in_source()
             yield from (f"nothing prints '{words}'" for words in self._quoted_messages() if words not in source)
