@@ -95,7 +95,7 @@ def test_a_terminal_gets_a_progress_bar_with_an_estimate(tmp_path):
         "train.py",
         "--outdir",
         tmp_path,
-        *MINIMAL,
+        *TINY,
         "--batch",
         "8",
         "--kimg",

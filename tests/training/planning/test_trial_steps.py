@@ -7,19 +7,23 @@ import pytest
 import torch
 
 from gpu_planner.plans.plan import Rank
-from tests.support.commands import TINY, inputs_for, placement_for, rank_of
+from tests.support.commands import MINIMAL, inputs_for, placement_for, rank_of
 from torch_utils.kernels.calls import KernelError
 from training.planning import trial_steps
 from training.planning.workload import Trial
 
 
+@pytest.fixture(autouse=True)
+def few_rounds(monkeypatch):
+    monkeypatch.setattr(trial_steps, "_MIN_TIMING_SECONDS", 0)
+
+
 def test_a_real_trial_runs_every_phase_and_reports_running_out_of_memory(monkeypatch):
-    command = f"{' '.join(TINY)} --batch 8 --rig 2xp100 --batch-gpu 2"
+    command = f"{' '.join(MINIMAL)} --batch 8 --rig 2xp100 --batch-gpu 2"
     inputs, placement = inputs_for(command), placement_for(command)
     rank = rank_of(
         dataclasses.replace(placement, plan=dataclasses.replace(placement.plan, ranks=placement.plan.ranks[:1]))
     )
-    monkeypatch.setattr(trial_steps, "_MIN_TIMING_SECONDS", 0)
     found = trial_steps.try_card(inputs, rank, Trial(100))
     assert found[:5] == (100, 2, None, "auto", True) and found.sample_seconds > 0 and found.overhead_seconds >= 0
     for error in (
