@@ -32,4 +32,12 @@ def test_a_function_that_graphs_cannot_follow_costs_one_line(rig, tmp_path):
     (path := tmp_path / "mine.py").write_text("def augment(images, context): return images * (1 + context.kimg)")
     _, output = train_on(rig(hollow=True), tmp_path / "runs", "--gpus", "1", "--kimg", "0.004", "--extend", path)
     (warning,) = (line for line in output.splitlines() if "Warning" in line)
-    assert "does without CUDA graphs: the extension's augment reads context.kimg" in warning
+    assert "does without CUDA graphs: the extension's augment cannot be captured: it reads context.kimg" in warning
+
+
+def test_a_tensor_that_was_left_on_the_host_is_blamed_on_its_function(rig, tmp_path):
+    (path := tmp_path / "mine.py").write_text("import torch\ndef augment(x, context): return x - torch.zeros(3, 1, 1)")
+    flags = (*FLAGS, "--gpus", "1", "--extend", path, "--outdir", tmp_path / "runs")
+    result = python("train.py", *flags, env=rig(hollow=True).environment)
+    assert result.returncode == 2 and "augment failed at line 2" in result.stderr, result.stderr
+    assert "Traceback" not in result.stderr and "kernels" not in result.stderr

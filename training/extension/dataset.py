@@ -1,7 +1,7 @@
 """Writes the images of an extension's `dataset()` to a zip in the cache, which training then reads like any other.
 
-So the function runs once on each machine, and not in every loader worker. All of them see the same images even if it is
-random, and checksums, metrics, --subset, --mirror and --resolution work as they do for --data.
+So the function runs once on each machine, and not in every loader worker. All of them see the same images, and
+checksums, metrics, --subset, --mirror and --resolution work as they do for --data.
 """
 
 import hashlib
@@ -21,12 +21,13 @@ from dnnlib.files import cache_folder
 from dnnlib.terminal import tracked
 from training.config.extension_file import ExtensionFile
 from training.data.labels import LISTING
-from training.extension.loading import blaming
+from training.extension.loading import blaming, seeded
 
 _CHANNELS = (1, 3, 4)
 _PAIRS_HINT = "For labels, return list(zip(images, labels))."
 
 
+@seeded()
 def write_dataset(file: ExtensionFile, function: Callable[[], Any], needs_labels: bool) -> Path:
     """Returns the zip's path, which follows from its contents. So equal images are stored once."""
     assert file.path is not None

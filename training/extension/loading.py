@@ -3,12 +3,16 @@
 import ast
 import difflib
 import os
+import random
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from dnnlib.errors import InputError, first_line, ran_out_of_memory
 from training.config.extension_file import ExtensionFile
@@ -21,12 +25,17 @@ Functions = dict[str, Callable[..., Any]]
 # the file never uses was most likely meant for us, so a distant likeness is enough. One that it uses is a helper.
 _MIN_LIKENESS_IF_UNUSED = 0.6
 _MIN_LIKENESS_IF_USED = 0.85
+_CARD_ERROR = re.compile("CUDA error|CUDNN_STATUS|CUBLAS_STATUS|unable to find an engine")
 # This variable is set while a file is being executed, and so also in any process that the file starts.
 _EXECUTING_VARIABLE = "SG2_EXECUTING_EXTENSION"
 
 
 def load_functions(file: ExtensionFile) -> Functions:
-    """Executes the file as a new module, and returns those of NAMES that it defines."""
+    """Executes the file as a new module, and returns those of NAMES that it defines.
+
+    Its folder is not put on the import path. It may be someone else's run folder, and libraries that look for optional
+    packages would then execute files there that the user has never named.
+    """
     assert file.path is not None and file.source is not None, "This recipe was read from a run folder."
     if _EXECUTING_VARIABLE in os.environ:
         raise InputError('It starts training when it is imported. Put that under `if __name__ == "__main__":`')
@@ -34,12 +43,9 @@ def load_functions(file: ExtensionFile) -> Functions:
         raise InputError(f"--extend {file.path}: it must be a Python file, saved as UTF-8.")
     module = ModuleType(f"extension_{file.sha256[:12]}")
     module.__file__ = str(file.path)
-    with blaming(file, "the file"), ExitStack() as undo:
+    with seeded(), blaming(file, "the file"), ExitStack() as undo:
         # Dataclasses and pickle look a class's module up by its name.
         sys.modules[module.__name__] = module
-        # The file may import those beside it, as a script may. They come last, so that they hide no library.
-        sys.path.append(str(file.path.parent))
-        undo.callback(sys.path.remove, str(file.path.parent))
         os.environ[_EXECUTING_VARIABLE] = "1"
         undo.callback(os.environ.pop, _EXECUTING_VARIABLE)
         tree = ast.parse(file.source, file.path)
@@ -56,14 +62,28 @@ def load_functions(file: ExtensionFile) -> Functions:
 
 
 @contextmanager
-def blaming(file: ExtensionFile, subject: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+def seeded() -> Iterator[None]:
+    """Seeds the global generators for the block, so that a network or a dataset is the same in every process."""
+    # A launcher imports this module in any case, and needs torch only if there is an extension.
+    import torch
+
+    with torch.random.fork_rng(devices=[]), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        torch.default_generator.manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        yield
+
+
+@contextmanager
+def blaming(file: ExtensionFile, subject: str) -> Iterator[None]:
     """Turns an error of the user's code in the block into one message, with the line of the file that led to it."""
     try:
         yield
-    except unless:
-        raise
     except (Exception, SystemExit) as error:
-        if ran_out_of_memory(error):
+        # A shortage of memory, a faulty card and a failed graph capture are no mistakes, and have their own cures.
+        if ran_out_of_memory(error) or _CARD_ERROR.search(str(error)):
             raise
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file.path)
@@ -80,8 +100,9 @@ def _refuse_misspellings(file: ExtensionFile, tree: ast.Module, module: ModuleTy
     imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
     missing = [name for name in NAMES if not hasattr(module, name)]
     for name, value in vars(module).items():
-        # A used class, such as a Dataset, is a helper whatever its name. So is anything that `import *` has brought.
-        is_helper = name in used and (name in imported or isinstance(value, type))
+        # A class such as Dataset is a helper, unless the file defines it and never uses it. So is whatever is imported
+        # and used, and whatever `import *` has brought.
+        is_helper = sum([name in used, name in imported, isinstance(value, type)]) >= 2
         is_foreign = "*" in imported and getattr(value, "__module__", None) != module.__name__
         if name in NAMES or name.startswith("_") or not callable(value) or is_helper or is_foreign:
             continue
@@ -89,5 +110,5 @@ def _refuse_misspellings(file: ExtensionFile, tree: ast.Module, module: ModuleTy
         if near := difflib.get_close_matches(name.lower(), candidates, 1, likeness):
             raise InputError(
                 f"--extend {file.path}: training has no use for '{name}'. Did you mean '{near[0]}'? "
-                f"If it is only a helper, call it '_{name}'."
+                f"It calls only {', '.join(NAMES)}. If yours is a helper, name it '_{name}'."
             )

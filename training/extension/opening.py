@@ -31,12 +31,13 @@ def open_extension(
         if config.data is not None:
             raise InputError(f"--extend {file.path} defines dataset(), which takes the place of --data. Drop one.")
         config = dataclasses.replace(config, data=str(write_dataset(file, functions["dataset"], bool(config.cond))))
-    if not config.in_process and "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+    # Executing the file has imported torch.
+    if not config.in_process and sys.modules["torch"].cuda.is_initialized():
         raise InputError(
             f"--extend {file.path}: it uses a card before the run has chosen its own, and so may take another job's. "
-            "Keep tensors and networks on the CPU, and move them to images.device within the functions."
+            "Keep networks on the CPU, and move them with .to(images) within the functions."
         )
-    return config, file.defining(frozenset(functions))
+    return config, file.having(names=frozenset(functions))
 
 
 def _refuse_another(asked: ExtensionFile | None, folder: Path, recipe: Recipe) -> None:

@@ -60,4 +60,8 @@ def _recipe_settings(inputs: Inputs, asked: dict[str, Any]) -> dict[str, Any]:
     recipe = inputs.recipe
     derived = settings_for(base_recipe(recipe.cfg, inputs.dataset.shape, recipe.batch))
     needed = {"cfg", "batch", *asked, *(_ARCHITECTURE if inputs.transfer else ())}
-    return {name: value for name, value in settings_for(recipe).items() if name in needed or value != derived[name]}
+    settings = settings_for(recipe)
+    # --max-p may have been lowered since the run began, and a start above it would be refused.
+    if settings["initstrength"]:
+        settings["initstrength"] = min(settings["initstrength"], recipe.max_p)
+    return {name: value for name, value in settings.items() if name in needed or value != derived[name]}

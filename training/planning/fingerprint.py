@@ -23,6 +23,7 @@ def cost_key(recipe: Recipe, dataset: Dataset) -> tuple[Any, ...]:
     # For these two settings it only matters whether the work (R1, and the blur) is done at all.
     fields["gamma"] = bool(recipe.gamma)
     fields["blur_kimg"] = bool(recipe.blur_kimg)
+    fields["extension"] = recipe.extension and (recipe.extension.sha256, recipe.extension.memory)
     return fields, dataset.shape, dataset.labels.width, source_digest(), _torch_version()
 
 

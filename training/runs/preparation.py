@@ -41,16 +41,16 @@ def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inp
     config = inputs.config
     recipe = dataclasses.replace(inputs.recipe, extension=extension)
     notes = list(inputs.notes)
-    if extension:
-        # This is imported late because it imports torch. The checks run on the CPU only.
-        from training.extension.checks import check_functions
-
-        check_functions(recipe, inputs.dataset, double=config.precision == "fp64")
-        notes.insert(0, f"Extension: {extension.path}: {', '.join(sorted(extension.names))}")
     if config.benchmark:
         cycles = math.ceil(recipe.steps / CYCLE_STEPS) if config.kimg else _BENCHMARK_CYCLES
         recipe = dataclasses.replace(recipe, kimg=recipe.kimg_at(WARM_UP_STEPS + cycles * CYCLE_STEPS))
         notes.append(f"Benchmark: {WARM_UP_STEPS} steps to warm up, then {counted(cycles, 'cycle')} of {CYCLE_STEPS}.")
+    if extension:
+        # This is imported late because it imports torch. The checks run on the CPU only.
+        from training.extension.checks import checked
+
+        recipe = checked(recipe, inputs.dataset, double=config.precision == "fp64")
+        notes.insert(0, f"Extension: {extension.path}: {', '.join(sorted(extension.names))}")
     if config.precision in ("fp16", "bf16") and not recipe.num_fp16_res:
         raise InputError(f"--fp32 rules out --precision {config.precision}. Drop one, or give --precision auto.")
 

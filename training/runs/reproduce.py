@@ -96,6 +96,13 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
     overrides: dict[str, Any] = {"num_images": None, "keep": None, "wandb": config.wandb, "batch": None}
     remembered = dataclasses.replace(remembered, metrics="none", desc=REPRODUCTION, **overrides)
     datasets = _PastDatasets(remembered, manifest, original)
+    if extension:
+        # This is imported late because it imports torch. The plans need the memory that the check measures.
+        from training.extension.checks import checked
+
+        dataset, _ = datasets.of(segments[0].data)
+        extended = dataclasses.replace(recipe, extension=extension)
+        extension = checked(extended, dataset, double=remembered.precision == "fp64").extension
     all_inputs = []
     for segment in segments:
         as_then = {name: value for name, value in segment.compute.items() if name not in given(config)}

@@ -13,6 +13,7 @@ from dnnlib.errors import InputError, ReportedError
 from dnnlib.files import user_path
 from dnnlib.text import first_few
 from training.config.changes import departures
+from training.config.extension_file import ExtensionFile
 from training.config.recipe import Recipe
 from training.config.run_config import RunConfig
 from training.data.contents import read_contents
@@ -249,16 +250,16 @@ def _as_parent(point: Point) -> Parent:
 
 
 def _find_latest(config: RunConfig) -> tuple[Path, tuple[str, ...]]:
-    """Returns the latest run that has the command's --data and --desc, as far as those are given, and notes."""
+    """Returns the latest run that has whichever of --data, --desc and --extend the command gives, and notes."""
     outdir = user_path(config.outdir)
     folders = [folder for folder in folders_in(outdir) if not folder.name.endswith(f"-{REPRODUCTION}")]
     runs = without_copies(list(filter(has_checkpoint, folders)))
     if not runs:
         raise InputError(f"--resume latest: no run in {outdir} has a checkpoint. Is --outdir right?")
-    if config.data or config.desc:
+    if asked := {name: text for name in ("data", "desc", "extend") if (text := getattr(config, name))}:
         own = _own_runs(config, {run: saved for run in runs if (saved := next(unchecked_checkpoints(run), None))})
         if not own:
-            flags = " and ".join(f"--{name} {text}" for name in ("data", "desc") if (text := getattr(config, name)))
+            flags = " and ".join(f"--{name} {text}" for name, text in asked.items())
             there = first_few([run.name for run in reversed(runs)])
             raise InputError(f"--resume latest: no run in {outdir} has {flags}. Give --resume one of these: {there}.")
         return latest_of(own), ()
@@ -280,6 +281,10 @@ def _own_runs(config: RunConfig, runs: _Runs) -> _Runs:
 
     if desc := config.desc:
         runs = those(lambda run, saved: has_description(run, saved.document.options, desc))
+    if config.extend:
+        extension = ExtensionFile.read(config.extend)
+        # If the file has been edited, no run has it. The refusal of the latest one then explains that.
+        runs = those(lambda run, saved: saved.recipe.extension == extension) or runs
     if data := config.data:
         by_place = those(lambda run, saved: _lies_at(user_path(data), saved))
         # A lone run is taken as it is. If its dataset is another, the check of that says how they differ.

@@ -117,12 +117,19 @@ def test_diffaugment_shifts_by_up_to_an_eighth_and_cuts_out_up_to_a_quarter():
 
 
 def peak_of_gmain(flags):
-    inputs = inputs_for(f"--cfg auto --resolution 8 --cbase 32 --cmax 4 --batch 4 --aug noaug {flags}")
+    inputs = inputs_for(
+        f"--cfg auto --resolution 8 --cbase 32 --cmax 4 --batch 4 --aug noaug --z-dim 8 --w-dim 8 {flags}"
+    )
     return MemoryModel(inputs.recipe, inputs.dataset, inputs.compute, (6, 0)).phase_bytes(4, 4, master=False)["Gmain"]
 
 
-def test_the_memory_model_counts_an_extensions_tensors_and_survives_one_that_needs_values(extension):
-    code = "def image_loss(images, c): return (images.sum((1, 2, 3))[:, None] + images.new_zeros(1 << 22)).mean(1)"
-    assert peak_of_gmain(f"--extend {extension(code)}") > 4 * 4 << 22 > 5 * peak_of_gmain("")
-    code = "def augment(images, c): return images if images.isfinite().all() else images * 0"
-    assert peak_of_gmain(f"--extend {extension(code)}") == peak_of_gmain("")
+def test_the_memory_model_has_room_for_a_loss_that_starts_late_and_for_its_weights(extension):
+    path = extension("""
+        weights = torch.zeros(1 << 20)
+        def image_loss(images, context):
+            if context.kimg < 100 or not images.isfinite().all():
+                return images.new_zeros(len(images))
+            return (images.sum((1, 2, 3))[:, None] + weights).mean(1)
+    """)
+    # The weights take 4 MiB. Each of the four samples takes as much for its activations, or else for their gradient.
+    assert 19 << 20 < peak_of_gmain(f"--extend {path}") - peak_of_gmain("") < 22 << 20

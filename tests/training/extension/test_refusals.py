@@ -7,6 +7,7 @@ import pytest
 from tests.support.commands import inputs_for
 from tests.support.extensions import HINGE
 from training import InputError
+from training.extension.checks import checked
 
 USUAL = "\ndef real_loss(x): return -x\n"
 
@@ -26,15 +27,21 @@ def opened(path, flags=""):
         ("def augment(x, c): return (x + x.roll(1, 0)) / 2", "augment couples samples"),
         ("def augment(x, c): return x * c.uniform('all')[0]", "augment couples samples"),
         ("def image_loss(x, c): return (x / x.std()).mean((1, 2, 3)) * min(c.kimg, 1)", "image_loss couples samples"),
+        ("def augment(x, c): return x.flip(3) if c.uniform('flip')[0] < 0.01 else x", "augment couples samples"),
+        ("def augment(x, c): return x.flip(3) if c.normal('flip')[0] > 0 else x", "augment couples samples"),
+        ("def augment(x, c): return x.where(c.uniform('', 1, 1, 1) > 0.01, x.roll(1, 0))", "augment couples samples"),
         ("def augment(x, c): return x + torch.randn_like(x)", "augment draws random values of its own"),
         ("def augment(x, c): return -x if np.random.rand() < 1e-9 else x", "augment draws random values of its own"),
-        ("w = torch.rand(1)\ndef augment(x, c): return x * w", "augment draws random values of its own"),
+        (
+            "w = np.random.default_rng().random()\ndef augment(x, c): return x * w",
+            "augment draws random values of its own",
+        ),
         ("n = []\ndef real_loss(x): n.append(1); return x * len(n)", "real_loss draws .* or remembers earlier calls"),
         ("def lr_factor(kimg): return np.random.rand()", "lr_factor gives different results"),
-        ("def real_loss(x): return x.mean()", r"real_loss returned the shape \[\] for \[4\].* each sample: \[4\]"),
-        ("def fake_loss(x): return x[:, None]", r"fake_loss returned the shape \[4, 1\]"),
+        ("def real_loss(x): return x.mean()", r"real_loss returned the shape \[\] for \[2\].* each sample: \[2\]"),
+        ("def fake_loss(x): return x[:, None]", r"fake_loss returned the shape \[2, 1\]"),
         ("def image_loss(x, c): return x[:, :1, 0, 0].squeeze()", r"image_loss returned the shape \[\] for \[1, 3"),
-        ("def augment(x, c): return x[:, :, ::2]", r"augment returned the shape \[4, 3, 4, 8\]"),
+        ("def augment(x, c): return x[:, :, ::2]", r"augment returned the shape \[2, 3, 4, 8\]"),
         ("def augment(x, c): pass", "augment returned a NoneType"),
         ("def real_loss(x): return x.log()", "real_loss returned a value or a gradient that is not finite"),
         ("def image_loss(x, c): return x.detach().mean((1, 2, 3))", "image_loss gives no gradient"),
@@ -85,24 +92,32 @@ def test_augment_needs_a_second_derivative_only_for_r1(extension):
     [
         "def hinge_loss(x): return (1 - x).relu()\ndef real_loss(x): return hinge_loss(x)",
         "def _generator_los(x): return x\nAUGMENT = 0.3" + USUAL,
-        "from torch.utils.data import Dataset\nclass Mine(Dataset): pass" + USUAL,
+        "from torch.utils.data import Dataset, TensorDataset\nclass Mine(Dataset): pass" + USUAL,
         "from __future__ import annotations",
         "def image_loss(x, c): return x.mean((1, 2, 3)) if c.kimg > 10 else x.new_zeros(len(x))",
         "def augment(x, c): return torch.where(c.uniform('gate', 1, 1, 1) < c.p, -x, x)",
+        "def lr_factor(kimg): return np.where(kimg < 10, kimg / 10, 1.0)",
         "def lr_factor(kimg): return np.float32(1) - kimg / 25000",
-        "torch.manual_seed(0)\nnet = torch.nn.Conv2d(3, 9, 3)\ndef image_loss(x, c): return net(x).mean((1, 2, 3))",
+        "net = torch.nn.Conv2d(3, 9, 3)\ndef image_loss(x, c): return net(x).mean((1, 2, 3))",
     ],
 )
-def test_helpers_warm_ups_and_seeded_networks_are_accepted(extension, code):
+def test_helpers_warm_ups_and_networks_are_accepted(extension, code):
     path = extension(code)
     if "__future__" in code:
         path.write_text(f"{code}\nimport dataclasses\n@dataclasses.dataclass\nclass Weights: real: float{USUAL}")
     assert len(opened(path).recipe.extension.names) == 1
 
 
-def test_the_file_may_import_one_beside_it(extension, tmp_path):
-    (tmp_path / "my_own_losses.py").write_text(USUAL)
-    assert opened(extension("from my_own_losses import *")).recipe.extension.names == {"real_loss"}
+def test_nothing_beside_the_file_is_executed_when_a_library_looks_for_an_optional_package(extension, tmp_path):
+    (tmp_path / "an_optional_package.py").write_text("raise SystemExit('executed')")
+    code = "import contextlib\nwith contextlib.suppress(ImportError): import an_optional_package" + USUAL
+    assert opened(extension(code)).recipe.extension.names == {"real_loss"}
+
+
+def test_a_warm_up_is_not_asked_about_the_time_before_the_run_after_the_batch_has_been_raised(extension):
+    inputs = opened(extension("def lr_factor(kimg): return min(1, kimg / 10)"), "--batch 4")
+    raised = inputs.recipe.with_batch(8, step=100)
+    assert raised.kimg_at(0) < 0 and checked(raised, inputs.dataset, double=False) == raised
 
 
 def test_a_file_from_windows_is_read_and_one_in_utf_16_is_refused_with_the_cure(tmp_path):

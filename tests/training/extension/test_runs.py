@@ -90,6 +90,8 @@ def test_a_stopped_run_names_the_file_and_a_run_without_one_cannot_gain_one(tmp_
     assert f"To continue: python train.py --extend {HINGE} " in (folder / "log.txt").read_text()
     with pytest.raises(InputError, match="was trained without --extend"):
         going_on("--resume", train_here(outdir=tmp_path, kimg=0.004), "--extend", HINGE)
+    start, _ = going_on("--resume", "latest", "--outdir", tmp_path, "--extend", HINGE)
+    assert start.point.folder == folder
 
 
 def test_the_array_example_trains_on_its_classes(tmp_path):
