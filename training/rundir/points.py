@@ -165,7 +165,9 @@ def _listed(kimgs: Collection[float]) -> str:
 def _best_snapshot(folder: Path, metric: str) -> Path:
     best = best_snapshots(folder)
     if not best:
-        raise InputError(f"No snapshot of {folder} has been scored, so none is the best.")
+        raise InputError(
+            f"No snapshot of {folder} has been scored, so none is the best. Leave off @best for the latest."
+        )
     if not metric and len(best) == 1:
         (metric,) = best
     if metric not in best:

@@ -89,7 +89,7 @@ def _new_inputs(config: RunConfig, nodes: Nodes) -> Inputs:
     stated_cards = request_of(config).stated_count if nodes.count == 1 else None
     recipe, recipe_notes = _new_recipe(config, dataset, stated_cards, snapshot)
     if snapshot and is_run_folder(snapshot.parent) and snapshot.with_name(MANIFEST_NAME).exists():
-        recipe_notes.append("With --branch, that run's settings, kimg and p would carry over too.")
+        recipe_notes.append("Only the weights carry over. To keep that run's settings and progress too, add --branch.")
     return Inputs(
         config=config,
         recipe=recipe,
@@ -186,7 +186,7 @@ def _find_metrics(config: RunConfig, dataset: Dataset, seed: int, nodes: Nodes) 
     found = (Scoring(), list[str]())
     problem = None
     if config.rig is not None or config.gpus == "cpu" or not discover(window=0).visible:
-        problem = f"{DEFAULT} takes hours without a card. --num-images N gives a quick figure."
+        problem = f"{DEFAULT}, the usual score of image quality, takes hours without a card. --num-images N is quick."
     else:
         try:
             found = prepared([METRICS[DEFAULT]])

@@ -81,7 +81,9 @@ def starting_networks(recipe: Recipe, dataset: Dataset, snapshot: Path | None) -
     stored = _stored(snapshot)
     _stored.cache_clear()
     advice = _advice(stored["G"], networks.G)
-    notes = [f"Warning: {note}" for note in stored["notes"]] + ([advice] if advice else [])
+    notes = [f"Warning: {note}" for note in stored["notes"]]
+    if advice:
+        notes.append(f"The layers that fit are copied, and the others will be trained from nothing. {advice}")
     fresh = []
     unused = []
     for name, network in vars(networks).items():
