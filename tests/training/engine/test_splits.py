@@ -153,7 +153,7 @@ def test_ranks_exchange_features_only_when_groups_straddle_and_whatever_their_tu
     assert first == second and len(first) == 4 + exchanges
 
 
-SEVENTEEN_STEPS = (*TINY, "--batch", "32", "--kimg", "0.544", "--precision", "fp64")
+SEVENTEEN_STEPS = (*TINY, *"--resolution 16 --z-dim 32 --w-dim 32 --batch 32 --kimg 0.544 --precision fp64".split())
 RIG = ("--rig", "p40,2xp100")
 
 
@@ -168,7 +168,7 @@ def assert_same_networks(found, expected):
 def test_real_processes_train_the_same_networks_on_any_rig(tmp_path, cond):
     flags = (*SEVENTEEN_STEPS, "--aug", "fixed", "--p", "0.6", "--cond", cond)
     alone = last_snapshot(train(tmp_path, *flags, "--in-process"))
-    assert alone["G"].synthesis.b32.conv1.bias.abs().min() > 1e-6  # they start at 0
+    assert alone["G"].synthesis.b16.conv1.bias.abs().min() > 1e-6  # they start at 0
     for split in (RIG, (*RIG, "--batch-split", "1,26,5"), (*RIG, "--batch-gpu", "1")):
         assert_same_networks(last_snapshot(train(tmp_path, *flags, *split, fresh=True)), alone)
 
