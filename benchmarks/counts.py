@@ -43,7 +43,7 @@ def count_phases(recipe: Recipe, micro_batch: int, numerics: Numerics) -> dict[s
     with counted_trainer(recipe, _IMAGE, _LABELS, micro_batch, numerics) as (counter, trainer, reals):
         phases = {}
         for phase in trainer.phases:
-            trainer.find_gradient(phase, reals)
+            trainer.compute_gradient(phase, reals)
             phases[phase.name] = counter.take()
     launches = sum(phases[phase.name].launches / phase.interval for phase in trainer.phases)
     traffic = sum(phases[phase.name].traffic_bytes / phase.interval for phase in trainer.phases)

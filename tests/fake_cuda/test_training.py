@@ -84,7 +84,7 @@ def test_the_readmes_command(rig, on_cpu, tmp_path, cards):
     found, expected = statistics(folder), statistics(on_cpu(*flags))
     for name in ("Loss/G/loss", "Loss/D/loss", "Loss/scores/real", "Loss/scores/fake"):
         assert found[0][name]["mean"] == pytest.approx(expected[0][name]["mean"], rel=0.01), name
-    # R1 is a gradient, for which tests/training/test_step.py allows 16 bits the same.
+    # R1 is a gradient, for which tests/training/engine/test_trainer.py allows 16 bits as much.
     assert found[0]["Loss/r1_penalty"]["mean"] == pytest.approx(expected[0]["Loss/r1_penalty"]["mean"], rel=0.05)
     assert found[-1]["Progress/augment"]["mean"] == expected[-1]["Progress/augment"]["mean"]
     assert abs(found[-1]["Progress/augment"]["mean"] - 0.001) == pytest.approx(0.128 / 500, rel=1e-3)

@@ -114,7 +114,7 @@ class Bench:
         """Each phase's gradient, with the sums that ride behind it. Nothing is updated."""
         found = {}
         for phase in self.trainer.phases:
-            values, sums, wait = self.trainer.find_gradient(phase, self.reals())
+            values, sums, wait = self.trainer.compute_gradient(phase, self.reals())
             wait()
             found[phase.name] = values
             found[f"{phase.name} sums"] = sums.values

@@ -176,11 +176,11 @@ class Trainer:
             lr_factor = self._extension.lr_factor(self._recipe.kimg_at(self.state.step))
             self._pending = _PendingUpdate(phase, gradient, ema, lr_factor)
 
-    def find_gradient(self, phase: Phase, reals: Reals) -> Gradient:
+    def compute_gradient(self, phase: Phase, reals: Reals) -> Gradient:
         """Runs a phase's backward passes, and starts summing the gradient over the ranks."""
         return self._start_sum(phase, self._own_gradient(phase, reals))
 
-    def record(self, reals: Reals) -> None:
+    def capture_graphs(self, reals: Reals) -> None:
         """Captures the phases as CUDA graphs, which later steps replay. This changes no state, and needs no other rank.
 
         `reals` are any images, for checking the graphs. After a RuntimeError the trainer goes on without graphs.
@@ -224,7 +224,7 @@ class Trainer:
             move_means(self.state, phase, self.phases, gradient.sums, self._samples(phase))
             self._ada.count_signs(phase, gradient.sums)
 
-    def take_finiteness(self) -> list[tuple[str, bool]]:
+    def take_finite_flags(self) -> list[tuple[str, bool]]:
         """Returns each update's phase since the last call, and whether its gradient was finite. Waits for the card."""
         taken = self._gradient_maxima
         self._gradient_maxima = []

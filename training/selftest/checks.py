@@ -159,7 +159,7 @@ class RankUnderTest:
             trainer.step(feed.take())
             peaks.append(take_peak_memory(self.device))
         trainer.flush()
-        return Trained(state.digest(), state.checksum(), trainer.take_finiteness(), peaks[0], max(peaks[1:]))
+        return Trained(state.digest(), state.checksum(), trainer.take_finite_flags(), peaks[0], max(peaks[1:]))
 
 
 def _networks_without_zeros(recipe: Recipe, shape: ImageShape, label_dim: int) -> Networks:
@@ -389,7 +389,7 @@ def _gradients(
     reals = Reals(torch.from_numpy(pixels[own.start : own.stop]).to(device), np.arange(batch))
     found = {}
     for phase in trainer.phases:
-        gradient = trainer.find_gradient(phase, reals)
+        gradient = trainer.compute_gradient(phase, reals)
         gradient.wait()
         found[phase.name] = gradient.values.cpu()
     return found

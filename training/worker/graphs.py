@@ -26,7 +26,7 @@ def try_graphs(trainer: Trainer, share: int, batch: int, shape: ImageShape, budg
         return "they need the kernels"
     pixels = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (share, *shape), np.uint8)).to(like.device)
     try:
-        trainer.record(Reals(pixels, np.zeros(batch, np.int64)))
+        trainer.capture_graphs(Reals(pixels, np.zeros(batch, np.int64)))
         problem = _TOO_LARGE if torch.cuda.memory_reserved() > _MAX_SHARE_OF_BUDGET * budget else ""
     except RuntimeError as error:
         problem = _TOO_LARGE if ran_out_of_memory(error) else first_line(error).rstrip(".")

@@ -163,7 +163,7 @@ class Loop:
 
     def _check_gradients(self) -> None:
         """Counts the gradients that were not finite, and raises if the run has diverged. This waits for the card."""
-        self._progress.count(self._worker.trainer.take_finiteness())
+        self._progress.count(self._worker.trainer.take_finite_flags())
 
     def _pause(self, decision: Decision) -> Outcome:
         """Does all that has been decided between two steps. The other ranks wait for rank 0 on the host."""

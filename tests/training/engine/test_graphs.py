@@ -19,7 +19,7 @@ def bench(device):
 def test_replayed_steps_follow_the_step_the_images_the_labels_and_p():
     with running("cuda") as device:
         launched, replayed = bench(device), bench(device)
-        replayed.trainer.record(replayed.reals())
+        replayed.trainer.capture_graphs(replayed.reals())
         for one in (launched, replayed):
             one.run(2)
             one.state.augment_pipe.p.fill_(0.9)
@@ -35,5 +35,5 @@ def test_a_step_number_within_a_graph_fails_the_check_and_training_goes_on(monke
     with running("cuda") as device:
         one = bench(device)
         with pytest.raises(GraphError, match="Gmain gives another gradient"):
-            one.trainer.record(one.reals())
+            one.trainer.capture_graphs(one.reals())
         assert not one.trainer.replays and one.run(1).g_optimiser.weights.isfinite().all().item()

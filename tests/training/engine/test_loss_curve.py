@@ -1,7 +1,7 @@
 """A short run with the recipe of docs/internals/learning.md and smaller networks keeps its stored losses.
 
 After a deliberate change to the mathematics, first check it with `python -m benchmarks learning`. Then store the new
-curve with `python -m tests.training.test_loss_curve`.
+curve with `python -m tests.training.engine.test_loss_curve`.
 """
 
 import json

@@ -132,7 +132,7 @@ def test_a_rank_that_shares_no_group_joins_the_exchange_before_its_work_and_does
         start_sum, D = process_group.start_sum, bench.state.D
         process_group.start_sum = noting("send", lambda tensor: noting("wait", start_sum(tensor)))
         D.trunk = noting("D", D.trunk)
-        bench.trainer.find_gradient(bench.trainer.phases[0], bench.reals())
+        bench.trainer.compute_gradient(bench.trainer.phases[0], bench.reals())
         return " ".join(events)
 
     assert on_ranks(3, work) == ["D send wait send", "D send wait send", "send D send"]

@@ -116,7 +116,7 @@ def test_nine_samples_in_ten_mix_styles_from_a_uniform_cut(monkeypatch):
     bench, seen = Bench(small_recipe(2000, transforms=()), side=8), []
     draw = bench.state.G.synthesis.draw
     monkeypatch.setattr(bench.state.G.synthesis, "draw", lambda ws, *rest: seen.append(ws) or draw(ws, *rest))
-    bench.trainer.find_gradient(bench.trainer.phases[0], bench.reals())
+    bench.trainer.compute_gradient(bench.trainer.phases[0], bench.reals())
     from_first = (seen[0] == seen[0][:, :1]).all(2)
     assert torch.equal(from_first, from_first.cummin(1).values)
     assert np.bincount(from_first.sum(1)) / 2000 == pytest.approx([0, 0.3, 0.3, 0.3, 0.1], abs=0.03)
@@ -185,7 +185,7 @@ def test_float16_keeps_the_path_length_gradient_of_the_top_blocks_biases(way, co
         for side in bench.state.G.synthesis.block_resolutions:
             getattr(bench.state.G.synthesis, f"b{side}").torgb.weight.data *= contrast
         (phase,) = (phase for phase in bench.trainer.phases if phase.name == "Greg")
-        gradient = bench.trainer.find_gradient(phase, bench.reals()).values.double()
+        gradient = bench.trainer.compute_gradient(phase, bench.reals()).values.double()
         parts = gradient.split([parameter.numel() for parameter in bench.state.g_optimiser.parameters])
         named = dict(zip(bench.state.g_optimiser.moments(), parts, strict=True))
         return [torch.cat([named[f"synthesis.b{side}.conv{n}.bias"] for n in (0, 1)]) for side in (32, 64)]

@@ -95,7 +95,7 @@ def check_gradients(case, device, shares, micro_batch, monkeypatch):
         reals = Reals((arrays["real"][consecutive(shares)[process_group.rank]] + 1) * 127.5, np.arange(8))
         assert [phase.name for phase in trainer.phases] == ["Gmain", "Greg", "Dmain", "Dreg"]
         for phase in trainer.phases:
-            gradient = trainer.find_gradient(phase, reals)
+            gradient = trainer.compute_gradient(phase, reals)
             gradient.wait()
             prefix, parameters = f"grad/{phase.name}/", dict(getattr(state, phase.name[0]).named_parameters())
             assert {name.removeprefix(prefix) for name in arrays if name.startswith(prefix)} <= parameters.keys()

@@ -84,7 +84,7 @@ def test_a_file_is_taken_over_whole_and_trains_on(name, tmp_path):
     for _ in range(2):
         trainer.step(Reals(torch.from_numpy(dataset.read(range(4))), np.arange(4)))
     trainer.flush()
-    assert all(finite for _, finite in trainer.take_finiteness())
+    assert all(finite for _, finite in trainer.take_finite_flags())
     after = dict([*networks.G.named_parameters(), *networks.D.named_parameters("D")])
     assert [key for key in before if torch.equal(before[key], after[key])] == []
 
