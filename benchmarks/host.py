@@ -50,7 +50,7 @@ def host(resolution: str) -> None:
         way: build_trainer(recipe, shape, LabelTable.empty(1), device=device, numerics=numerics)
         for way in ("launched", "replayed")
     }
-    trainers["replayed"].record(reals)
+    trainers["replayed"].capture_graphs(reals)
     times = np.array([[_cycle(trainer, reals) for trainer in trainers.values()] for _ in range(1 + _CYCLES)])[1:]
     rows = [
         {"Step": way, "ms": f"{np.median(each):.1f}", "Range": f"{each.min():.1f} to {each.max():.1f}"}

@@ -176,7 +176,7 @@ class RunConfig(CardSettings):
         _extension_path,
         "A Python file with your own losses, augmentation, schedule or dataset. Give it again to continue.",
         "not remembered",
-        metavar="FILE.py",
+        metavar="FILE",
     )
 
     aug: str | None = _augment(
