@@ -11,10 +11,7 @@ from dnnlib.commands import Command, path_flag, run_command
 from dnnlib.errors import InputError
 from dnnlib.settings import options
 from dnnlib.signals import exit_on_stop_signals
-from dnnlib.terminal import text_table
-from dnnlib.text import counted
 from training.config.run_config import SECTIONS, RunConfig, config_of
-from training.engine.phases import PHASES
 
 
 def _refuse_topk(_: click.Context, __: click.Parameter, value: str | None) -> None:
@@ -51,7 +48,7 @@ def _carry_out(config: RunConfig) -> int:
     from gpu_planner.claims.claims import Claim
     from gpu_planner.plans.json_output import plan_json
     from training.launch.nodes import Nodes, torchrun_setting
-    from training.runs.modes import run_benchmark, run_dry, run_training
+    from training.runs.modes import benchmark_tables, run_benchmark, run_dry, run_training
     from training.runs.reproduce import reproduce
     from training.selftest.command import run_self_test
 
@@ -74,40 +71,6 @@ def _carry_out(config: RunConfig) -> int:
                 click.echo(json.dumps(timings, indent=2) if config.json else benchmark_tables(timings))
             return status
         return run_training(config, nodes, claim)[0]
-
-
-def benchmark_tables(document: dict[str, Any]) -> str:
-    speed = document["sec_per_kimg"]
-    host = document["host"]
-    title = (
-        f"{speed['median']:.2f} s/kimg{' (simulated)' if document['simulated'] else ''}: the median of "
-        f"{counted(len(document['cycle_seconds']), 'cycle')}, from {speed['min']:.2f} to {speed['max']:.2f}\n\n"
-        "Milliseconds in the mean step, and peak memory"
-    )
-    rows = [
-        {
-            "Rank": rank["rank"],
-            "Card": rank["name"],
-            "Numerics": rank["numerics"],
-            "Reals": rank["batch"],
-            "Fakes": " + ".join(str(count) for name, count in rank["fakes"].items() if name in rank["phase_ms"]),
-            "Micro-batch": rank["micro_batch"],
-            **{phase.name: f"{rank['phase_ms'].get(phase.name, 0):.1f}" for phase in PHASES},
-            "Waiting": f"{rank['waiting_ms']:.1f}",
-            "Peak MiB": rank["peak_mib"],
-            "In warm-up": rank["warm_up_peak_mib"],
-        }
-        for rank in document["ranks"]
-    ]
-    threads = counted(host["threads_per_rank"], "thread")
-    notes = [
-        "Waiting is for other ranks and for images; a phase's time includes its waits.",
-        f"Kernels {'on' if document['kernels'] else 'off'}; {threads} a rank on {host['cpu']}.",
-        ", ".join(f"{name} {version}" for name, version in document["versions"].items() if version) + ".",
-    ]
-    if link := document["link"]:
-        notes.insert(1, f"Gradients travel at {link['gb_per_sec']:g} GB/s.")
-    return text_table(title, rows, notes, words={"Card", "Numerics"})
 
 
 def main() -> NoReturn:

@@ -8,12 +8,13 @@ from typing import Any
 
 from dnnlib.errors import InputError
 from dnnlib.files import user_path
-from dnnlib.terminal import RUN_LOG
-from dnnlib.text import printable
+from dnnlib.terminal import RUN_LOG, text_table
+from dnnlib.text import counted, printable
 from gpu_planner.claims.claims import Claim
 from gpu_planner.plans.request import request_of
 from gpu_planner.torch_check import check_torch
 from training.config.run_config import RunConfig, limit_seconds
+from training.engine.phases import PHASES
 from training.events import Subscriber
 from training.inputs import Inputs
 from training.launch.health import Failure
@@ -90,6 +91,41 @@ def run_benchmark(config: RunConfig, nodes: Nodes, claim: Claim) -> tuple[int, d
     if isinstance(outcome := launcher.launch(BenchmarkTask(inputs), placement), Failure):
         raise outcome.error(memory_advice(outcome))
     return outcome, launcher.result
+
+
+def benchmark_tables(document: dict[str, Any]) -> str:
+    """Returns the timings that `run_benchmark` has given, as they are printed without --json."""
+    speed = document["sec_per_kimg"]
+    host = document["host"]
+    title = (
+        f"{speed['median']:.2f} s/kimg{' (simulated)' if document['simulated'] else ''}: the median of "
+        f"{counted(len(document['cycle_seconds']), 'cycle')}, from {speed['min']:.2f} to {speed['max']:.2f}\n\n"
+        "Milliseconds in the mean step, and peak memory"
+    )
+    rows = [
+        {
+            "Rank": rank["rank"],
+            "Card": rank["name"],
+            "Numerics": rank["numerics"],
+            "Reals": rank["batch"],
+            "Fakes": " + ".join(str(count) for name, count in rank["fakes"].items() if name in rank["phase_ms"]),
+            "Micro-batch": rank["micro_batch"],
+            **{phase.name: f"{rank['phase_ms'].get(phase.name, 0):.1f}" for phase in PHASES},
+            "Waiting": f"{rank['waiting_ms']:.1f}",
+            "Peak MiB": rank["peak_mib"],
+            "In warm-up": rank["warm_up_peak_mib"],
+        }
+        for rank in document["ranks"]
+    ]
+    threads = counted(host["threads_per_rank"], "thread")
+    notes = [
+        "Waiting is for other ranks and for images; a phase's time includes its waits.",
+        f"Kernels {'on' if document['kernels'] else 'off'}; {threads} a rank on {host['cpu']}.",
+        ", ".join(f"{name} {version}" for name, version in document["versions"].items() if version) + ".",
+    ]
+    if link := document["link"]:
+        notes.insert(1, f"Gradients travel at {link['gb_per_sec']:g} GB/s.")
+    return text_table(title, rows, notes, words={"Card", "Numerics"})
 
 
 def _finished_note(start: Start, inputs: Inputs, nodes: Nodes) -> str:

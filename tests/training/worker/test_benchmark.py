@@ -7,7 +7,7 @@ import torch
 
 from tests.support import ROOT
 from tests.support.commands import TINY, python
-from training.commands.train import benchmark_tables
+from training.runs.modes import benchmark_tables
 
 
 def benchmark(folder, *flags):
