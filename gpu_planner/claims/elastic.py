@@ -4,8 +4,8 @@
 through `cards_asked_for`, stops using the card, and drops it from its claim with `Claim.keep_only`. The request stays
 for a while afterwards, and keeps growing jobs off the card.
 
-For a training run, the job's side is `ElasticController` in training/runs/elastic.py, which describes the whole
-exchange. Changing the shares of the same cards is the subject of gpu_planner/plans/rebalancer.py.
+For a training run, the job's side is `ElasticController` in training/runs/elastic_controller.py, which describes the
+whole exchange. Changing the shares of the same cards is the subject of gpu_planner/plans/rebalancer.py.
 """
 
 import logging

@@ -1,7 +1,7 @@
 """Watches the cards' speeds while a job runs, and proposes other shares when those would be lastingly faster.
 
-It only proposes. For a training run, `ElasticController` in training/runs/elastic.py feeds it the ranks' times and
-carries out its proposals. Changing the cards themselves is the subject of gpu_planner/claims/elastic.py.
+It only proposes. For a training run, `ElasticController` in training/runs/elastic_controller.py feeds it the ranks'
+times and carries out its proposals. Changing the cards themselves is the subject of gpu_planner/claims/elastic.py.
 """
 
 import collections

@@ -2,7 +2,7 @@
 
 The launcher is given a `Task`, which says what the ranks do, a `Placement`, which says where, and an `Attempt`. Each
 rank gets these in a `RankContext`. The messages at the end of this file are those with which a run changes its shares
-or cards, as training/runs/elastic.py describes.
+or cards, as training/runs/elastic_controller.py describes.
 """
 
 import dataclasses

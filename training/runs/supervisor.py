@@ -32,7 +32,7 @@ from training.rundir.outdir import describe_run
 from training.rundir.points import last_good_checkpoint, snapshots_of, take_back
 from training.rundir.progress import Diverged
 from training.runs.datasets import check_unchanged
-from training.runs.elastic import ElasticController
+from training.runs.elastic_controller import ElasticController
 from training.worker.deadline import TimeLimit
 from training.worker.tasks import TrainingTask
 

@@ -22,7 +22,7 @@ from training.rundir.folder import OpenFolder
 from training.rundir.progress import Diverged, Progress
 from training.worker.deadline import Deadline, TimeLimit
 from training.worker.decision import Decision, Due, Outcome, Request, Status, confirm, decide, revise, what_is_due
-from training.worker.elastic import ElasticClient
+from training.worker.elastic_client import ElasticClient
 from training.worker.evaluator import Evaluator
 from training.worker.master import Master
 from training.worker.setup import Worker, set_up_worker

@@ -22,7 +22,7 @@ from training.planning import planner
 from training.planning.footprint import counted_trainer
 from training.planning.placement import fit_to_host
 from training.planning.workload import _largest_activation
-from training.runs.elastic import ElasticController
+from training.runs.elastic_controller import ElasticController
 
 BIG = "--resolution 1024 --batch 32"
 

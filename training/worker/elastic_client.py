@@ -1,8 +1,8 @@
 """A rank's part in changing a run's shares or cards while it trains.
 
-The ranks decide nothing here. Rank 0 asks the launcher's `ElasticController` (training/runs/elastic.py, which describes
-the whole exchange), and all ranks act on its answer. They take up new shares between two steps. To give a card back or
-to take another, they save the run and exit, and the launcher starts new ranks on the new cards.
+The ranks decide nothing here. Rank 0 asks the launcher's `ElasticController` (training/runs/elastic_controller.py,
+which describes the whole exchange), and all ranks act on its answer. They take up new shares between two steps. To give
+a card back or to take another, they save the run and exit, and the launcher starts new ranks on the new cards.
 """
 
 import time

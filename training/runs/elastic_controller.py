@@ -5,7 +5,7 @@ Three sides take part:
 - gpu_planner knows the cards. claims/elastic.py there says which of them the run is asked to give back and which have
   come free, and plans/rebalancer.py says when other shares would be faster.
 - The launcher decides, in the `ElasticController` here. It holds the run's claim on its cards.
-- The ranks ask and obey, through `ElasticClient` in training/worker/elastic.py.
+- The ranks ask and obey, through `ElasticClient` in training/worker/elastic_client.py.
 
 Shares change in place. After each cycle rank 0 sends the ranks' times, and the answer may hold new shares.
 
