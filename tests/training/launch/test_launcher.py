@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import gpu_planner
-from tests.support import ROOT, exhaustive
+from tests.support import ROOT, exhaustive, thorough
 from tests.support.commands import MINIMAL, assert_refused, eventually, fake_torch, last_snapshot, python, train
 from tests.support.fake_cuda.machine import FakeCard, fake_uuid, machine
 from training.rundir.checkpoint import newest_checkpoint
@@ -27,7 +27,7 @@ def on_fake_cards(tmp_path, cards, *flags, cuda="12.6", architectures="sm_60 sm_
 @pytest.mark.parametrize(
     ("flags", "settings", "indices"),
     [
-        (["--gpus", "3"], {}, [5, 0, 1]),
+        thorough(["--gpus", "3"], {}, [5, 0, 1]),
         (["--gpus", "2,3"], {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}, [6, 7]),
         exhaustive([], {"CUDA_VISIBLE_DEVICES": "2, 4,5"}, [5, 2, 4]),
         exhaustive(
@@ -161,7 +161,7 @@ def test_nothing_outlives_a_killed_launcher(tmp_path):
 @pytest.mark.parametrize(
     ("faults", "warnings"),
     [
-        ("wrong none", ["NCCL failed its check, so trying NCCL without peer-to-peer copies.*came out wrong"]),
+        thorough("wrong none", ["NCCL failed its check, so trying NCCL without peer-to-peer copies.*came out wrong"]),
         exhaustive("hangs crashes", ["had not started after", r"so trying Gloo.*card 1 \(Tesla P100.*signal 6"]),
     ],
 )

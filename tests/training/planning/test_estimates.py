@@ -14,6 +14,7 @@ from gpu_planner.cards.links import Link
 from gpu_planner.cards.rigs import read_rig
 from gpu_planner.cli.tables import plan_table
 from gpu_planner.plans.json_output import plan_json
+from tests.support import thorough
 from tests.support.commands import inputs_for, placement_for, planner_for
 from training.planning.planner import Planner
 
@@ -25,7 +26,7 @@ def planned(flags):
     return json.loads(plan_json(placement_for(flags).plan))
 
 
-@pytest.mark.parametrize("rig", ["p40,7xp100", "3060,4090", "a100,m40"])
+@pytest.mark.parametrize("rig", ["p40,7xp100", thorough("3060,4090"), thorough("a100,m40")])
 def test_each_better_choice_takes_the_promised_time_when_it_is_pasted(rig):
     estimate = planned(f"{BIG} --rig {rig}")["estimate"]
     assert estimate["days"] == pytest.approx(25000 * estimate["sec_per_kimg"] / 86400, rel=1e-3)

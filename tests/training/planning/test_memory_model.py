@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from benchmarks.memory import Case, measured_peak, predicted_peak
+from tests.support import thorough
 from tests.support.commands import inputs_for
 from torch_utils.collectives import ProcessGroup
 from torch_utils.counting import META, Counter
@@ -21,10 +22,10 @@ from training.planning.memory_model import MemoryModel
         Case(16, 1024, 64, 4, 4),
         Case(32, 1024, 48, 12, 12),
         Case(32, 1024, 48, 14, 7),
-        Case(64, 1024, 32, 6, 1),
+        thorough(Case(64, 1024, 32, 6, 1)),
         Case(64, 1024, 32, 6, 3, kernels="off", augpipe="color"),
-        Case(16, 4096, 128, 6, 3),
-        Case(128, 2048, 32, 4, 1),
+        thorough(Case(16, 4096, 128, 6, 3)),
+        thorough(Case(128, 2048, 32, 4, 1)),
         Case(32, 1024, 48, 4, 4, augpipe="bgcfnc"),
     ],
     ids=str,

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 import training
 from dnnlib.errors import InputError, ReportedError
+from tests.support import thorough
 from tests.support.commands import going_on, last_digest, manifest, python, write_images
 from training.rundir.checkpoint import checkpoint_files, newest_checkpoint, step_of, write_checkpoint
 from training.rundir.folder import RunFolder
@@ -56,7 +57,7 @@ def test_the_checkpoint_from_before_a_change_outlasts_the_thinning_and_later_sta
     assert steps(run) == [10, 9, 3] and checkpoint_files(run)[-1].read_bytes() == before
 
 
-@pytest.mark.parametrize("cured_too_late", [False, True])
+@pytest.mark.parametrize("cured_too_late", [False, thorough(True)])
 def test_a_bad_change_takes_the_run_back_to_before_it_and_the_advice_works(run, tmp_path, cured_too_late):
     last = (run / PLAIN).read_bytes()
     calm = train(resume=run, branch=True, outdir=tmp_path / "calm", kimg=0.1).folder
