@@ -14,11 +14,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def safe_host(request):
+def safe_host(request, monkeypatch):
     if not torch.version.cuda:
         pytest.fail("This takes a CUDA build of torch: python3 run.py test -m fake_cuda", pytrace=False)
     if not (EVERYTHING or request.node.get_closest_marker("every_build") or RIGS["p100,p40"] in served_rigs()):
         pytest.skip("the build for Pascal has run it")
+    monkeypatch.setattr("tests.support.commands.USE_FORKS", False)
     with memory_guard():
         yield
 

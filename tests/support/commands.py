@@ -34,6 +34,8 @@ TINY = ("--cfg", "auto", "--cbase", "128", "--cmax", "8", "--subset", "48", "--w
 MINIMAL = (*TINY, "--resolution", "8", "--z-dim", "8", "--w-dim", "8")
 # As small, for the images of `write_images`. A step is 0.004 kimg.
 SPECK = tuple("--cbase 32 --cmax 4 --batch 4 --workers 1 --metrics none".split())
+# A suite that kills whatever a test has started turns this off, since the fork server must outlive the test.
+USE_FORKS = True
 
 
 def python(*arguments, env=None, cwd=ROOT, timeout=600, fresh=False):
@@ -43,7 +45,7 @@ def python(*arguments, env=None, cwd=ROOT, timeout=600, fresh=False):
     its ranks.
     """
     arguments, environment = list(map(str, arguments)), os.environ | (env or {})
-    if not fresh and _is_a_command(arguments, cwd) and _may_fork(environment):
+    if USE_FORKS and not fresh and _is_a_command(arguments, cwd) and _may_fork(environment):
         return _fork_server(_start_up_variables(environment)).run(arguments, environment, cwd, timeout)
     command = [sys.executable, *arguments]
     return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout)
