@@ -131,11 +131,13 @@ def _environment(build: "Build", extra: str, *pins: str) -> Path:
 
     try:
         folder.parent.mkdir(exist_ok=True)
-        lock = (folder.parent / "lock").open("w")
+        lock = (folder.parent / f"{build.name}.lock").open("w")
+        checkout_lock = (folder.parent / "lock").open("w")
     except OSError as error:
         raise ValueError(f"Cannot make {folder}: {error.strerror}.") from None
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # two jobs may start at once
+    with lock, checkout_lock:
+        # Two jobs may start at once.
+        fcntl.flock(lock, fcntl.LOCK_EX)
         if not (python.exists() and torch_done.exists()):
             for cards in unserved_cards():  # The build was chosen without them.
                 print(f"Warning: {cards}", file=sys.stderr)
@@ -150,6 +152,8 @@ def _environment(build: "Build", extra: str, *pins: str) -> Path:
                 raise ValueError("None of those builds of torch could be installed; pip's reasons are above.")
             torch_done.touch()
         if not project_done.exists():
+            # An editable install writes into the checkout, which the environments of all builds share.
+            fcntl.flock(checkout_lock, fcntl.LOCK_EX)
             print(f"Installing the libraries of stylegan2-hetero{extra}", file=sys.stderr)
             if not pip("--editable", f"{_ROOT}{extra}", *pins):
                 raise ValueError("The project's libraries could not be installed; pip's reasons are above.")

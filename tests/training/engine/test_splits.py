@@ -7,6 +7,7 @@ import torch
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
+from tests.support import exhaustive
 from tests.support.backends import relative_error
 from tests.support.commands import TINY, last_snapshot, train
 from tests.support.ranks import Bench, on_ranks, small_recipe
@@ -164,7 +165,7 @@ def assert_same_networks(found, expected):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("cond", ["0", "1"])
+@pytest.mark.parametrize("cond", [exhaustive("0"), "1"])
 def test_real_processes_train_the_same_networks_on_any_rig(tmp_path, cond):
     flags = (*SEVENTEEN_STEPS, "--aug", "fixed", "--p", "0.6", "--cond", cond)
     alone = last_snapshot(train(tmp_path, *flags, "--in-process"))
