@@ -10,6 +10,8 @@ from torch import Tensor
 
 # Once a name has this many tensors, they are reduced to their sums, so that memory does not grow within a tick.
 _MAX_UNFOLDED = 256
+# Sums of multiples of this step are exact in float64, whatever their order, as long as they stay below 2 million.
+_ORDER_FREE_STEP = 2.0**-32
 
 
 class Moments(NamedTuple):
@@ -29,7 +31,10 @@ class Moments(NamedTuple):
 
 
 class Statistics:
-    def __init__(self) -> None:
+    """One rank's figures. If they are `order_free`, no bit of the ranks' combined moments depends on their shares."""
+
+    def __init__(self, order_free: bool = False) -> None:
+        self._order_free = order_free
         self._recent: dict[str, list[Tensor]] = defaultdict(list)
         self._folded: dict[str, tuple[int, Tensor | float]] = {}
 
@@ -50,7 +55,10 @@ class Statistics:
     def _fold(self, name: str) -> None:
         values = torch.cat(self._recent.pop(name)).double()
         count, sums = self._folded.get(name, (0, 0.0))
-        self._folded[name] = count + len(values), sums + torch.stack([values.sum(), values.square().sum()])
+        terms = [values, values.square()]
+        if self._order_free:
+            terms = [(term / _ORDER_FREE_STEP).round() * _ORDER_FREE_STEP for term in terms]
+        self._folded[name] = count + len(values), sums + torch.stack([term.sum() for term in terms])
 
 
 def combine(ranks: Iterable[dict[str, Moments]]) -> dict[str, Moments]:

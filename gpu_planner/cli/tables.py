@@ -77,6 +77,9 @@ def times_table(plan: Plan, estimate: Estimate) -> str:
         }
         for flags, price in estimate.better
     ]
+    if usual := estimate.without_invariant:
+        price_of_it = f"costs {max(now.sec_per_kimg / usual - 1, 0):.0%} more time"
+        title += f"\n--invariant {price_of_it}: without it, the estimate is {_format_seconds(usual)} s/kimg."
     if estimate.link and estimate.link.measured:
         title += f"\nGradients travel at {estimate.link} (measured)."
     if estimate.fewer_machines:

@@ -69,6 +69,8 @@ def _estimate(estimate: Estimate) -> dict[str, Any]:
 
     better = [{"flags": flags, **figures(price)} for flags, price in estimate.better]
     document = {**figures(estimate.price), "measured": estimate.measured, "better": better}
+    if estimate.without_invariant:
+        document["sec_per_kimg_without_invariant"] = float(f"{estimate.without_invariant:.4g}")
     if estimate.link:
         document["link"] = link_document(estimate.link)
     if estimate.fewer_machines:

@@ -56,6 +56,8 @@ class Estimate:
     link: Link | None = None
     # These nodes would be faster by themselves than with the others.
     fewer_machines: tuple[tuple[int, ...], Price] | None = None
+    # A run with --invariant would take this many seconds a kimg without it, on the plan that it would then have.
+    without_invariant: float | None = None
 
 
 @dataclass(frozen=True)

@@ -81,10 +81,17 @@ def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Sho
 def shortfall(workload: Workload, card: Card, share: int) -> str:
     """Returns why a card cannot hold even a micro-batch of 1, in words that complete "it is ..."."""
     need = (workload.need_mib(card, share, 1, master=True) or 0) + card.free_mib - room_mib(card)
+    least = least_work(workload)
     if need <= card.free_mib:
-        return f"unable to run one sample in a trial, with {gib(card.free_mib)} GiB free"
-    work = "one sample at a time" if share <= _PROBE_SHARE else f"its {share:,} of --batch, one at a time,"
+        return f"unable to run {least} in a trial, with {gib(card.free_mib)} GiB free"
+    is_least = share <= _PROBE_SHARE or workload.unit_size > 1
+    work = f"{least} at a time" if is_least else f"its {share:,} of --batch, one at a time,"
     return f"too small: {work} needs {need / 1024:.2f} GiB, and {card.free_mib / 1024:.2f} GiB is free"
+
+
+def least_work(workload: Workload) -> str:
+    """Names the least that a card must hold at once."""
+    return "one sample" if workload.unit_size == 1 else f"one unit of {workload.unit_size} samples"
 
 
 def nothing_fits(workload: Workload, shares: Mapping[Card, int], lead: str = _NO_FIT) -> ReportedError:

@@ -9,12 +9,15 @@ so any card can take any number of them. The decision has two stages:
    wait. Under `--balance speed` it moves the reals too. `--balance even` and `--batch-split` turn that off, unless
    `--balance-fakes 1` is given. In any case it gives each card the largest micro-batch that fits.
 
+A job whose samples come in units that cannot be divided goes through the same stages: see units.py.
+
 The shares affect only speed and memory. What the job computes is the same for any of them, up to rounding.
 """
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from dnnlib.errors import InputError
@@ -32,6 +35,7 @@ from gpu_planner.plans.arithmetic import (
 from gpu_planner.plans.plan import Plan, Rank
 from gpu_planner.plans.request import Request, Span, spell
 from gpu_planner.plans.selection import Shortlist, nothing_fits, shortfall
+from gpu_planner.plans.units import InUnits
 from gpu_planner.plans.workload import Division, Workload, largest_micro_batch
 
 # This gives the reals of each card that gets any, in rank order.
@@ -87,6 +91,8 @@ def share_out(chosen: Shortlist, request: Request, batch: int, workload: Workloa
         return plan_for_cpus(chosen, request, batch, [None], workload)
     cards = list(chosen.cards)
     _check_split(request, [str(card) for card in cards], chosen)
+    if sizes_of_units := workload.units(batch):
+        return _share_out_units(chosen, request, InUnits(workload, sizes_of_units), thorough)
     balancer = RealsBalancer(cards, batch, request.max_micro_batch, workload)
     fakes_balancer = FakesBalancer(batch, request.max_micro_batch, workload, thorough)
     shares, why_shares, why_left_out, dropped_slow_cards = _share_reals(cards, request, batch, balancer, workload)
@@ -131,6 +137,9 @@ def share_out(chosen: Shortlist, request: Request, batch: int, workload: Workloa
 def plan_for_cpus(chosen: Shortlist, request: Request, batch: int, nodes: list[int | None], workload: Workload) -> Plan:
     """Returns a plan with one CPU rank on each machine that gets a sample of the batch."""
     _check_split(request, [Rank(None, 0, 0, node=node).place for node in nodes], chosen)
+    if sizes_of_units := workload.units(batch):
+        units = InUnits(workload, sizes_of_units)
+        return units.in_samples(plan_for_cpus(chosen, units.request_for(request), units.batch, nodes, units), request)
     split = in_proportion_to(request.split or apportion(batch, [1] * len(nodes)), workload.fake_counts(batch))
     ranks = tuple(
         Rank(None, share, min(share, request.max_micro_batch or share), node=node, fakes=split.fakes_of(number))
@@ -349,12 +358,21 @@ class FakesBalancer:
         return self.timing(division).step
 
 
+def _share_out_units(chosen: Shortlist, asked: Request, units: InUnits, thorough: bool) -> Plan:
+    request = units.request_for(asked)
+    if request.split and not request.fakes_split:
+        idle = [card for card, count in zip(chosen.cards, request.split, strict=True) if not count]
+        chosen = chosen.without(dict.fromkeys(idle, units.why_no_share(units.batch)))
+        request = replace(request, split=tuple(filter(None, request.split)))
+    return units.in_samples(share_out(chosen, request, units.batch, units, thorough), asked)
+
+
 def _share_reals(
     cards: list[Card], request: Request, batch: int, balancer: RealsBalancer, workload: Workload
 ) -> _RealsDecision:
     source = _source_of_speeds(workload)
     least = request.gpus.least if isinstance(request.gpus, Span) else None
-    no_sample = f"a batch of {batch} leaves no sample for it"
+    no_sample = workload.why_no_share(batch)
     shared = "reals" if workload.fake_counts(batch) else "shares"
     if request.split:
         return _RealsDecision(

@@ -42,6 +42,19 @@ class Workload:
     samples: int | None = None
     # This sentence tells the user how to make the job need less memory.
     advice = ""
+    # A card must hold this many samples at once. It is the largest of the `units`.
+    unit_size = 1
+
+    def units(self, batch: int) -> Split | None:
+        """Returns None if a share may be any number, or else the sizes of the units that make up each pass.
+
+        The units of a pass are consecutive, with the largest first. A card takes whole units, and one at a time.
+        """
+        return None
+
+    def why_no_share(self, batch: int) -> str:
+        """Returns the reason for leaving out a card when there are more of them than the batch can serve."""
+        return f"a batch of {batch} leaves no sample for it"
 
     def need_mib(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> int | None:
         """Returns the memory that the job needs on the card, or None if that is unknown."""

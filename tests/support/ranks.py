@@ -41,10 +41,10 @@ class ThreadGroup(ProcessGroup):
         return values
 
     def start_sum(self, tensor):
-        """Until it is waited for, the tensor holds NaN."""
+        """Until it is waited for, the tensor holds NaN, or a huge number if it is of integers."""
         self.sums.append(tuple(tensor.shape))
         total = torch.stack(self.gather(tensor.clone())).sum(0)
-        tensor.fill_(torch.nan)
+        tensor.fill_(torch.nan if tensor.is_floating_point() else 1 << 60)
         return lambda: tensor.copy_(total)
 
     def copy_from_master_(self, tensor):
@@ -114,7 +114,7 @@ class Bench:
         """Each phase's gradient, with the sums that ride behind it. Nothing is updated."""
         found = {}
         for phase in self.trainer.phases:
-            values, sums, wait = self.trainer.compute_gradient(phase, self.reals())
+            values, sums, wait, _ = self.trainer.compute_gradient(phase, self.reals())
             wait()
             found[phase.name] = values
             found[f"{phase.name} sums"] = sums.values

@@ -274,6 +274,13 @@ class RunConfig(CardSettings):
     deterministic: bool | None = _resume(
         bool, "Be bit-exact on the same hardware, software and plan.", "remembered", form="on/off", default=False
     )
+    invariant: bool | None = _resume(
+        bool,
+        "Be bit-exact on any number of cards of one model too, with any shares. Implies --deterministic.",
+        "remembered",
+        form="on/off",
+        default=False,
+    )
     reproduce: str | None = _resume(
         str,
         "Make that run again, up to --kimg, and compare weights. --resume gives its first snapshot, if that has moved.",
@@ -370,6 +377,10 @@ class RunConfig(CardSettings):
                 raise InputError("--lrate sets both --glr and --dlr. Drop it, or them.")
             for name, value in {"glr": self.lrate, "dlr": self.lrate, "lrate": None}.items():
                 object.__setattr__(self, name, value)
+        if self.invariant:
+            if self.deterministic is False:
+                raise InputError("--no-deterministic needs --no-invariant too, since --invariant is deterministic.")
+            object.__setattr__(self, "deterministic", True)
         if self.rig_device and self.rig is None:
             raise InputError("--rig-device needs --rig.")
         if self.rig_device and self.gpus == "cpu":
@@ -412,6 +423,7 @@ class ComputeSettings:
     nobench: bool = False
     allow_tf32: bool = False
     deterministic: bool = False
+    invariant: bool = False
     allow_winograd: bool = True
     graphs: bool | None = None  # None leaves it to the trial.
 

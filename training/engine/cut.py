@@ -57,6 +57,7 @@ class CutDiscriminator:
 
     Its methods add `scale` times the gradient of a loss that is summed over samples to the parameters' `.grad`.
     Summed over the ranks, that is the gradient for the whole batch. Results are for this rank's samples, in order.
+    `after_bundle` is called whenever a bundle's gradient is complete.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class CutDiscriminator:
     def forget(self) -> None:
         self._begun = None
 
-    def backward(self, sides: Sequence[Side], scale: float) -> Sequence[Tensor]:
+    def backward(self, sides: Sequence[Side], scale: float, after_bundle: Callable[[], None]) -> Sequence[Tensor]:
         """Backpropagates each side's loss, and returns its logits. The sides share the passes through the trunk."""
         self._join_exchanges_idly(exchanges=1, extra_shape=[len(sides)])
         own_logits = []
@@ -101,17 +102,26 @@ class CutDiscriminator:
             (torch.cat([side.loss(part) for side, part in zip(sides, logits, strict=True)]).sum() * scale).backward()
             trunk.backward(_gradient(features)[bundle.own_rows])
             own_logits.append(torch.stack(logits).detach()[:, bundle.own_rows])
+            after_bundle()
         return self._in_order(own_logits, len(sides)).unbind()
 
     def backward_r1(
-        self, pixels: Images, augment: Callable[[Tensor, Samples], Tensor], labels: Labels, scale: float
+        self,
+        pixels: Images,
+        augment: Callable[[Tensor, Samples], Tensor],
+        labels: Labels,
+        scale: float,
+        after_bundle: Callable[[], None],
     ) -> tuple[Tensor, Tensor]:
         """Backpropagates the R1 penalty, and returns the logits and the penalties.
 
         A sample's penalty is the squared gradient of the summed logits with respect to its pixels.
         """
         self._join_exchanges_idly(exchanges=2, extra_shape=[])
-        results = [self._r1(bundle, pixels, augment, labels, scale) for bundle in self._schedule.bundles]
+        results = []
+        for bundle in self._schedule.bundles:
+            results.append(self._r1(bundle, pixels, augment, labels, scale))
+            after_bundle()
         return self._in_order([logits for logits, _ in results]), self._in_order([penalty for _, penalty in results])
 
     def _in_order(self, by_bundle: list[Tensor], *shape: int) -> Tensor:

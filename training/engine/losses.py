@@ -22,9 +22,9 @@ from training.data.labels import LabelTable
 from training.draws import Array, Draws
 from training.engine.cut import CutDiscriminator, Labels, Side
 from training.engine.optimiser import FlatAdam
-from training.engine.phases import D_MAIN, D_REG, G_MAIN, G_REG, Images, Mean, Phase, phases_of
+from training.engine.phases import D_MAIN, D_REG, G_MAIN, G_REG, Images, Mean, Phase, phases_of, unit_sizes
 from training.engine.running_means import Sums
-from training.engine.schedule import MicroBatchSizes, Samples, Schedule, consecutive, make_schedule
+from training.engine.schedule import MicroBatchSizes, Samples, Schedule, consecutive, make_schedule, make_unit_schedule
 from training.engine.state import TrainingState
 from training.extension.functions import Context, UserFunctions
 from training.networks.numerics import Numerics
@@ -83,6 +83,7 @@ class Losses:
         # If the shares of Dmain's two passes are equal, each rank has the same places of the batch in both.
         self._sides_match = split.fakes[D_MAIN.name] == split.reals
         self._joint = micro_batch_sizes.joint and self._sides_match
+        self._in_units = micro_batch_sizes.in_units
         self._recorder = recorder
         self._flush = lambda optimiser: recorder.between(lambda: flush(optimiser), once=optimiser)
         # The trainer sets this while it captures CUDA graphs, which then read the host's values from it.
@@ -99,7 +100,11 @@ class Losses:
             size = micro_batch_sizes.in_phase(phase)
             for each in phase.passes:
                 shares = split.fakes[phase.name] if each.images == "fakes" else split.reals
-                self._schedules[phase, each.images] = make_schedule(shares, process_group.rank, size, recipe.group)
+                self._schedules[phase, each.images] = (
+                    make_unit_schedule(shares, process_group.rank, unit_sizes(recipe, phase))
+                    if self._in_units
+                    else make_schedule(shares, process_group.rank, size, recipe.group)
+                )
         self._cuts = {
             key: CutDiscriminator(
                 state.D, schedule, process_group, side_sums, recorder, numerics, lambda: self._flush(state.d_optimiser)
@@ -116,12 +121,12 @@ class Losses:
         image_losses = None
         on_generated = None
         if "image_loss" in self._extension:
-            image_losses = sums.values.new_zeros(len(self._schedules[G_MAIN, "fakes"].own))
+            image_losses = self._state.pl_mean.new_zeros(len(self._schedules[G_MAIN, "fakes"].own))
             on_generated = functools.partial(self._add_image_loss, scale=scale, losses=image_losses)
         side = Side(self._fakes(G_MAIN, sums, on_generated), self._fake_labels(G_MAIN.name), self._generator_loss)
-        (logits,) = self._cuts[G_MAIN, "fakes"].backward([side], scale)
+        (logits,) = self._cuts[G_MAIN, "fakes"].backward([side], scale, sums.unit_complete)
         self._report_scores("fake", logits)
-        losses = self._generator_loss(logits)
+        losses = self._to_report(self._generator_loss, logits, G_MAIN, "fakes")
         if image_losses is not None:
             self._report("Loss/G/image_loss", image_losses)
             losses = losses + image_losses
@@ -133,11 +138,13 @@ class Losses:
         for samples in self._schedules[G_REG, "fakes"].micro_batches:
             length = self._path_length(self._draws(G_REG.name, samples), sums)
             penalty = (length - self._state.pl_mean).square()
-            if loss_scale is None and self._numerics.half == torch.float16:
+            # Gradients that autograd adds up must have one scale. A unit's must not depend on the unit before it.
+            if self._numerics.half == torch.float16 and (loss_scale is None or self._in_units):
                 longest = torch.maximum(length.detach().max(), self._state.pl_mean)
                 loss_scale = _TARGET_SQUARED_LENGTH / (longest.square() + 1e-12)
             (penalty.sum() * (self._recipe.pl_weight * scale)).backward(loss_scale)
             sums.add(Mean.PL_MEAN, length.detach().sum())
+            sums.unit_complete(loss_scale)
             self._report("Loss/pl_penalty", penalty)
             self._report("Loss/G/reg", penalty.detach() * self._recipe.pl_weight)
         return loss_scale
@@ -163,14 +170,17 @@ class Losses:
         # The reals come first: they do not need the generator, whose gradient may still be on its way.
         sides = [real_side, fake_side] if self._joint else [real_side]
         # A lone rank has no all-reduce to hide, and may put both sides through D at once, which saves launches.
-        real_logits, *joint = self._cuts[D_MAIN, "reals"].backward(sides, scale)
+        real_logits, *joint = self._cuts[D_MAIN, "reals"].backward(sides, scale, sums.unit_complete)
         sums.add(Mean.REAL_SIGN, real_logits.sign().sum())
         sums.signs_complete()
-        (fake_logits,) = joint or self._cuts[D_MAIN, "fakes"].backward([fake_side], scale)
+        (fake_logits,) = joint or self._cuts[D_MAIN, "fakes"].backward([fake_side], scale, sums.unit_complete)
         fakes.cache_clear()
         self._report_scores("fake", fake_logits)
         self._report_scores("real", real_logits)
-        self._report_d_loss(self._real_loss(real_logits).detach(), self._fake_loss(fake_logits).detach())
+        self._report_d_loss(
+            self._to_report(self._real_loss, real_logits, D_MAIN, "reals"),
+            self._to_report(self._fake_loss, fake_logits, D_MAIN, "fakes"),
+        )
 
     def d_reg(self, reals: Reals, sums: Sums, scale: float) -> None:
         """Backpropagates the R1 penalty. Its gradient is taken by the pixels before they are augmented."""
@@ -179,7 +189,7 @@ class Losses:
         labels = self._real_labels(reals)
         augment = functools.partial(self._augment, D_REG.name, labels)
         cut = self._cuts[D_REG, "reals"]
-        logits, penalty = cut.backward_r1(pixels, augment, labels, weight * scale)
+        logits, penalty = cut.backward_r1(pixels, augment, labels, weight * scale, sums.unit_complete)
         sums.add(Mean.REAL_SIGN, logits.sign().sum())
         self._report_scores("real", logits)
         self._report("Loss/r1_penalty", penalty)
@@ -330,6 +340,14 @@ class Losses:
     def _draws(self, phase: str, samples: Samples) -> Draws:
         like = self._state.pl_mean
         return Draws(self._recipe.seed, self._state.step, phase, samples, like.device, like.dtype, self.table)
+
+    def _to_report(self, loss: Callable[[Tensor], Tensor], logits: Tensor, phase: Phase, images: Images) -> Tensor:
+        """Returns the losses of this rank's samples in a pass, for the log."""
+        units = self._schedules[phase, images].micro_batches
+        if not self._in_units or len(units) < 2:
+            return loss(logits).detach()
+        # Even a function of single values may round by their place in a tensor, where only some are vectorised.
+        return torch.cat([loss(part) for part in logits.split(list(map(len, units)))]).detach()
 
     def _report(self, name: str, values: Tensor) -> None:
         if not len(values):

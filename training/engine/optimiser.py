@@ -37,15 +37,15 @@ class FlatAdam:
         parts = self.second_moment.split([parameter.numel() for parameter in self.parameters])
         return {name: part.view(p.shape) for (name, p), part in zip(self._named.items(), parts, strict=True)}
 
-    def take_gradient(self, extra_sums: Tensor, out: Tensor | None = None) -> Tensor:
-        """Returns the parameters' gradients and then `extra_sums` as one vector, and clears each `.grad`.
+    def take_gradient(self, extra_sums: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """Returns the parameters' gradients and then any `extra_sums` as one vector, and clears each `.grad`.
 
         That takes one kernel launch, where autograd would take one for each parameter to add to a flat buffer.
         """
         parts = [p.new_zeros(p.numel()) if p.grad is None else p.grad.reshape(-1) for p in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
-        return torch.cat([*parts, extra_sums], out=out)
+        return torch.cat(parts if extra_sums is None else [*parts, extra_sums], out=out)
 
     def update(self, gradient: Tensor, average: Average | None = None, lr_factor: float = 1) -> None:
         self.updates += 1

@@ -12,8 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from gpu_planner.plans.arithmetic import Split, in_proportion_to
+from gpu_planner.plans.arithmetic import Split, apportion, in_proportion_to
 from training.config.recipe import Recipe
+from training.config.sizes import group_sizes
 
 if TYPE_CHECKING:
     from training.engine.losses import Backward, Begin, Losses
@@ -122,6 +123,17 @@ def split_of(recipe: Recipe, reals: Sequence[int], fakes: Mapping[str, Sequence[
     proportional = in_proportion_to(reals, fake_counts(recipe))
     given = {name: tuple(row) for name, row in (fakes or {}).items()}
     return proportional._replace(fakes={**proportional.fakes, **given})
+
+
+def unit_sizes(recipe: Recipe, phase: Phase = D_MAIN) -> list[int]:
+    """Returns the sizes of the units into which --invariant divides each pass of a phase, largest first.
+
+    A unit is a run of samples that one rank computes at once, and apart from all others. It then rounds alike wherever
+    it lands. The units are the minibatch-stddev groups. A phase with fewer samples has as many units, but smaller ones,
+    so that it keeps as many cards busy.
+    """
+    groups = group_sizes(recipe.batch, recipe.group)
+    return list(filter(None, apportion(phase.samples(recipe.batch), [1] * len(groups))))
 
 
 def has_whole_step(recipe: Recipe, reals: int, fakes: Mapping[str, int] | None) -> bool:

@@ -22,7 +22,7 @@ _W_AVG_DECAY = 0.995
 _PL_MEAN_DECAY = 0.99
 
 # Where each mean's sum lies in the vector of `Sums`. w_avg is a vector, and the others are single numbers.
-_PLACES: dict[Mean, slice | int] = {Mean.W_AVG: slice(-2), Mean.PL_MEAN: -2, Mean.REAL_SIGN: -1}
+PLACES: dict[Mean, slice | int] = {Mean.W_AVG: slice(-2), Mean.PL_MEAN: -2, Mean.REAL_SIGN: -1}
 
 
 class Sums:
@@ -34,7 +34,7 @@ class Sums:
         self.added_to: set[Mean] = set()
 
     def __getitem__(self, mean: Mean) -> Tensor:
-        return self.values[_PLACES[mean]]
+        return self.values[PLACES[mean]]
 
     def add(self, mean: Mean, total: Tensor) -> None:
         self[mean].add_(total.detach())
@@ -44,9 +44,15 @@ class Sums:
         """Says that no more signs will be added, so that ADA may sum them early. Every rank must call it, or none."""
         self._send_signs(self[Mean.REAL_SIGN])
 
+    def unit_complete(self, loss_scale: Tensor | None = None) -> None:
+        """Says that some whole stddev groups, or a micro-batch of a pass without any, have added all of their gradient.
+
+        Under --invariant that is one unit, whose gradient is now taken away. Otherwise nothing happens.
+        """
+
     @staticmethod
-    def zero_vector(state: TrainingState) -> Tensor:
-        return state.pl_mean.new_zeros(state.G.w_dim + 2)
+    def size(w_dim: int) -> int:
+        return w_dim + 2
 
 
 def move_means(state: TrainingState, phase: Phase, phases: Sequence[Phase], sums: Sums, samples: int) -> None:

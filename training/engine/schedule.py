@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from training.config.recipe import Recipe
 from training.config.sizes import ImageShape, group_sizes
-from training.engine.phases import Phase
+from training.engine.phases import Phase, unit_sizes
 
 Samples = tuple[int, ...]  # places in the global batch
 
@@ -95,6 +95,16 @@ def make_schedule(shares: Sequence[int], rank: int, micro_batch: int, group: int
     )
 
 
+def make_unit_schedule(shares: Sequence[int], rank: int, sizes: Sequence[int]) -> Schedule:
+    """Returns the schedule of --invariant, in which each unit is a bundle and a micro-batch of its own."""
+    own = consecutive(shares)[rank]
+    units = [unit for unit in consecutive(sizes) if unit.start in own]
+    if list(itertools.chain(*units)) != list(own):
+        raise ValueError(f"The shares {list(shares)} divide one of the units, which have the sizes {list(sizes)}.")
+    bundles = tuple(Bundle((unit,), (tuple(unit),), before=0, after=0) for unit in units)
+    return Schedule(own, bundles, Exchange(0, 0, 0, 0), micro_batches=tuple(map(tuple, units)))
+
+
 def consecutive(sizes: Sequence[int]) -> list[range]:
     """Returns ranges of those sizes that follow each other from 0."""
     return [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
@@ -131,7 +141,7 @@ def _bundle(groups: list[range], own: range, micro_batch: int) -> Bundle:
 
 @dataclass(frozen=True)
 class MicroBatchSizes:
-    """How much a rank puts through the networks at once. This decides memory and speed, and never the result."""
+    """How much a rank puts through the networks at once. This decides memory and speed, and only how it rounds."""
 
     micro_batch: int
     regulariser_micro_batch: int
@@ -139,16 +149,32 @@ class MicroBatchSizes:
     joint: bool = False
     # Dmain makes an early start (see `trainer.py`), so the reals' activations stay in memory while Greg runs.
     early_reals: bool = False
+    # Each micro-batch is one unit of --invariant, and `micro_batch` is the largest of those.
+    in_units: bool = False
 
     def in_phase(self, phase: Phase) -> int:
+        if self.in_units:
+            # A phase that has half of the samples has half of them in each unit too, rounded up.
+            return min(self.micro_batch, phase.samples(self.micro_batch + 1))
         return self.regulariser_micro_batch if phase.second_derivative else self.micro_batch
 
 
 def choose_micro_batch_sizes(
-    recipe: Recipe, shape: ImageShape, micro_batch: int, has_spare_memory: bool = False, alone: bool = True
+    recipe: Recipe,
+    shape: ImageShape,
+    micro_batch: int,
+    has_spare_memory: bool = False,
+    alone: bool = True,
+    invariant: bool = False,
 ) -> MicroBatchSizes:
-    """Returns the sizes that need the least memory, or with memory to spare those that take the least time."""
+    """Returns the sizes that need the least memory, or with memory to spare those that take the least time.
+
+    In an `invariant` run the recipe alone decides them.
+    """
     early_reals = has_spare_memory and not alone
+    if invariant:
+        unit = unit_sizes(recipe)[0]
+        return MicroBatchSizes(unit, unit, early_reals=early_reals, in_units=True)
     if micro_batch * sum(map(math.prod, recipe.activations_for(shape).values())) > _MAX_SMALL_ACTIVATIONS:
         # A second derivative takes about twice the memory.
         return MicroBatchSizes(

@@ -43,21 +43,14 @@ from training.config.sizes import ImageShape
 from training.data.labels import LabelTable
 from training.engine.losses import Losses, Reals
 from training.engine.optimiser import FlatAdam
-from training.engine.phases import Mean, Phase, early_start, phases_of, split_of, step_at
+from training.engine.phases import Mean, Phase, early_start, phases_of, split_of, step_at, unit_sizes
 from training.engine.replay import Part, Replay
-from training.engine.running_means import AdaController, Sums, ema_settings, move_means
+from training.engine.running_means import AdaController, ema_settings, move_means
 from training.engine.schedule import MicroBatchSizes, choose_micro_batch_sizes
 from training.engine.state import Networks, TrainingState, new_networks
+from training.engine.summation import Gradient, InvariantSummation, Summation
 from training.extension.functions import functions_on
 from training.networks.numerics import Numerics
-
-
-class Gradient(NamedTuple):
-    """The gradient of a phase's mean loss over the global batch, times its interval. It is complete after `wait`."""
-
-    values: Tensor
-    sums: Sums
-    wait: Callable[[], None]
 
 
 class _PendingUpdate(NamedTuple):
@@ -90,16 +83,15 @@ class Trainer:
         self._side_sums = SideSums(process_group)
         self._ada = AdaController(state, recipe, process_group)
         self._pending: _PendingUpdate | None = None
-        # For each update, its phase and its gradient's extremes. They show whether the gradient was finite.
-        # Unlike a sum, an extreme does not depend on the order of reduction, so all ranks come to the same verdict.
-        self._gradient_extremes: list[tuple[str, Sequence[Tensor]]] = []
+        # For each update, its phase and some numbers that show whether its gradient was finite.
+        self._witnesses: list[tuple[str, Sequence[Tensor]]] = []
         self._extension = functions_on(recipe.extension, state.pl_mean.device)
         self._labels = labels
         self._numerics = numerics
         self._replay: Replay | None = None
         # A graph always writes to the same addresses, so with graphs each network has one buffer for its gradients.
         self._graph_buffers: dict[FlatAdam, Tensor] = {}
-        self.statistics = Statistics()
+        self.statistics = Statistics(order_free=micro_batch_sizes.in_units)
         self.stopwatch = Stopwatch(state.pl_mean.device)
         self._divide(split, micro_batch_sizes)
 
@@ -112,6 +104,7 @@ class Trainer:
 
     def _divide(self, split: Split, micro_batch_sizes: MicroBatchSizes) -> None:
         self._recorder = Recorder()
+        self._in_units = micro_batch_sizes.in_units
         self._losses = Losses(
             self.state,
             self._recipe,
@@ -169,7 +162,8 @@ class Trainer:
         with self.stopwatch.timing(phase.name, continuing=phase is self._begun):
             buffer = self._own_gradient(phase, reals)
             # If ADA wants the signs early and the loss has not sent them, they are sent now.
-            self._ada.send_signs(phase, Sums(buffer)[Mean.REAL_SIGN])
+            if self._ada.wants_signs_early:
+                self._ada.send_signs(phase, self._summation(phase).signs_in(buffer))
             gradient = self._start_sum(phase, buffer)
             # The previous update is still pending if this phase had no use for that network.
             self.flush()
@@ -187,10 +181,8 @@ class Trainer:
         """
         self.flush()
         state = self.state
-        for optimiser in state.optimisers.values():
-            self._graph_buffers[optimiser] = optimiser.weights.new_empty(
-                len(optimiser.weights) + len(Sums.zero_vector(state))
-            )
+        for network, phase in {phase.network: phase for phase in self.phases}.items():
+            self._graph_buffers[state.optimisers[network]] = self._summation(phase).new_buffer()
         self._losses.begin_step()
         self._losses.table = table = StepTable(state.pl_mean.device)
         try:
@@ -219,16 +211,16 @@ class Trainer:
         if only in (None, optimiser):
             self._pending = None
             gradient.wait()
-            self._gradient_extremes.append((phase.name, gradient.values.aminmax()))
+            self._witnesses.append((phase.name, gradient.witnesses()))
             optimiser.update(gradient.values, ema, lr_factor)
             move_means(self.state, phase, self.phases, gradient.sums, self._samples(phase))
             self._ada.count_signs(phase, gradient.sums)
 
     def take_finite_flags(self) -> list[tuple[str, bool]]:
         """Returns each update's phase since the last call, and whether its gradient was finite. Waits for the card."""
-        taken = self._gradient_extremes
-        self._gradient_extremes = []
-        return [(name, all(math.isfinite(value.item()) for value in extremes)) for name, extremes in taken]
+        taken = self._witnesses
+        self._witnesses = []
+        return [(name, all(math.isfinite(value.item()) for value in witnesses)) for name, witnesses in taken]
 
     @functools.cached_property
     def _parts(self) -> dict[str, Part]:
@@ -284,7 +276,8 @@ class Trainer:
             if self._process_group.size > 1 and self._ada.adapts:
                 self._recorder.between(lambda: self._ada.send_signs(phase, signs))
 
-        sums = Sums(Sums.zero_vector(self.state), send_signs)
+        summation = self._summation(phase)
+        sums = summation.begin(send_signs)
         loss_scale = phase.loss(self._losses)(reals, sums, self._scale * phase.interval)
         # A mean that was given nothing would be pulled towards 0, and nobody would notice.
         if (unfed := set(phase.feeds) - sums.added_to) and self._losses.has_samples(phase):
@@ -292,19 +285,24 @@ class Trainer:
         if self._graph_buffers:
             # A rank without samples has not used the network, so the buffer may still hold its pending gradient.
             self._recorder.between(lambda: self.flush(optimiser), once=optimiser)
-        buffer = optimiser.take_gradient(sums.values, self._graph_buffers.get(optimiser))
+        return summation.end(sums, loss_scale)
+
+    def _summation(self, phase: Phase) -> Summation:
+        optimiser = self.state.optimisers[phase.network]
         # Dividing by the count over all ranks makes the all-reduce's sum the mean, whatever the shares are.
         factor = 1 / (self._scale * self._samples(phase))
-        buffer[: -len(sums.values)].mul_(factor if loss_scale is None else factor / loss_scale)
-        return buffer
+        buffer = self._graph_buffers.get(optimiser)
+        if not self._in_units:
+            return Summation(optimiser, self.state.G.w_dim, factor, buffer)
+        units = len(phase.passes) * len(unit_sizes(self._recipe, phase))
+        return InvariantSummation(optimiser, self.state.G.w_dim, factor, buffer, units)
 
     def _samples(self, phase: Phase) -> int:
         return phase.samples(self._recipe.batch)
 
     def _start_sum(self, phase: Phase, buffer: Tensor) -> Gradient:
-        size = len(self.state.optimisers[phase.network].weights)
         wait = self._side_sums.before(self._process_group.start_sum(buffer))
-        return Gradient(buffer[:size], Sums(buffer[size:]), wait)
+        return self._summation(phase).gradient(buffer, wait)
 
 
 def build_trainer(
@@ -321,10 +319,12 @@ def build_trainer(
     fakes: Mapping[str, Sequence[int]] | None = None,
     micro_batch: int | MicroBatchSizes | None = None,
     has_spare_memory: bool = False,
+    invariant: bool = False,
 ) -> Trainer:
     """Returns a Trainer: by default a lone rank that starts from fresh networks and takes the whole batch at once.
 
     `shares` are those of the reals. A phase's fakes are shared in the same proportions, unless `fakes` has its name.
+    If the run is to be `invariant`, all shares must be of whole units.
     """
     if start is None:
         with device if device.type == "meta" else nullcontext():
@@ -334,7 +334,8 @@ def build_trainer(
     split = split_of(recipe, shares or [recipe.batch], fakes)
     if not isinstance(micro_batch, MicroBatchSizes):
         size = micro_batch or max(row[process_group.rank] for row in (split.reals, *split.fakes.values()))
-        micro_batch = choose_micro_batch_sizes(recipe, shape, size, has_spare_memory, alone=process_group.size == 1)
+        alone = process_group.size == 1
+        micro_batch = choose_micro_batch_sizes(recipe, shape, size, has_spare_memory, alone, invariant)
     return Trainer(state, recipe, labels, split, micro_batch, process_group, numerics)
 
 

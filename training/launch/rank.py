@@ -58,7 +58,9 @@ def rank_environment(placement: Placement, attempt: Attempt, rank: int, inherite
         # Left alone, cuDNN's autotuner tries workspaces several times as large as the step's own peak.
         # The cap bears on which algorithm is chosen, so in a deterministic run it must not depend on free memory.
         memory_mib = own.memory_mib if placement.compute.deterministic else own.free_mib
-        defaults[WORKSPACE_VARIABLE] = str(max(memory_mib // 8, _MIN_WORKSPACE_MIB))
+        # In an invariant run it must not depend on the card either.
+        eighth = 0 if placement.compute.invariant else memory_mib // 8
+        defaults[WORKSPACE_VARIABLE] = str(max(eighth, _MIN_WORKSPACE_MIB))
     else:
         defaults |= ALLOCATOR_SETTINGS
         # Threads that only take free cores may as well spin. And the count would override the user's own policy.

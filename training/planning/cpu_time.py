@@ -42,7 +42,8 @@ def cpu_cost(
 ) -> StepCost:
     """Returns a rank's cost. One that is `alone` replays a small step as graphs by default."""
     is_small = is_small_step(recipe, shape, compute)
-    speed = threads ** (_SCALING_OF_SMALL_STEP if is_small else _SCALING)
+    # Under --invariant torch keeps to one thread, and only the kernels have more, as in a small step.
+    speed = threads ** (_SCALING_OF_SMALL_STEP if is_small or compute.invariant else _SCALING)
     in_g, in_d, fixed = (_seconds(launches) / speed for launches in step_work(recipe, shape, compute, None, _SAMPLES))
     block_seconds = _BLOCK_SECONDS
     if compute.kernels == "off":

@@ -38,6 +38,7 @@ def shared_settings(inputs: Inputs) -> dict[str, object]:
         "--precision fp64": inputs.compute.precision == "fp64",
         "--kernels": inputs.compute.kernels,
         "--deterministic": inputs.compute.deterministic,
+        "--invariant": inputs.compute.invariant,
         "--mirror and --mirror-y": (inputs.dataset.mirror, inputs.dataset.mirror_y),
         "--tick": inputs.tick_kimg,
         "--metrics": [metric.name for metric in inputs.scoring.weights],

@@ -113,9 +113,10 @@ def _live_bytes(
     # A phase may use only a part of the batch, so find the smallest batch that gives it enough samples.
     samples_in = next((phase.samples for phase in PHASES if phase.name == name), lambda batch: batch)
     batch = next(batch for batch in itertools.count(samples) if samples_in(batch) >= samples)
-    recipe = dataclasses.replace(recipe, batch=batch, group=batch)
+    # Under --invariant the stddev groups are the micro-batches.
+    recipe = dataclasses.replace(recipe, batch=batch, group=batch * size // samples if compute.invariant else batch)
     numerics = usual_numerics(compute, capability)
-    sizes = MicroBatchSizes(size, size, joint=name == "joint")
+    sizes = MicroBatchSizes(size, size, joint=name == "joint", in_units=compute.invariant)
     with (
         counted_trainer(recipe, dataset.shape, dataset.labels, sizes, numerics, weight_dtype(compute)) as counted,
         using(None if compute.kernels == "off" else counted[0], META),
@@ -124,13 +125,14 @@ def _live_bytes(
         state = trainer.state
         state.augment_pipe = state.augment_pipe and _WorstCaseAugment(recipe.transforms)
         if name in state.optimisers:
-            return [state.optimisers[name].weights.nbytes]
+            weights = state.optimisers[name].weights
+            return [len(weights) * torch.int64.itemsize if compute.invariant else weights.nbytes]
         if name == "head":
             _differentiate_head_twice(state, size)
         elif name == "grid":
             _generate_grid(state, size, numerics)
         else:
-            _run_phase(trainer, _phase_named(trainer, name), reals, accumulates)
+            _run_phase(trainer, _phase_named(trainer, name), reals, accumulates and not compute.invariant)
         return [live - reals.pixels.nbytes for live in counter.timeline]
 
 
@@ -140,7 +142,7 @@ def _phase_named(trainer: Trainer, name: str) -> Phase:
     return next(phase for phase in trainer.phases if phase.name == name)
 
 
-def _run_phase(trainer: Trainer, phase: Phase, reals: Reals, accumulates: bool) -> None:
+def _run_phase(trainer: Trainer, phase: Phase, reals: Reals, has_gradients: bool) -> None:
     """Runs one phase with everything in memory that would be there in the middle of training."""
     place = trainer.phases.index(phase)
     # The trainer applies an update only during the following phase, so the previous phase's gradient is still in
@@ -149,8 +151,8 @@ def _run_phase(trainer: Trainer, phase: Phase, reals: Reals, accumulates: bool) 
         other for other in reversed([*trainer.phases[place:], *trainer.phases[:place]]) if other.interval == 1
     )
     trainer.run_phase(_without_work(before), reals)
-    # When a phase accumulates, its earlier micro-batches have already allocated the gradients.
-    if accumulates:
+    # When autograd accumulates, the earlier micro-batches have already allocated the gradients.
+    if has_gradients:
         for parameter in trainer.state.optimisers[phase.network].parameters:
             parameter.grad = torch.empty_like(parameter)
     trainer.run_phase(phase, reals)

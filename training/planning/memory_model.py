@@ -84,14 +84,19 @@ class MemoryModel:
         """Returns each phase's peak on a rank with `share` reals, including the weights, their EMA and Adam's state."""
         recipe = self._recipe
         dataset = self._dataset
+        invariant = self._compute.invariant
         alone = has_whole_step(recipe, share, fakes)
         fakes = fakes or {name: -(-count * share // recipe.batch) for name, count in fake_counts(recipe).items()}
-        sizes = choose_micro_batch_sizes(recipe, dataset.shape, micro_batch, has_spare_memory, alone)
+        sizes = choose_micro_batch_sizes(recipe, dataset.shape, micro_batch, has_spare_memory, alone, invariant)
         pixels = dataset.shape.values
         phases = phases_of(recipe)
         peaks = {}
         for phase in phases:
             size = sizes.in_phase(phase)
+            if invariant:
+                # Units are computed one by one, so two of them take as much as any number does.
+                peaks[phase.name] = self._peak(phase.name, size, True)
+                continue
             # A phase is counted as a whole, so each of its passes is taken to be as large as its largest.
             largest = max(1, *(fakes[phase.name] if each.images == "fakes" else share for each in phase.passes))
             if not any(each.d for each in phase.passes):
@@ -109,7 +114,8 @@ class MemoryModel:
             # The early forward pass stays in memory during `ahead_of`. A sample of it cannot take more than it adds to
             # the peak of its own phase, which is the slope of that phase's steepest line.
             early, ahead_of = start
-            peaks[ahead_of.name] += min(share, micro_batch) * self._lines(early.name, share > micro_batch)[0][1]
+            accumulates = invariant or share > micro_batch
+            peaks[ahead_of.name] += min(share, micro_batch) * self._lines(early.name, accumulates)[0][1]
         if master:
             peaks["grid"] = self.generating_bytes(grid_micro_batch(dataset.shape, micro_batch))
         return {name: round(_MARGIN * peak) + share * pixels for name, peak in peaks.items()}
@@ -119,7 +125,7 @@ class MemoryModel:
         return self._peak("grid", images, False)
 
     def gradient_bytes(self) -> dict[str, float]:
-        """Returns the size of each network's gradient."""
+        """Returns the size of each network's gradient, as it travels between the ranks."""
         return {network: self._peak(network, 1, False) for network in ("G", "D")}
 
     def _peak_with_head(self, name: str, micro_batches: _MicroBatches) -> float:

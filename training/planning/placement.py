@@ -6,8 +6,9 @@ of CUDA graphs, and as many threads and loader workers as the job's CPUs and mem
 
 import dataclasses
 import os
+from contextlib import suppress
 
-from dnnlib.errors import NoCardError
+from dnnlib.errors import NoCardError, ReportedError
 from gpu_planner.cards.card import Card
 from gpu_planner.cards.discovery import discover
 from gpu_planner.cards.host import NCCL_SHM_MIB_PER_RANK, Host, read_host
@@ -15,6 +16,7 @@ from gpu_planner.plans.plan import Estimate, Plan, Rank
 from gpu_planner.plans.pricing import price_of, with_estimate
 from gpu_planner.plans.request import Request
 from gpu_planner.plans.selection import Shortlist, shortlist
+from gpu_planner.plans.shares import plan_for_cpus, share_out, timing_of
 from gpu_planner.plans.workload import Workload
 from training.config.sizes import ImageShape
 from training.inputs import Inputs
@@ -117,17 +119,37 @@ class PlacementBuilder:
         """Returns the placement's plan with its estimate. `workload` knows the links."""
         plan = placement.plan
         if plan.cards:
-            return with_estimate(plan, chosen, request, workload)
-        whole = Rank(None, plan.batch, min(plan.batch, request.max_micro_batch or plan.batch))
-        seconds = workload.cpu_seconds(whole, placement.threads)
-        top_speed = len(plan.ranks) * plan.batch / seconds
-        alone = price_of(seconds, plan.batch, top_speed, workload)
-        if len(plan.ranks) == 1:
-            return dataclasses.replace(plan, estimate=Estimate(alone, measured=False))
-        together, _ = workload.cpu_timeline(plan.ranks, placement.threads).seconds(plan.split)
-        price = price_of(together, plan.batch, top_speed, workload)
-        fewer = ((plan.ranks[0].node or 0,), alone) if seconds < together else None
-        return dataclasses.replace(plan, estimate=Estimate(price, False, link=workload.network, fewer_machines=fewer))
+            plan = with_estimate(plan, chosen, request, workload)
+        else:
+            plan = dataclasses.replace(plan, estimate=_cpu_estimate(plan, request, workload, placement.threads))
+        if placement.compute.invariant and plan.estimate:
+            # The estimate goes without the comparison if the usual run, with its other tensors, would not fit.
+            with suppress(ReportedError):
+                usual = _sec_per_kimg(plan, chosen, request, workload.without_invariance(), placement.threads)
+                plan = dataclasses.replace(plan, estimate=dataclasses.replace(plan.estimate, without_invariant=usual))
+        return plan
+
+
+def _cpu_estimate(plan: Plan, request: Request, workload: TrainingWorkload, threads: int) -> Estimate:
+    whole = Rank(None, plan.batch, min(plan.batch, request.max_micro_batch or plan.batch))
+    seconds = workload.cpu_seconds(whole, threads)
+    top_speed = len(plan.ranks) * plan.batch / seconds
+    alone = price_of(seconds, plan.batch, top_speed, workload)
+    if len(plan.ranks) == 1:
+        return Estimate(alone, measured=False)
+    together, _ = workload.cpu_timeline(plan.ranks, threads).seconds(plan.split)
+    price = price_of(together, plan.batch, top_speed, workload)
+    fewer = ((plan.ranks[0].node or 0,), alone) if seconds < together else None
+    return Estimate(price, False, link=workload.network, fewer_machines=fewer)
+
+
+def _sec_per_kimg(like: Plan, chosen: Shortlist, request: Request, workload: TrainingWorkload, threads: int) -> float:
+    """Plans another workload for the same batch, on the same cards or machines, and returns its estimated speed."""
+    if like.cards:
+        return 1000 * timing_of(share_out(chosen, request, like.batch, workload).division, workload).step / like.batch
+    nodes = [rank.node for rank in like.ranks]
+    plan = plan_for_cpus(chosen, dataclasses.replace(request, split=None), like.batch, nodes, workload)
+    return _cpu_estimate(plan, request, workload, threads).price.sec_per_kimg
 
 
 def _card_to_share() -> Card:

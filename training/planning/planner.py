@@ -24,7 +24,7 @@ from gpu_planner.claims.waiting import book
 from gpu_planner.plans.arithmetic import Split
 from gpu_planner.plans.plan import Plan, Rank
 from gpu_planner.plans.request import Request, Span, request_of
-from gpu_planner.plans.selection import Shortlist
+from gpu_planner.plans.selection import Shortlist, least_work
 from gpu_planner.plans.shares import FakesBalancer, plan_for_cpus, share_out, timing_of
 from gpu_planner.plans.simulator import Timeline
 from gpu_planner.torch_check import check_torch
@@ -130,18 +130,24 @@ class Planner:
         gone = {card: "gone" for part in self._nodes.gather(self._lost_cards(plan)) for card in part}
         if out_of_memory is not None and not gone:
             rank = ranks[out_of_memory]
-            if rank.micro_batch > 1:
+            change = ""
+            if rank.micro_batch > self._workload.unit_size:
                 ranks[out_of_memory] = self._workload.halved(rank, master=out_of_memory == 0)
                 change = f"The micro-batch on {rank.place} goes from {rank.micro_batch} to {rank.micro_batch // 2}."
+            elif placement.compute.invariant and out_of_memory in placement.ranks_with_spare_memory | placement.graphed:
+                change = f"The rank on {rank.place} no longer spends memory on speed."
+            if change:
                 return dataclasses.replace(
                     placement,
                     plan=dataclasses.replace(plan, ranks=tuple(ranks)),
                     ranks_with_spare_memory=placement.ranks_with_spare_memory - {out_of_memory},
                     graphed=placement.graphed - {out_of_memory},
                 ), [change]
+            least = least_work(self._workload)
             if rank.card is None:
-                raise ReportedError(f"One sample at a time is too much for {rank.place}. {self._workload.advice}")
-            gone[rank.card] = "unable to hold one sample"
+                too_much = f"{least.capitalize()} at a time is too much for {rank.place}."
+                raise ReportedError(f"{too_much} {self._workload.advice}")
+            gone[rank.card] = f"unable to hold {least}"
         if not gone:
             return placement, []
 

@@ -31,6 +31,10 @@ from training.engine.phases import phases_of
 # moves this many bytes for each weight, to convert it, to accumulate its gradient and to update it. Both are counted.
 _SMALL_LAUNCHES_PER_BLOCK = 110
 _TRAFFIC_PER_WEIGHT = 140
+# Under --invariant this many more move for each weight: to gather, check, round and add a unit's gradient, and to turn
+# a phase's sum back into floats.
+_FIXED_POINT_TRAFFIC_OF_UNIT = 72
+_FIXED_POINT_TRAFFIC_OF_PHASE = 20
 # Each of the augmentation's two kernels reads or writes the image once at its own size, and once at twice its side.
 _AUGMENT_IMAGES = 5
 # The kernels for toRGB and fromRGB take this many colours. With more, toRGB takes several launches, and fromRGB cuDNN.
@@ -129,6 +133,11 @@ def step_work(
         small_launches *= _PLAIN_LAUNCHES
         work = {network: [(count, _plain(launch)) for count, launch in each] for network, each in work.items()}
     fixed: Work = [(small_launches, Kernel("other", 0)), (1, Kernel("other", weights * _TRAFFIC_PER_WEIGHT))]
+    if compute.invariant:
+        for phase in phases_of(recipe):
+            each = len(phase.passes) * _FIXED_POINT_TRAFFIC_OF_UNIT + _FIXED_POINT_TRAFFIC_OF_PHASE
+            # A phase trains one of the two networks, which are about equally large.
+            fixed.append((1 / phase.interval, Kernel("other", weights // 2 * each)))
     return StepWork(work["G"], work["D"], fixed)
 
 

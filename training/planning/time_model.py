@@ -210,7 +210,8 @@ class _EventBuilder:
         of_micro_batch = of_sample / sum(self._work(other) / its.interval for its, other in self._phase_passes)
         sizes = [rank.sizes.in_phase(phase) for rank in ranks]
         most = np.array(sizes, np.int64)[:, None]
-        group = min(recipe.group, recipe.batch) if each.d else 1
+        # A micro-batch holds whole stddev groups where it can. A unit of --invariant always does.
+        group = min(recipe.group, recipe.batch) if each.d and not ranks[0].sizes.in_units else 1
         return simulator.Pass(
             row=1 + list(fake_counts(recipe)).index(phase.name) if each.images == "fakes" else 0,
             per_step=1 / phase.interval,

@@ -18,6 +18,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -42,6 +43,7 @@ from training.planning.memory_model import MemoryModel
 from training.planning.workload import NCCL_MIB, Trial
 from training.worker.device import choose_kernels, limit_memory, open_device
 from training.worker.graphs import try_graphs
+from training.worker.invariance import refusing_lesser_methods
 from training.worker.workclock import WorkClock
 
 # Float32 takes more memory, so it is chosen only if 16-bit convolutions take this many times as long.
@@ -86,8 +88,11 @@ def try_card(inputs: Inputs, rank: RankContext, earlier: Trial) -> Trial:
         make_step = functools.partial(_make_step, inputs, rank, state, numerics, beat, budget, alone)
         # Two micro-batches and one whole stddev group are enough to reach the peak memory of any larger share.
         samples = min(_covering_batch(planned), max(2 * micro_batch, recipe.group))
+        if rank.compute.invariant:
+            samples = 2 * micro_batch
         run = make_step(samples, micro_batch, False)
-        run()
+        with refusing_lesser_methods(device) if rank.compute.invariant else nullcontext():
+            run()
         if budget and trial.kernels and rank.compute.graphs is None and not rank.compute.deterministic:
             trial = _with_graphs(trial, samples, micro_batch, run, functools.partial(make_step, samples, micro_batch))
         graphs = bool(budget and rank.compute.graphs) or micro_batch <= trial.graphs_up_to
@@ -172,10 +177,11 @@ def _make_step(
     device = state.pl_mean.device
     pace = rank.placement.paces[0]
     # The sizes come from the run's own recipe, not from the smaller batch below, so that they are those of the run.
-    sizes = choose_micro_batch_sizes(inputs.recipe, dataset.shape, micro_batch, rank.has_spare_memory, alone)
+    invariant = rank.compute.invariant
+    sizes = choose_micro_batch_sizes(inputs.recipe, dataset.shape, micro_batch, rank.has_spare_memory, alone, invariant)
     # The run keeps all of a rank's reals on the card, whatever the micro-batch, so the trial does too.
     held = max(rank.placement.shares[0], batch)
-    recipe = dataclasses.replace(inputs.recipe, batch=batch)
+    recipe = dataclasses.replace(inputs.recipe, batch=batch, group=micro_batch if invariant else inputs.recipe.group)
     trainer = build_trainer(
         recipe, dataset.shape, dataset.labels, device=device, numerics=numerics, start=state, micro_batch=sizes
     )

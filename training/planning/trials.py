@@ -66,13 +66,13 @@ class TrialRunner:
         return {card: Trial(*known) for card in cards if not self._rig and (known := self._memo(card).get("trial"))}
 
     def try_ranks(self, ranks: list[Rank], chosen: Shortlist) -> bool:
-        """Runs those ranks' trials, and returns whether some card cannot hold even one sample."""
+        """Runs those ranks' trials, and returns whether some card cannot hold even the least micro-batch."""
         own = {rank.card: rank for rank in ranks if rank.card and rank.card.node == self._nodes.number}
         try_all = self._time_simulated_gpus if self._rig else self._try_cards
         found = try_all(own, chosen) if own else {}
         results = {card: trial for part in self._nodes.gather(found) for card, trial in part.items()}
         self._workload.learn(results, chosen.cards)
-        return any(trial.refused == 1 for trial in results.values())
+        return any(trial.refused and trial.refused <= self._workload.unit_size for trial in results.values())
 
     def time_network(self) -> Link:
         """Times an all-reduce between one process on each machine. It uses no card, so a dry run can do it too."""

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from gpu_planner.cards.card import Card
 from gpu_planner.cards.catalogue import P100_CAPABILITY, P100_HARDWARE
 from gpu_planner.cards.links import BETWEEN_PROCESSES, Link, usual_link
+from gpu_planner.plans.arithmetic import Split
 from gpu_planner.plans.plan import Rank
 from gpu_planner.plans.simulator import OVERLAP_LOSS, Timeline
 from gpu_planner.plans.workload import Division, Fakes, Workload, room_mib
@@ -23,8 +24,8 @@ from torch_utils.kernels.limits import MAX_ELEMENTS
 from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings, RunConfig
 from training.config.sizes import ImageShape
-from training.engine.phases import fake_counts, has_whole_step
-from training.engine.schedule import choose_micro_batch_sizes, grid_micro_batch
+from training.engine.phases import PHASES, fake_counts, has_whole_step, unit_sizes
+from training.engine.schedule import MicroBatchSizes, choose_micro_batch_sizes, grid_micro_batch
 from training.inputs import Inputs, asked_metrics
 from training.launch.task import CONTEXT_MIB
 from training.planning.cpu_time import cpu_cost
@@ -117,6 +118,22 @@ class TrainingWorkload(Workload):
         self._metrics = _expected_metrics(inputs.config)
         self._sample_elements = _largest_activation(recipe, inputs.dataset.shape)
         self.advice = _advice(recipe, compute)
+        self.unit_size = unit_sizes(recipe)[0] if compute.invariant else 1
+
+    def without_invariance(self) -> "TrainingWorkload":
+        """Returns the same run, on the same links, as it would be estimated without --invariant."""
+        config = dataclasses.replace(self._inputs.config, invariant=None, deterministic=None)
+        usual = TrainingWorkload(dataclasses.replace(self._inputs, config=config))
+        return usual.with_links(self.network, self._timed_link)
+
+    def units(self, batch: int) -> Split | None:
+        if not self._compute.invariant:
+            return None
+        recipe = self._recipe_for(batch)
+        counts = fake_counts(recipe)
+        phases = (phase for phase in PHASES if phase.name in counts)
+        fakes = {phase.name: tuple(unit_sizes(recipe, phase) if counts[phase.name] else ()) for phase in phases}
+        return Split(tuple(unit_sizes(recipe)), fakes)
 
     def set_steps_done(self, steps_done: int) -> None:
         """Sets how far the run has come, so that time estimates cover only the rest."""
@@ -193,6 +210,7 @@ class TrainingWorkload(Workload):
 
     def fits(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> bool:
         trial = self.trial(card)
+        micro_batch = self._at_once(micro_batch)
         if micro_batch > self._micro_batch_limits.get((card.node, card.uuid), micro_batch):
             return False
         if trial and not trial.allows(micro_batch):
@@ -213,7 +231,9 @@ class TrainingWorkload(Workload):
     def _seconds(self, cost: StepCost, share: int, micro_batch: int) -> float:
         micro_batches = 1
         recomputing = 1.0
-        if share > micro_batch:
+        if self._compute.invariant:
+            micro_batches = -(-share // self.unit_size)
+        elif share > micro_batch:
             group = min(self._inputs.recipe.group, self._inputs.recipe.batch)
             # A micro-batch holds whole stddev groups, if at least one fits.
             micro_batches = -(-share // (micro_batch // group * group or micro_batch))
@@ -240,9 +260,7 @@ class TrainingWorkload(Workload):
             has_spare_memory = self._mib_at_full_speed(
                 card, split.reals[number], micro_batches[number], number == 0, split.fakes_of(number)
             )
-            sizes = choose_micro_batch_sizes(
-                recipe, self._inputs.dataset.shape, most, bool(has_spare_memory), alone=False
-            )
+            sizes = self._sizes_among_others(recipe, most, bool(has_spare_memory))
             trial = self.trial(card) if self.measured else None
             ranks.append(RankCost(self._cost(card), sizes, (trial and trial.phase_parts) or {}))
         on_cpu = self._times_processes and self._inputs.config.rig_device != "cuda"
@@ -253,7 +271,7 @@ class TrainingWorkload(Workload):
         recipe = self._inputs.recipe
         dataset = self._inputs.dataset
         cost = cpu_cost(recipe, dataset.shape, self._compute, threads)
-        sizes = (choose_micro_batch_sizes(recipe, dataset.shape, rank.micro_batch, alone=False) for rank in ranks)
+        sizes = (self._sizes_among_others(recipe, rank.micro_batch, False) for rank in ranks)
         gradients = MemoryModel(recipe, dataset, self._compute, None).gradient_bytes()
         costs = [RankCost(cost, each, {}) for each in sizes]
         return step_timeline(recipe, costs, gradients, self.network or BETWEEN_PROCESSES, on_cpu=True)
@@ -278,6 +296,14 @@ class TrainingWorkload(Workload):
     def _times_processes(self) -> bool:
         """Whether the times are those of the processes that simulate the cards, and not those of such cards."""
         return bool(self._inputs.config.rig) and (self.measured or self._running)
+
+    def _at_once(self, micro_batch: int) -> int:
+        """Returns how many samples a rank really computes at once. Under --invariant that is always a unit."""
+        return self.unit_size if self._compute.invariant else micro_batch
+
+    def _sizes_among_others(self, recipe: Recipe, micro_batch: int, has_spare_memory: bool) -> MicroBatchSizes:
+        shape = self._inputs.dataset.shape
+        return choose_micro_batch_sizes(recipe, shape, micro_batch, has_spare_memory, False, self._compute.invariant)
 
     def _recipe_for(self, batch: int) -> Recipe:
         if batch not in self._recipes:
@@ -315,7 +341,8 @@ class TrainingWorkload(Workload):
         trial = self.trial(card)
         has_run_out = (card.node, card.uuid) in self._micro_batch_limits or (trial and trial.refused)
         # In a deterministic run the micro-batches decide the rounding, so they must not depend on the free memory.
-        if has_run_out or self._compute.deterministic:
+        # Units never do, and the early start that remains changes no bit.
+        if has_run_out or (self._compute.deterministic and not self._compute.invariant):
             return 0
         mib = self._mib(
             card,
@@ -340,6 +367,7 @@ class TrainingWorkload(Workload):
     ) -> int:
         recipe = self._inputs.recipe
         share = min(share, recipe.batch)
+        micro_batch = self._at_once(micro_batch)
         model = self._model(card)
         key = model, share, micro_batch, master, has_spare_memory, *(fakes or {}).values()
         if key not in self._tensor_mib:
@@ -375,6 +403,8 @@ def _advice(recipe: Recipe, compute: ComputeSettings) -> str:
         costly.append("--fp32")
     if compute.kernels == "off":
         costly.append("--kernels off")
+    if compute.invariant:
+        costly.append("--invariant")
     advice = "It needs less with a smaller --resolution, --cbase or --cmax"
     return f"{advice}, or without {' and '.join(costly)}." if costly else f"{advice}."
 

@@ -209,6 +209,8 @@ class PlanEntry(_WithRecipe, frozen=True, kw_only=True, omit_defaults=True):
     cpu_instructions: str | None = None
     versions: dict[str, Any]
     source: SourceCode
+    # Under --invariant this has, for each rank, a digest of the bits that it gave for a trial unit.
+    unit_digests: list[str] | None = None
 
     @property
     def setup(self) -> Setup:

@@ -18,6 +18,7 @@ from training.config.run_config import RunConfig, for_augmentation, trains
 from training.data.contents import read_contents
 from training.data.dataset import Dataset
 from training.data.labels import empty_class_warnings
+from training.engine.phases import unit_sizes
 from training.extension.opening import open_extension
 from training.inputs import CYCLE_STEPS, WARM_UP_STEPS, Inputs, asked_metrics
 from training.launch.nodes import Nodes
@@ -53,6 +54,8 @@ def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inp
         notes.insert(0, f"Extension: {extension.path}: {', '.join(sorted(extension.names))}")
     if config.precision in ("fp16", "bf16") and not recipe.num_fp16_res:
         raise InputError(f"--fp32 rules out --precision {config.precision}. Drop one, or give --precision auto.")
+    if config.invariant:
+        notes.append(_describe_units(recipe, config.batch_gpu))
 
     is_finished = start.continues and any(nodes.gather(has_finished(start, recipe, config)))
     if not is_finished and trains(config):
@@ -135,6 +138,18 @@ def _transfer_from(snapshot: Path, augment_p: float | None = None) -> Transfer:
     return Transfer(path=str(snapshot), sha256=file_digest(snapshot), augment_p=augment_p)
 
 
+def _describe_units(recipe: Recipe, most_at_once: int | None) -> str:
+    """Says how --invariant divides the batch, and refuses a --batch-gpu that is below a unit."""
+    sizes = unit_sizes(recipe)
+    if most_at_once and most_at_once < sizes[0]:
+        raise InputError(
+            f"--batch-gpu {most_at_once}: --invariant computes each minibatch-stddev group of {sizes[0]} samples at "
+            f"once. Give --batch-gpu {sizes[0]} or more, or start a run with --mbstd-group {most_at_once}."
+        )
+    each = " or ".join(map(str, sorted(set(sizes))))
+    return f"Invariant: the batch is {counted(len(sizes), 'unit')} of {each}, and a card takes whole units."
+
+
 def _describe_start(start: Start) -> list[str]:
     if not (point := start.point):
         return []
@@ -150,16 +165,18 @@ def _new_recipe(
     if config.cfg is None and config.data is None and config.resolution is None:
         config = dataclasses.replace(config, cfg="demo")
     notes = []
+    # An invariant run is the same on any number of cards, so that number must not shape its recipe.
+    cards = None if config.invariant else stated_cards
     if snapshot:
         # This is imported late because it imports torch, which a launcher needs only to read a snapshot.
         from training.snapshots.transfer import starting_networks, stored_architecture
 
-        recipe = make_recipe(config, dataset.shape, stated_cards, partial(stored_architecture, snapshot, dataset.shape))
+        recipe = make_recipe(config, dataset.shape, cards, partial(stored_architecture, snapshot, dataset.shape))
         _, misfits = starting_networks(recipe, dataset, snapshot)
         sizes = f"--cbase {recipe.channel_base} --cmax {recipe.channel_max} --map-depth {recipe.mapping_layers}"
         notes = [f"Starting from the weights of {snapshot}, with {sizes}.", *misfits]
     else:
-        recipe = make_recipe(config, dataset.shape, stated_cards)
+        recipe = make_recipe(config, dataset.shape, cards)
     if difference := upstream_difference(recipe, config, dataset.shape, stated_cards):
         notes.insert(0, difference)
     return recipe, notes

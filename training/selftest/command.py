@@ -29,7 +29,7 @@ _REFUSED_SETTINGS = (
     *("dry_run", "benchmark", "json", "resume", "reproduce", "deterministic", "restarts", "state_minutes"),
     *("kimg", "tick", "snap", "keep", "desc", "metrics", "num_images", "weights", "in_process", "graphs"),
     *("name", "max_time", "branch", "accept_data_change", "keep_checkpoints", "img_snap", "wandb", "resume_kimg"),
-    "extend",
+    *("extend", "invariant"),
 )
 _DEFAULTS_ON_CARDS: dict[str, Any] = {"resolution": 256, "batch": 32}
 _DEFAULTS_ON_CPU: dict[str, Any] = {"resolution": 32, "batch": 32, "cbase": 128, "cmax": 8}

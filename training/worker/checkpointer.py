@@ -54,6 +54,7 @@ from training.rundir.record import (
 from training.snapshots.writer import write_snapshot
 from training.worker import provenance
 from training.worker.grids import Grid
+from training.worker.invariance import describe_departure
 from training.worker.setup import Worker
 
 # How long the last save is retried. Slurm and torchrun kill a job 30 s after they have told it to stop, but a run that
@@ -93,6 +94,8 @@ class Checkpointer:
         self._manifest.settings = self._settings
         self._manifest.parent = inputs.parent or self._manifest.parent
         self._manifest.plans.append(self._plan_entry(worker.rank.attempt.reason))
+        if departure := describe_departure(self._manifest.plans_from_the_beginning):
+            RUN_LOG.warning(departure)
         # The checkpoints from just before each change of settings are never thinned out, so a change can be undone.
         self._steps_of_changes = steps_of_changes(self._manifest.plans)
 
@@ -223,6 +226,7 @@ class Checkpointer:
             cpu_instructions=torch.backends.cpu.get_cpu_capability(),
             versions=provenance.versions(bool(placement.cards)),
             source=decode(provenance.source(), SourceCode),
+            unit_digests=self._worker.unit_digests or None,
         )
 
     def _free_the_name(self) -> None:

@@ -1,8 +1,10 @@
 """Makes a rank ready to step: its device, its process group, its trainer and its feed of real images."""
 
+import functools
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -21,6 +23,7 @@ from training.worker.device import choose_kernels, join_and_time_link, join_proc
 from training.worker.fault_injection import fault_point
 from training.worker.feed import Feed
 from training.worker.graphs import pay_on_cpu, try_graphs
+from training.worker.invariance import describe_digests, refusing_lesser_methods, unit_digest
 from training.worker.threads import StepThreads
 from training.worker.workclock import WorkClock
 
@@ -44,13 +47,15 @@ class Worker:
     kernel_problem: str
     # The link between several real cards, as it was timed at the start.
     link: Link | None
+    # Under --invariant this has each rank's digest of a trial unit, and otherwise it is empty.
+    unit_digests: list[str]
     # For each rank that was to use graphs and cannot, the reason.
     graph_problems: list[str] = field(init=False)
     feed: Feed = field(init=False)
     threads: StepThreads = field(init=False)
 
     def __post_init__(self) -> None:
-        self.threads = StepThreads(self.rank.placement.follows_free_cores)
+        self.threads = StepThreads(self.rank.placement.follows_free_cores, self.rank.compute.invariant)
         self._prepare()
 
     def _prepare(self) -> None:
@@ -85,7 +90,8 @@ class Worker:
         self.threads.follow_free_cores()
         reals = self.feed.take()
         fault_point("before_step", self.trainer, self.rank.number)
-        self.trainer.step(reals)
+        with refusing_lesser_methods(self.device) if self.unit_digests else nullcontext():
+            self.trainer.step(reals)
         self.rank.heartbeat.beat()
         return self.process_group.largest(int(request()))
 
@@ -116,6 +122,9 @@ class Worker:
             log.info(f"Kernels: {'CUDA' if self.device.type == 'cuda' else 'C++'}, checked against the plain versions.")
         else:
             log.info("Kernels: off.")
+        if self.unit_digests:
+            agree, words = describe_digests(self.rank.placement.plan, self.unit_digests)
+            log.log(logging.INFO if agree else logging.WARNING, words)
         self.log_graph_problems(log)
         if self.device.type == "cpu":
             if self.trainer.replays:
@@ -156,6 +165,8 @@ def set_up_worker(inputs: Inputs, rank: RankContext, loader: Loader | None) -> W
     numerics = device_numerics(rank.compute, device)
     dtype = weight_dtype(rank.compute)
     all_numerics = process_group.gather(describe_numerics(numerics, inputs.recipe.num_fp16_res > 0, dtype))
+    invariant = rank.compute.invariant
+    digests = process_group.gather(_unit_digest(inputs, rank, device, numerics)) if invariant else []
 
     # Only rank 0 reads a snapshot or a checkpoint, so that other machines need neither.
     checkpoint = rank.attempt.checkpoint if rank.number == 0 else None
@@ -173,6 +184,7 @@ def set_up_worker(inputs: Inputs, rank: RankContext, loader: Loader | None) -> W
         fakes=placement.plan.split.fakes,
         micro_batch=rank.micro_batch,
         has_spare_memory=rank.has_spare_memory,
+        invariant=invariant,
     )
     if checkpoint:
         trainer.state.load(checkpoint.arrays_for(inputs.recipe), checkpoint.counters)
@@ -181,5 +193,26 @@ def set_up_worker(inputs: Inputs, rank: RankContext, loader: Loader | None) -> W
         trainer.state.augment_pipe.p.fill_(inputs.recipe.augment_p if p is None else p)
     trainer.state.copy_from_master(process_group)
     return Worker(
-        inputs, rank, loader, budget, process_group, trainer, clock, numerics, all_numerics, kernel_problem, link
+        inputs=inputs,
+        rank=rank,
+        loader=loader,
+        budget=budget,
+        process_group=process_group,
+        trainer=trainer,
+        clock=clock,
+        numerics=numerics,
+        all_numerics=all_numerics,
+        kernel_problem=kernel_problem,
+        link=link,
+        unit_digests=digests,
     )
+
+
+def _unit_digest(inputs: Inputs, rank: RankContext, device: torch.device, numerics: Numerics) -> str:
+    beat = functools.partial(rank.heartbeat.beat, patient=True)
+    with StepThreads(adapts=False, invariant=True):
+        digest = unit_digest(inputs, device, numerics, weight_dtype(rank.compute), beat)
+    # The trial's trainer refers to itself, so only the collector frees its networks.
+    gc.collect()
+    torch.cuda.empty_cache()
+    return digest

@@ -1,4 +1,4 @@
-"""The threads of a rank that trains small networks on the CPU.
+"""The threads of a rank that trains on the CPU, if its networks are small or the run is invariant.
 
 The step of a small network is made of hundreds of parallel sections, each a fraction of a millisecond long. If other
 work has taken one of the cores, every section waits for a thread that is not running, and the step takes several times
@@ -6,7 +6,7 @@ as long as on one thread. So the number of threads must follow the number of fre
 
 But torch's results depend on its number of threads, and a run must not depend on the machine's load. The project's own
 kernels give the same bits on any number, and do nearly all the arithmetic of such a step. So they alone follow the free
-cores, and torch keeps to one thread.
+cores, and torch keeps to one thread. Under --invariant torch does so for networks of any size.
 """
 
 import math
@@ -35,21 +35,24 @@ class _Clocks(NamedTuple):
 
 
 class StepThreads:
-    """Sets the threads of torch and of the kernels within a `with` block. It changes nothing unless it `adapts`."""
+    """Sets the threads of torch and of the kernels within a `with` block, if it `adapts` or the run is `invariant`."""
 
-    def __init__(self, adapts: bool) -> None:
+    def __init__(self, adapts: bool, invariant: bool = False) -> None:
         # The rank has been given this many threads, and never uses more.
         self._most = torch.get_num_threads()
         self._adapts = adapts and self._most > 1 and sys.platform == "linux"
+        self._restricts_torch = self._adapts or invariant
 
     def __enter__(self) -> "StepThreads":
-        if self._adapts:
+        if self._restricts_torch:
             torch.set_num_threads(1)
+            set_kernel_threads(self._most)
+        if self._adapts:
             self._last = _read_clocks()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._adapts:
+        if self._restricts_torch:
             torch.set_num_threads(self._most)
             set_kernel_threads(None)
 

@@ -13,7 +13,7 @@
 namespace {
 
 enum { SUCCESS, CUDA_ERROR, SYSTEM_ERROR, INVALID_ARGUMENT = 4, INVALID_USAGE };
-enum { SUM = 0, FLOAT32 = 7, FLOAT64 = 8 };
+enum { SUM = 0, INT64 = 4, FLOAT32 = 7, FLOAT64 = 8 };
 constexpr size_t TYPE_BYTES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 constexpr size_t CHUNK_BYTES = MIB;
 constexpr long ALL_REDUCE = -1;  // A broadcast is known by its root.
@@ -94,6 +94,7 @@ int collective(Communicator& c, long kind, const void* from, void* to, size_t va
         c.meet();
         if (kind != ALL_REDUCE) memcpy(result, c.shared->ranks[kind].chunk, bytes);
         else if (type == FLOAT32) add_chunks<float>(c, result, bytes);
+        else if (type == INT64) add_chunks<int64_t>(c, result, bytes);
         else add_chunks<double>(c, result, bytes);
         c.meet();
     }
@@ -146,7 +147,7 @@ int ncclGroupStart() { return SUCCESS; }
 int ncclGroupEnd() { return SUCCESS; }
 
 int ncclAllReduce(const void* from, void* to, size_t values, int type, int operation, Communicator* c) {
-    if (operation != SUM || (type != FLOAT32 && type != FLOAT64)) refuse("it can only sum floats and doubles");
+    if (operation != SUM || (type != FLOAT32 && type != FLOAT64 && type != INT64)) refuse("it can only sum floats, doubles and 64-bit integers");
     return collective(*c, ALL_REDUCE, from, to, values, type);
 }
 int ncclBroadcast(const void* from, void* to, size_t values, int type, int root, Communicator* c) { return collective(*c, root, from, to, values, type); }

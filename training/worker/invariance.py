@@ -1,0 +1,102 @@
+"""Checks the one thing that --invariant takes for granted: that a unit gives the same bits wherever it is computed.
+
+That holds for cards of one model under one set of software, and may or may not hold for others. So as the ranks start,
+each computes a trial unit of every phase, and takes a digest of the result. The manifest keeps the digests, so that a
+continued run can also be compared with how it began.
+"""
+
+import dataclasses
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from dnnlib.text import first_few
+from gpu_planner.plans.plan import Plan
+from training.engine.losses import Reals
+from training.engine.phases import unit_sizes
+from training.engine.trainer import build_trainer
+from training.inputs import Inputs
+from training.networks.numerics import Numerics
+from training.rundir.record import PlanEntry
+
+# The trial's samples are augmented with this probability, so that most of them meet every transform.
+_AUGMENT_P = 0.8
+_DIGEST_CHARACTERS = 16
+
+
+def unit_digest(
+    inputs: Inputs, device: torch.device, numerics: Numerics, dtype: torch.dtype, beat: Callable[[], None]
+) -> str:
+    """Returns a digest of each phase's gradient for one unit of each size, with fresh networks and random images."""
+    dataset = inputs.dataset
+    batch = sum(set(unit_sizes(inputs.recipe)))
+    recipe = dataclasses.replace(inputs.recipe, batch=batch, group=unit_sizes(inputs.recipe)[0], augment_p=_AUGMENT_P)
+    trainer = build_trainer(
+        recipe, dataset.shape, dataset.labels, device=device, numerics=numerics, dtype=dtype, invariant=True
+    )
+    pixels = np.random.default_rng(0).integers(0, 256, (batch, *dataset.shape), np.uint8)
+    reals = Reals(torch.from_numpy(pixels).to(device), np.zeros(batch, np.int64))
+    digest = hashlib.sha256()
+    trainer.begin_step(reals, trainer.phases)
+    with refusing_lesser_methods(device):
+        for phase in trainer.phases:
+            beat()
+            gradient = trainer.compute_gradient(phase, reals)
+            gradient.wait()
+            for tensor in (gradient.values, gradient.sums.values):
+                digest.update(tensor.cpu().numpy().data)
+    return digest.hexdigest()[:_DIGEST_CHARACTERS]
+
+
+def describe_digests(plan: Plan, digests: Sequence[str]) -> tuple[bool, str]:
+    """Returns whether all the ranks give the same bits, and a sentence that says so or names those that differ."""
+    places = defaultdict(list)
+    for rank, digest in zip(plan.ranks, digests, strict=True):
+        places[digest].append(rank.place)
+    if len(places) == 1:
+        models = dict.fromkeys(card.name for card in plan.cards)
+        who = f"all {len(digests)} ranks give" if len(digests) > 1 else "this rank gives"
+        unlike = f", although their cards differ ({first_few(list(models))})" if len(models) > 1 else ""
+        return True, f"Invariant: {who} the bits {digests[0]} for a trial unit{unlike}."
+    kinds = "; ".join(f"{digest} on {first_few(names, 16)}" for digest, names in places.items())
+    return False, (
+        f"these ranks do not give the same bits for a trial unit: {kinds}. So in spite of --invariant, the result "
+        "depends on which of them computes which unit. To avoid that, choose cards of one kind with --gpus."
+    )
+
+
+def describe_departure(plans: Sequence[PlanEntry]) -> str:
+    """Returns a warning if the ranks of the last plan compute a unit otherwise than those before them did, or ""."""
+    *earlier, now = plans
+    if not earlier or not now.unit_digests or not (then := earlier[-1]).unit_digests:
+        return ""
+    # The trial unit follows the recipe, so after a change of that the digests say nothing.
+    is_comparable = dataclasses.replace(then.recipe, kimg=now.recipe.kimg) == now.recipe and then.data == now.data
+    if not is_comparable or set(now.unit_digests) <= set(then.unit_digests):
+        return ""
+    return (
+        f"a trial unit gave the bits {then.unit_digests[0]} before this start, so the cards, the software or the "
+        "settings of computing now round otherwise. From here on the run departs from one that had stayed as it was."
+    )
+
+
+@contextmanager
+def refusing_lesser_methods(device: torch.device) -> Iterator[None]:
+    """Raises after the block if torch has run out of memory in it, and has got by with another method.
+
+    When cuDNN's workspace cannot be allocated, torch silently takes the next algorithm, which rounds differently.
+    """
+
+    def refusals() -> int:
+        return torch.cuda.memory_stats_as_nested_dict(device).get("num_ooms", 0) if device.type == "cuda" else 0
+
+    before = refusals()
+    yield
+    if refusals() > before:
+        raise torch.OutOfMemoryError(
+            "CUDA out of memory for a convolution's workspace, which --invariant cannot forgo."
+        )
