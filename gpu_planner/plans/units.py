@@ -53,7 +53,7 @@ class InUnits(Workload):
         ranks = []
         for number, rank in enumerate(plan.ranks):
             share, fakes = split.reals[number], split.fakes_of(number)
-            need = rank.card and self._job.need_mib(rank.card, share, self.unit_size, number == 0, fakes)
+            need = self._job.need_mib(rank.card, share, self.unit_size, number == 0, fakes) if rank.card else None
             ranks.append(replace(rank, share=share, micro_batch=self.unit_size, predicted_mib=need, fakes=fakes))
         notes = plan.notes
         if asked.split and asked.split != split.reals:

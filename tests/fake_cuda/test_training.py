@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import EVERYTHING
+from tests.support import EVERYTHING, exhaustive
 from tests.support.commands import (
     TINY,
     assert_refused,
@@ -17,7 +17,7 @@ from tests.support.commands import (
     train,
     with_faults,
 )
-from tests.support.elastic import exact_flags, grow_rebalance_and_release
+from tests.support.elastic import check_invariance, exact_flags, grow_rebalance_and_release
 from tests.support.fake_cuda.rig import RIGS, served_rigs
 from tests.support.sprites import sprite_flags
 from tests.support.torchrun import on_two_nodes
@@ -196,6 +196,18 @@ def test_a_run_that_grows_is_rebalanced_and_gives_up_its_master_ends_on_the_cpus
     assert all(len(ledger.contexts) <= 1 for ledger in machine.ledgers())
     assert manifest(run)["plans"][-1]["transport"] == "NCCL"
     assert_same_networks(run, on_cpu(*flags, "--kimg", manifest(run)["snapshots"][-1]["kimg"]))
+
+
+@pytest.mark.parametrize("precision", ["fp16", exhaustive("fp32")])
+def test_an_invariant_run_has_one_digest_on_any_cards_and_when_it_grows_is_released_and_stops(rig, tmp_path, precision):
+    card = served_rigs()[0][0]
+    machine = rig(tuple(replace(card, fastest_first=place) for place in range(3)))
+    others = {"--batch-split 3,6,2 --graphs 1": [3, 6, 2]}
+    if EVERYTHING:
+        others |= {"--gpus 1": [11], "--gpus 2": [6, 5]}
+    run = check_invariance(tmp_path, precision, others, env=machine.environment)
+    assert "NCCL" in [plan["transport"] for plan in manifest(run)["plans"]]
+    assert all(plan["kernels"] and plan["numerics"][0].startswith(precision) for plan in manifest(run)["plans"])
 
 
 def test_three_uneven_cards_give_the_cpus_weights_for_tall_images_with_transparency(rig, on_cpu, tmp_path):

@@ -1,4 +1,4 @@
-"""A float64 run whose cards change in every way that they can."""
+"""Runs whose cards change in every way that they can."""
 
 import json
 import os
@@ -6,7 +6,17 @@ import subprocess
 import sys
 
 from tests.support import ROOT
-from tests.support.commands import SPECK, eventually, manifest, python, with_faults, write_images
+from tests.support.commands import (
+    SPECK,
+    eventually,
+    last_digest,
+    manifest,
+    python,
+    statistics,
+    train,
+    with_faults,
+    write_images,
+)
 
 
 def exact_flags(folder):
@@ -16,10 +26,13 @@ def exact_flags(folder):
 
 
 def grow_rebalance_and_release(folder, flags, rig=(), env=None, slowness="pace 0.2"):
-    """Starts on card 0 of three, while another job has the others. Returns the folder of the run, which has stopped."""
+    """Starts on card 0 of three, while another job has the others. Returns the folder of the run, which has stopped.
+
+    Without a `slowness` the run need not be rebalanced, and all cards are slow, so that it makes only a few steps.
+    """
     run = folder / "runs/elastic"
     environment = os.environ | (env or {})
-    faults = with_faults(folder, f"1 any {slowness}") | (env or {})
+    faults = with_faults(folder, f"1 any {slowness}") if slowness else with_faults(folder) | {"SAMPLE_SECONDS": "0.03"}
 
     def start(*arguments, **options):
         return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, text=True, **options)
@@ -44,7 +57,10 @@ def grow_rebalance_and_release(folder, flags, rig=(), env=None, slowness="pace 0
         try:
             wait_for(plans)
             neighbour.stdin.close()
-            wait_for(lambda: any("Rank 1 on" in plan["reason"] for plan in plans()))
+            if slowness:
+                wait_for(lambda: any("Rank 1 on" in plan["reason"] for plan in plans()))
+            else:
+                wait_for(lambda: len(plans()) > 1 and kimg() > plans()[-1]["kimg"])
             master = plans()[-1]["plan"]["ranks"][0]["uuid"]
             released = python("-m", "gpu_planner", "release", master, *rig, env=env)
             assert released.returncode == 0 and "Released card" in released.stdout, released.stderr
@@ -59,4 +75,36 @@ def grow_rebalance_and_release(folder, flags, rig=(), env=None, slowness="pace 0
     moves = [(word, len(ranks)) for word, ranks in history if word != "Rank"]
     assert moves == [("Started.", 1), ("Took", 3), ("Released", 2)], (folder / "output").read_text()
     assert master not in [rank["uuid"] for rank in history[-1][1]] and "Restart" not in (folder / "output").read_text()
+    return run
+
+
+def check_invariance(folder, precision, others, rig=(), env=None):
+    """An --invariant run grows, releases its master, stops and continues. Each of `others` must give the same bits.
+
+    It needs three cards of one model. Returns the run's folder.
+    """
+    data = write_images(folder / "images", range(24))
+    (data / "dataset.json").write_text(json.dumps({"labels": [[f"{n:03}.png", n % 3] for n in range(24)]}))
+    # There is every phase, with labels and ADA. The batch has four units, of 3, 3, 3 and 2 samples.
+    learning = "--batch 11 --mbstd-group 3 --cond 1 --target 0 --ada-kimg 1 --initstrength 0.3 --z-dim 8 --w-dim 8"
+    flags = (*SPECK, "--data", data, *f"{learning} --invariant --tick 0.022 --snap 1000".split())
+    flags = (*flags, "--precision", precision)
+    run = grow_rebalance_and_release(folder, flags, rig, env, slowness=None)
+    kimg = round(manifest(run)["snapshots"][-1]["kimg"] + 0.022, 3)
+    # The command that continues the run does not repeat --invariant.
+    train(run.parent, "--resume", run, "--kimg", kimg, *rig, "--gpus", "2,", env=env)
+    assert len({digest for plan in manifest(run)["plans"] for digest in plan["unit_digests"]}) == 1
+    assert "Warning" not in (run / "log.txt").read_text()
+
+    def losses(of):
+        ticks = {line["Progress/kimg"]["mean"]: line for line in statistics(of)}
+        kept = ("Loss/", "Progress/augment")
+        return {kimg: {name: line[name] for name in line if name.startswith(kept)} for kimg, line in ticks.items()}
+
+    assert len({tick["Progress/augment"]["mean"] for tick in losses(run).values()}) > 1
+    for cards, shares in others.items():
+        other = train(folder / "others", *flags, "--kimg", kimg, *rig, *cards.split(), env=env)
+        assert [rank["batch"] for rank in manifest(other)["plans"][0]["plan"]["ranks"]] == shares
+        assert last_digest(other) == last_digest(run), cards
+        assert losses(other) == losses(run), cards
     return run

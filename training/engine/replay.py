@@ -50,11 +50,17 @@ class Replay:
     """The recordings of a step's parts, which have been checked against running them.
 
     The parts are given in an order in which they can run. One may leave tensors for a later one, provided that every
-    step replays just the same parts between the two.
+    step replays just the same parts between the two. If they must be `exact`, a card's graphs get no room for rounding.
     """
 
     def __init__(
-        self, parts: Mapping[str, Part], reals: Reals, state: TrainingState, recorder: Recorder, table: StepTable
+        self,
+        parts: Mapping[str, Part],
+        reals: Reals,
+        state: TrainingState,
+        recorder: Recorder,
+        table: StepTable,
+        exact: bool,
     ) -> None:
         self._reals = Reals(reals.pixels.clone(), reals.indices.copy())
         self._table = table
@@ -80,7 +86,7 @@ class Replay:
         for name in [*parts] * _CHECKED_REPLAYS:
             self._recordings[name].replay(acting=False)
             found = samples_of(self._gradients[name], parts[name].parameters)
-            if not (all(map(torch.equal, found, expected[name])) if on_cpu else _agree(found, expected[name])):
+            if not (all(map(torch.equal, found, expected[name])) if on_cpu or exact else _agree(found, expected[name])):
                 raise GraphError(f"the graph of {name} gives another gradient than its launches do")
 
     def begin_step(self, step: int, reals: Reals, parts: Iterable[str]) -> None:

@@ -186,7 +186,7 @@ class Trainer:
         self._losses.begin_step()
         self._losses.table = table = StepTable(state.pl_mean.device)
         try:
-            self._replay = Replay(self._parts, reals, state, self._recorder, table)
+            self._replay = Replay(self._parts, reals, state, self._recorder, table, exact=self._in_units)
         except RuntimeError:
             self.drop_graphs()
             raise

@@ -189,6 +189,9 @@ class Planner:
 
     def worth_adding(self, plan: Plan, free: Sequence[Card]) -> list[Card]:
         """Returns those of the free cards that the run would use, unless it would be slower with them."""
+        if self._inputs.config.invariant:
+            # A card of another model may give other bits, and nobody has chosen it.
+            free = [card for card in free if any(card.name == own.name for own in plan.cards)]
         fitting = [card for card in best_first(free) if self._workload.fits(card, 2, 1, master=True)]
         most = self._original_request.most_cards
         offered = fitting[: None if most is None else max(most - len(plan.cards), 0)]

@@ -18,7 +18,6 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -91,9 +90,11 @@ def try_card(inputs: Inputs, rank: RankContext, earlier: Trial) -> Trial:
         if rank.compute.invariant:
             samples = 2 * micro_batch
         run = make_step(samples, micro_batch, False)
-        with refusing_lesser_methods(device) if rank.compute.invariant else nullcontext():
+        with refusing_lesser_methods(device, rank.compute):
             run()
-        if budget and trial.kernels and rank.compute.graphs is None and not rank.compute.deterministic:
+        # An invariant run may choose graphs by timing, since it uses them only if they give the launches' bits.
+        may_time_graphs = rank.compute.invariant or not rank.compute.deterministic
+        if budget and trial.kernels and rank.compute.graphs is None and may_time_graphs:
             trial = _with_graphs(trial, samples, micro_batch, run, functools.partial(make_step, samples, micro_batch))
         graphs = bool(budget and rank.compute.graphs) or micro_batch <= trial.graphs_up_to
         if not (trial.sample_seconds or rank.compute.deterministic) and not alone:

@@ -89,7 +89,7 @@ def run_benchmark(config: RunConfig, nodes: Nodes, claim: Claim) -> tuple[int, d
     (_log if config.json else RUN_LOG).info(summary(inputs, placement))
     launcher = Launcher(nodes, config)
     if isinstance(outcome := launcher.launch(BenchmarkTask(inputs), placement), Failure):
-        raise outcome.error(memory_advice(outcome))
+        raise outcome.error(memory_advice(outcome, inputs))
     return outcome, launcher.result
 
 

@@ -38,7 +38,10 @@ from training.worker.tasks import TrainingTask
 
 # --restarts counts only those of the last day. A run of months may meet many faults, and should survive rare ones.
 _RESTART_WINDOW_SECONDS = 86400
-_MEMORY_ADVICE = "A smaller --batch-gpu needs less and gives the same result; so may --nobench 1."
+_MEMORY_ADVICE = "A smaller --batch-gpu needs less and changes only the rounding; so may --nobench 1."
+_MEMORY_ADVICE_IF_INVARIANT = (
+    "--invariant needs room for a whole unit. With --no-invariant, --batch-gpu can lower that."
+)
 _NO_LIMIT = TimeLimit()
 
 _log = logging.getLogger(__name__)
@@ -50,8 +53,10 @@ def summary(inputs: Inputs, placement: Placement, notes: Sequence[str] = ()) -> 
     return "\n".join([*lines, "", plan_table(placement.plan), ""])
 
 
-def memory_advice(failure: Failure) -> str:
-    return _MEMORY_ADVICE if failure.cause is Cause.OUT_OF_MEMORY else ""
+def memory_advice(failure: Failure, inputs: Inputs) -> str:
+    if failure.cause is not Cause.OUT_OF_MEMORY:
+        return ""
+    return _MEMORY_ADVICE_IF_INVARIANT if inputs.config.invariant else _MEMORY_ADVICE
 
 
 class Supervisor:
@@ -214,7 +219,7 @@ class Supervisor:
         now = self._nodes.decide(time.time)
         recent = [moment for moment in self._restart_times if now - moment < _RESTART_WINDOW_SECONDS]
         self._restart_times = [*recent, now]
-        advice = memory_advice(failure)
+        advice = memory_advice(failure, inputs)
         if failure.cause <= Cause.FINAL or not self._max_restarts:
             raise failure.error(advice)
         repeats = failure.repeats(self._last_failure)

@@ -16,6 +16,7 @@ import torch
 
 from dnnlib.text import first_few
 from gpu_planner.plans.plan import Plan
+from training.config.run_config import ComputeSettings
 from training.engine.losses import Reals
 from training.engine.phases import unit_sizes
 from training.engine.trainer import build_trainer
@@ -42,7 +43,7 @@ def unit_digest(
     reals = Reals(torch.from_numpy(pixels).to(device), np.zeros(batch, np.int64))
     digest = hashlib.sha256()
     trainer.begin_step(reals, trainer.phases)
-    with refusing_lesser_methods(device):
+    with refusing_lesser_methods(device, inputs.compute):
         for phase in trainer.phases:
             beat()
             gradient = trainer.compute_gradient(phase, reals)
@@ -59,9 +60,9 @@ def describe_digests(plan: Plan, digests: Sequence[str]) -> tuple[bool, str]:
         places[digest].append(rank.place)
     if len(places) == 1:
         models = dict.fromkeys(card.name for card in plan.cards)
-        who = f"all {len(digests)} ranks give" if len(digests) > 1 else "this rank gives"
-        unlike = f", although their cards differ ({first_few(list(models))})" if len(models) > 1 else ""
-        return True, f"Invariant: {who} the bits {digests[0]} for a trial unit{unlike}."
+        unlike = f", although the cards differ: {first_few(list(models))}" if len(models) > 1 else ""
+        everywhere = f" Every rank gives the same bits{unlike}." if len(digests) > 1 else ""
+        return True, f"Invariant: a trial unit has the digest {digests[0]}.{everywhere}"
     kinds = "; ".join(f"{digest} on {first_few(names, 16)}" for digest, names in places.items())
     return False, (
         f"these ranks do not give the same bits for a trial unit: {kinds}. So in spite of --invariant, the result "
@@ -79,20 +80,21 @@ def describe_departure(plans: Sequence[PlanEntry]) -> str:
     if not is_comparable or set(now.unit_digests) <= set(then.unit_digests):
         return ""
     return (
-        f"a trial unit gave the bits {then.unit_digests[0]} before this start, so the cards, the software or the "
+        f"a trial unit had the digest {then.unit_digests[0]} before this start, so the cards, the software or the "
         "settings of computing now round otherwise. From here on the run departs from one that had stayed as it was."
     )
 
 
 @contextmanager
-def refusing_lesser_methods(device: torch.device) -> Iterator[None]:
-    """Raises after the block if torch has run out of memory in it, and has got by with another method.
+def refusing_lesser_methods(device: torch.device, compute: ComputeSettings) -> Iterator[None]:
+    """Under --invariant, raises after the block if torch has run out of memory in it and has carried on.
 
     When cuDNN's workspace cannot be allocated, torch silently takes the next algorithm, which rounds differently.
     """
 
     def refusals() -> int:
-        return torch.cuda.memory_stats_as_nested_dict(device).get("num_ooms", 0) if device.type == "cuda" else 0
+        is_watched = compute.invariant and device.type == "cuda"
+        return torch.cuda.memory_stats_as_nested_dict(device).get("num_ooms", 0) if is_watched else 0
 
     before = refusals()
     yield

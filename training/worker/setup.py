@@ -4,7 +4,6 @@ import functools
 import gc
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -66,7 +65,8 @@ class Worker:
         shares = placement.shares
         problem = ""
         if self.rank.number in placement.graphed or (self.has_kernels and pay_on_cpu(self.rank, recipe)):
-            problem = try_graphs(self.trainer, shares[self.rank.number], recipe.batch, dataset.shape, self.budget)
+            with refusing_lesser_methods(self.device, self.rank.compute):
+                problem = try_graphs(self.trainer, shares[self.rank.number], recipe.batch, dataset.shape, self.budget)
         self.graph_problems = self.process_group.gather(problem)
         step = self.trainer.state.step
         self.feed = Feed(
@@ -90,7 +90,7 @@ class Worker:
         self.threads.follow_free_cores()
         reals = self.feed.take()
         fault_point("before_step", self.trainer, self.rank.number)
-        with refusing_lesser_methods(self.device) if self.unit_digests else nullcontext():
+        with refusing_lesser_methods(self.device, self.rank.placement.compute):
             self.trainer.step(reals)
         self.rank.heartbeat.beat()
         return self.process_group.largest(int(request()))

@@ -16,7 +16,7 @@ from tests.support.commands import (
     train,
     with_faults,
 )
-from tests.support.elastic import exact_flags, grow_rebalance_and_release
+from tests.support.elastic import check_invariance, exact_flags, grow_rebalance_and_release
 
 
 @pytest.mark.thorough
@@ -34,6 +34,12 @@ def test_a_run_that_grows_is_rebalanced_and_gives_up_its_master_ends_as_if_undis
 
     again = python("train.py", "--reproduce", run, "--outdir", tmp_path / "again")
     assert again.returncode == 0 and "Reproduced" in again.stdout, again.stdout + again.stderr
+
+
+@pytest.mark.thorough
+def test_an_invariant_run_has_one_digest_on_any_ranks_and_when_it_grows_is_released_and_stops(tmp_path):
+    others = {"--gpus 1": [11], "--gpus 2": [6, 5], "--batch-split 3,6,2": [3, 6, 2]}
+    check_invariance(tmp_path, "fp32", others, rig=("--rig", "3xp100"))
 
 
 @pytest.mark.thorough

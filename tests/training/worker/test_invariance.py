@@ -1,0 +1,49 @@
+"""What a run with --invariant checks as it starts, and while it trains."""
+
+import pytest
+import torch
+
+from tests.support.commands import MINIMAL, inputs_for, manifest, placement_for, train
+from training.config.run_config import ComputeSettings
+from training.networks.numerics import Numerics
+from training.worker.invariance import describe_digests, refusing_lesser_methods, unit_digest
+
+CPU = torch.device("cpu")
+
+
+def test_the_digest_of_a_unit_tells_ways_of_rounding_apart_and_nothing_else():
+    def digest(flags="", **numerics):
+        inputs = inputs_for(f"--invariant --resolution 8 --cmax 8 --z-dim 8 --w-dim 8 --batch 7 {flags}")
+        return unit_digest(inputs, CPU, Numerics(**numerics), torch.float32, lambda: None)
+
+    assert digest() == digest("--kimg 3 --gpus cpu") != digest(half=torch.bfloat16)
+
+
+def test_unlike_cards_are_told_whether_they_give_the_same_bits():
+    plan = placement_for("--resolution 1024 --batch 32 --rig p40,2xp100").plan
+    agree, words = describe_digests(plan, ["a1"] * 3)
+    assert agree and "the same bits, although the cards differ: Tesla P40, Tesla P100" in words
+    agree, words = describe_digests(plan, ["a1", "b2", "b2"])
+    assert not agree and "a1 on card 0 (Tesla P40); b2 on card 1 (Tesla P100-PCIE-16GB), card 2" in words
+
+
+@pytest.mark.thorough
+def test_a_run_that_goes_on_with_other_rounding_is_warned_and_can_leave_invariance(tmp_path):
+    run = train(tmp_path, *MINIMAL, "--batch", "8", "--invariant", "--kimg", "0.008", "--in-process")
+    for kimg, flags in ((0.016, ()), (0.024, ("--precision", "bf16")), (0.032, ("--no-invariant",))):
+        train(tmp_path, "--resume", run, "--kimg", kimg, "--in-process", *flags)
+        assert (run / "log.txt").read_text().count("now round otherwise") == (kimg > 0.016)
+    assert ["unit_digests" in plan for plan in manifest(run)["plans"]] == [True, True, True, False]
+
+
+@pytest.mark.gpu
+def test_an_allocation_that_failed_unseen_is_an_error_only_under_invariant():
+    device = torch.device("cuda", 0)
+
+    def run(compute):
+        with refusing_lesser_methods(device, compute), pytest.raises(torch.OutOfMemoryError):
+            torch.empty(1 << 40, dtype=torch.uint8, device=device)
+
+    run(ComputeSettings())
+    with pytest.raises(torch.OutOfMemoryError, match="--invariant cannot forgo"):
+        run(ComputeSettings(invariant=True))
