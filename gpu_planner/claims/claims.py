@@ -1,128 +1,36 @@
 """Claims on cards, so that runs that start together take different ones.
 
-A machine's jobs leave notices for each other in one folder. A notice is a JSON file, and is live for as long as its
-writer has it locked, so the system ends it when the writer dies. Others only ever read it, which works between users.
-Anyone may have put anything in the folder, so nothing that is read from it is trusted.
-
 A claim is one notice that lists all of a job's cards, so a job gets all of them or none. A job that is waiting has a
 claim too, which holds no card and lists those that it is waiting for. The other kind of notice is a request to give a
 card back, which is in gpu_planner/claims/elastic.py.
 """
 
 import dataclasses
-import fcntl
 import getpass
 import hashlib
-import json
 import os
-import secrets
 import shlex
 import sys
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
-from dnnlib.errors import InputError, ReportedError
-from dnnlib.files import try_lock
 from gpu_planner.cards.card import Card, Holder, Inventory
+from gpu_planner.claims.notices import (
+    MAX_TEXT_LENGTH,
+    Posted,
+    exclusive_access,
+    files_named,
+    post,
+    read_notice,
+    remove_ended,
+)
 
-FOLDER_VARIABLE = "GPU_PLANNER_LOCK_DIR"
 # This names a claim whose cards count as this process's own, as those of `python -m gpu_planner run` do for its
 # command.
 INHERITED_VARIABLE = "GPU_PLANNER_CLAIM"
-
-# The folder does not follow TMPDIR, which differs between users.
-_DEFAULT_FOLDER = "/tmp/gpu-planner-claims"
-_LOCK_TIMEOUT_SECONDS = 30
-_MAX_NOTICE_BYTES = 1 << 20
-_MAX_TEXT_LENGTH = 80
-
-
-class Posted(NamedTuple):
-    """A notice of this process. It is live until its file is closed."""
-
-    path: Path
-    file: BinaryIO
-
-
-class Notice(NamedTuple):
-    """A notice as read from the folder, with its file's user id and modification time."""
-
-    document: dict[str, Any]
-    live: bool
-    owner: int
-    changed: float
-
-
-def claims_folder() -> Path:
-    return Path(os.environ.get(FOLDER_VARIABLE) or _DEFAULT_FOLDER)
-
-
-@contextmanager
-def exclusive_access() -> Iterator[None]:
-    """Lets one process at a time post notices. The lock is on the folder, which every user can open."""
-    folder = claims_folder()
-    deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
-    try:
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            folder.chmod(0o1777)
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            while not try_lock(descriptor, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise ReportedError(
-                        f"Some process has kept {folder} locked for {_LOCK_TIMEOUT_SECONDS} s. Is it stopped?"
-                    )
-                time.sleep(0.01)
-            yield
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise InputError(
-            f"Cannot claim cards in {folder}: {error.strerror}. "
-            f"Set {FOLDER_VARIABLE} to a local folder that all users of this machine can write to."
-        ) from None
-
-
-def post(suffix: str, document: Mapping[str, object]) -> Posted:
-    """Writes a live notice. Call it with `exclusive_access`."""
-    path = claims_folder() / f"{os.getpid()}-{secrets.token_hex(4)}{suffix}"
-    file = path.open("xb", buffering=0)
-    # Other users must be able to read it, whatever the umask.
-    os.fchmod(file.fileno(), 0o644)
-    fcntl.flock(file, fcntl.LOCK_EX)
-    file.write(json.dumps(document).encode())
-    return Posted(path, file)
-
-
-def files_named(suffix: str) -> list[Path]:
-    try:
-        return sorted(path for path in claims_folder().iterdir() if path.suffix == suffix)
-    except OSError:
-        return []
-
-
-def read_notice(path: Path) -> Notice | None:
-    try:
-        with _opened(path) as file:
-            status = os.fstat(file.fileno())
-            live = _is_locked(file)
-            document = json.loads(file.read(_MAX_NOTICE_BYTES))
-    except (OSError, ValueError, TypeError, RecursionError):
-        return None
-    return Notice(document, live, status.st_uid, status.st_mtime) if isinstance(document, dict) else None
-
-
-def remove_ended(suffix: str, older_than: float = 0) -> None:
-    """Deletes the notices that are not live, and are `older_than` seconds old. Those of other users stay."""
-    for path in files_named(suffix):
-        with suppress(OSError), _opened(path) as file:
-            if not _is_locked(file) and (not older_than or time.time() - os.fstat(file.fileno()).st_mtime > older_than):
-                path.unlink()
 
 
 def with_holders(inventory: Inventory, own: "Claim | None" = None) -> Inventory:
@@ -155,7 +63,7 @@ class Claim:
     def __init__(self, command: Iterable[str] = ()) -> None:
         words = list(command) or [os.path.basename(sys.argv[0]), *sys.argv[1:]]
         line = shlex.join(words)
-        self._command = line if len(line) <= _MAX_TEXT_LENGTH else f"{line[: _MAX_TEXT_LENGTH - 3]}..."
+        self._command = line if len(line) <= MAX_TEXT_LENGTH else f"{line[: MAX_TEXT_LENGTH - 3]}..."
         self._scope = ""
         self._held: Posted | None = None
         self._awaited: list[str] = []
@@ -251,18 +159,7 @@ def _live_claim(path: Path, scope: str) -> dict[str, Any]:
 def _holders(path: Path, scope: str) -> list[tuple[str, Holder]]:
     claim = _live_claim(path, scope)
     try:
-        who = str(claim["user"])[:_MAX_TEXT_LENGTH], int(claim["pid"]), str(claim["command"])[:_MAX_TEXT_LENGTH]
+        who = str(claim["user"])[:MAX_TEXT_LENGTH], int(claim["pid"]), str(claim["command"])[:MAX_TEXT_LENGTH]
         return [(uuid, Holder(*who, int(rank), bool(claim.get("releases")))) for uuid, rank in claim["ranks"].items()]
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return []
-
-
-def _opened(path: Path) -> BinaryIO:
-    """Opens a file unless it is a symbolic link, and without waiting on a pipe."""
-    return open(
-        path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
-    )
-
-
-def _is_locked(file: BinaryIO) -> bool:
-    return not try_lock(file.fileno(), fcntl.LOCK_SH)

@@ -18,19 +18,8 @@ from contextlib import suppress
 
 from dnnlib.errors import InputError, ReportedError
 from gpu_planner.cards.card import Card, Holder, Inventory
-from gpu_planner.claims.claims import (
-    Claim,
-    Notice,
-    awaited_cards,
-    exclusive_access,
-    files_named,
-    post,
-    read_notice,
-    remove_ended,
-    scope_of,
-    user_name,
-    with_holders,
-)
+from gpu_planner.claims.claims import Claim, awaited_cards, scope_of, user_name, with_holders
+from gpu_planner.claims.notices import Notice, exclusive_access, files_named, post, read_notice, remove_ended
 from gpu_planner.plans.request import Request
 
 _SUFFIX = ".release"

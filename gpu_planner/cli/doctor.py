@@ -26,7 +26,8 @@ from gpu_planner.cards.card import (
 from gpu_planner.cards.discovery import discover
 from gpu_planner.cards.host import NCCL_SHM_MIB_PER_RANK, read_host
 from gpu_planner.cards.pci import unserved_cards
-from gpu_planner.claims.claims import FOLDER_VARIABLE, claims_folder, with_holders
+from gpu_planner.claims.claims import with_holders
+from gpu_planner.claims.notices import FOLDER_VARIABLE, claims_folder
 from gpu_planner.torch_check import check_torch
 
 # A process that holds less than this on a card has little more than a CUDA context there.

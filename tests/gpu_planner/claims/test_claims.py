@@ -12,7 +12,7 @@ import pytest
 
 import gpu_planner
 from gpu_planner.cards.catalogue import simulated_uuid
-from gpu_planner.claims.claims import claims_folder
+from gpu_planner.claims.notices import claims_folder
 from tests.support import ROOT
 from tests.support.commands import assert_refused, python
 from tests.support.fake_cuda.machine import FakeCard, machine

@@ -10,7 +10,8 @@ import pytest
 from dnnlib.errors import InputError, NoCardError
 from gpu_planner.cards.cuda import CudaView
 from gpu_planner.cards.host import Host
-from gpu_planner.claims.claims import Claim, claims_folder, with_holders
+from gpu_planner.claims.claims import Claim, with_holders
+from gpu_planner.claims.notices import claims_folder
 from gpu_planner.plans.arithmetic import Split
 from tests.support.commands import inputs_for, placement_for, planner_for, python
 from training.config.sizes import ImageShape
