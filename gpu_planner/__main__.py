@@ -1,4 +1,4 @@
-"""python -m gpu_planner list | plan | run | release | watch | doctor"""
+"""python -m gpu_planner list | plan | run | queue | release | watch | doctor"""
 
 from gpu_planner.cli.commands import main
 

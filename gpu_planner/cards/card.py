@@ -61,6 +61,27 @@ class Holder(NamedTuple):
         return f"{self.user} (pid {self.pid}, rank {self.rank}: {self.command})"
 
 
+class Waiter(NamedTuple):
+    """A job in the queue for cards."""
+
+    # The first job has place 1.
+    place: int
+    user: str
+    pid: int
+    command: str
+    # These are the flags that say which cards it wants, and the cards that it could use.
+    request: str
+    uuids: frozenset[str]
+    # This is when it came, by time.monotonic.
+    arrived: float
+    suspended: bool
+    # This names the claim of the `gpu_planner run` that has started the job, or is empty.
+    inside: str
+
+    def __str__(self) -> str:
+        return f"{self.user} (pid {self.pid}, place {self.place} in the queue: {self.command})"
+
+
 @dataclass(frozen=True)
 class Card:
     """One GPU, as it was when it was read. It has three numbers: see `index`, `cuda_index` and `position`."""
@@ -86,6 +107,8 @@ class Card:
     # The temperature is in degrees Celsius.
     temperature: int | None = None
     holders: tuple[Holder, ...] = ()
+    # These jobs could use the card, and come before the one that has read it.
+    waiters: tuple[Waiter, ...] = ()
     # In a run on several machines, this is the number of the card's machine.
     node: int | None = None
     # This is None if the peak figures are unknown, or if a rig file has stated the speed instead.
@@ -118,6 +141,10 @@ class Card:
         return f"claimed by {' and '.join(map(str, self.holders))}" if self.holders else None
 
     @property
+    def reservation(self) -> str | None:
+        return f"reserved for {self.waiters[0]}" if self.waiters else None
+
+    @property
     def busyness(self) -> str | None:
         """The reason why the card counts as busy, or None if it does not."""
         if 2 * self.free_mib < self.memory_mib:
@@ -129,7 +156,7 @@ class Card:
     @property
     def obstacle(self) -> str | None:
         """The reason why the card is not free, or None if it is."""
-        return self.problem or self.claim or self.busyness
+        return self.problem or self.claim or self.reservation or self.busyness
 
     def __hash__(self) -> int:
         # The planner looks cards up very often, and hashing every field would be slow.

@@ -18,7 +18,7 @@ from contextlib import suppress
 
 from dnnlib.errors import InputError, ReportedError
 from gpu_planner.cards.card import Card, Holder, Inventory
-from gpu_planner.claims.claims import Claim, awaited_cards, scope_of, user_name, with_holders
+from gpu_planner.claims.claims import Claim, scope_of, user_name, with_holders
 from gpu_planner.claims.notices import Notice, exclusive_access, files_named, post, read_notice, remove_ended
 from gpu_planner.plans.request import Request
 
@@ -101,7 +101,7 @@ class FreeCardMonitor:
             uuid for uuid, since in _released_cards(inventory).items() if since > self._last_seen_claimed.get(uuid, 0)
         }
         declined = {uuid for uuid, until in self._declined_until.items() if until > time.monotonic()}
-        barred = {card.uuid for card in own} | awaited_cards(inventory) | reserved | declined
+        barred = {card.uuid for card in own} | reserved | declined
         unclaimed = (card for card in inventory.visible if card.uuid not in barred and not card.holders)
         cards = [card for card in unclaimed if not self._request.obstacle(card)]
         self._free_readings = Counter({card.uuid: self._free_readings[card.uuid] + 1 for card in cards})

@@ -1,4 +1,4 @@
-"""The commands of `python -m gpu_planner`: list, plan, run, release, watch and doctor."""
+"""The commands of `python -m gpu_planner`: list, plan, run, queue, release, watch and doctor."""
 
 from dataclasses import dataclass
 from typing import NoReturn
@@ -9,11 +9,11 @@ from dnnlib.commands import Group, heading, run_command
 from dnnlib.settings import check_values, option, options, pass_settings, section
 from dnnlib.text import printable
 from gpu_planner.cards.discovery import discover
-from gpu_planner.claims.claims import with_holders
+from gpu_planner.claims.claims import queue_of, with_holders
 from gpu_planner.claims.elastic import release
 from gpu_planner.claims.waiting import book
-from gpu_planner.cli.tables import inventory_table, plan_table, watch
-from gpu_planner.plans.json_output import inventory_json, plan_json
+from gpu_planner.cli.tables import inventory_table, plan_table, queue_table, watch
+from gpu_planner.plans.json_output import inventory_json, plan_json, queue_json
 from gpu_planner.plans.request import (
     BATCH_RANGE,
     CHOOSING,
@@ -125,6 +125,22 @@ def _run(cards: CardSettings, settings: _Settings) -> int:
     return run_on_cards(settings.command, request_of(cards), cards.rig)
 
 
+@_planner.command("queue")
+@_rig_option
+@option(_Settings, "json")
+@pass_settings(CardSettings, _Settings)
+def _queue(cards: CardSettings, settings: _Settings) -> int:
+    """Show the jobs that wait for cards, in their order, with what each wants and since when.
+
+    \b
+      python -m gpu_planner queue
+      python -m gpu_planner queue --json
+    """
+    inventory = discover(cards.rig, window=0)
+    click.echo((queue_json if settings.json else queue_table)(inventory, queue_of(inventory)))
+    return 0
+
+
 @_planner.command("release")
 @click.argument("card")
 @_rig_option
@@ -151,7 +167,7 @@ def _release(cards: CardSettings, settings: _Settings) -> int:
 @_rig_option
 @pass_settings(CardSettings, _Settings)
 def _watch(cards: CardSettings, settings: _Settings) -> int:
-    """Show each card's memory, load and temperature, and the run and rank on it, until Ctrl-C.
+    """Show each card's memory, load and temperature, the run and rank on it, and the queue, until Ctrl-C.
 
     \b
       python -m gpu_planner watch

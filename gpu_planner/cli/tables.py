@@ -1,22 +1,23 @@
-"""Formats inventories and plans as tables for the terminal, and redraws the cards live for `watch`."""
+"""Formats inventories, the queue and plans as tables for the terminal, and redraws the cards live for `watch`."""
 
 import itertools
 import re
 import sys
 import time
+from collections.abc import Sequence
 
 from rich.live import Live
 from rich.text import Text
 
 from dnnlib.terminal import text_table
-from dnnlib.text import counted, first_few, rough_duration
-from gpu_planner.cards.card import HIDDEN, Card, Inventory, gib
+from dnnlib.text import counted, duration, first_few, rough_duration
+from gpu_planner.cards.card import HIDDEN, Card, Inventory, Waiter, gib
 from gpu_planner.cards.discovery import discover, refresh
-from gpu_planner.claims.claims import with_holders
-from gpu_planner.plans.json_output import capability_text, status
+from gpu_planner.claims.claims import queue_of, with_holders
+from gpu_planner.plans.json_output import capability_text, status, waited_seconds, waiting_since
 from gpu_planner.plans.plan import Estimate, Plan, Rank
 
-_TEXT_COLUMNS = {"Card", "UUID", "Status", "Run", "In use", "Predicted memory"}
+_TEXT_COLUMNS = {"Card", "UUID", "Status", "Run", "In use", "Predicted memory", "Since", "Wants", "Could use"}
 _BAR_WIDTH = 16
 
 _WIDE_TERMINAL_COLUMNS = 140
@@ -39,7 +40,18 @@ def inventory_table(inventory: Inventory) -> str:
 
 def watch_table(inventory: Inventory, narrow: bool) -> str:
     """Returns the table of `watch`. With `narrow`, every column fits on a terminal that is 80 characters wide."""
-    return _cards_table(inventory, [_watch_row(inventory, card, narrow) for card in inventory.cards])
+    table = _cards_table(inventory, [_watch_row(inventory, card, narrow) for card in inventory.cards])
+    waiters = queue_of(inventory)
+    return f"{table}\n\n{queue_table(inventory, waiters, narrow)}" if waiters else table
+
+
+def queue_table(inventory: Inventory, waiters: Sequence[Waiter], narrow: bool = False) -> str:
+    simulated = " (simulated)" if inventory.simulated else ""
+    if not waiters:
+        return f"No job is waiting for cards{simulated}."
+    notes = ["A suspended job keeps its place, but others pass it."] if any(one.suspended for one in waiters) else []
+    rows = [_queue_row(inventory, waiter, narrow) for waiter in waiters]
+    return text_table(f"Queue{simulated}", rows, notes, words=_TEXT_COLUMNS)
 
 
 def plan_table(plan: Plan) -> str:
@@ -92,7 +104,7 @@ def times_table(plan: Plan, estimate: Estimate) -> str:
 
 
 def watch(rig: str | None, interval: float, count: int | None) -> None:
-    """Shows the cards every `interval` seconds: redrawn on a terminal, and as one table after another elsewhere."""
+    """Shows the cards and the queue every `interval` seconds: redrawn on a terminal, and appended elsewhere."""
     inventory = discover(rig, window=0)
     with Live(auto_refresh=False) as live:
         for shown in itertools.count(1):
@@ -129,6 +141,20 @@ def _watch_row(inventory: Inventory, card: Card, narrow: bool) -> dict[str, obje
         "Rank": ", ".join(str(holder.rank) for holder in card.holders) or None,
         "Run": card.problem or "; ".join(f"{h.user}, pid {h.pid}: {h.command}" for h in card.holders) or None,
     }
+
+
+def _queue_row(inventory: Inventory, waiter: Waiter, narrow: bool) -> dict[str, object]:
+    indices = [str(card.index) for card in inventory.cards if card.uuid in waiter.uuids]
+    could_use = "any card" if indices and len(indices) == len(inventory.cards) else first_few(indices, 8)
+    row = {
+        "Place": waiter.place,
+        "Since": f"{waiting_since(waiter).astimezone():%Y-%m-%d %H:%M:%S}",
+        "Waited": duration(waited_seconds(waiter)),
+        "Wants": waiter.request,
+        "Could use": could_use or None,
+        "Run": f"{waiter.user}, pid {waiter.pid}{' (suspended)' if waiter.suspended else ''}: {waiter.command}",
+    }
+    return {heading: value for heading, value in row.items() if not narrow or heading not in ("Since", "Could use")}
 
 
 def _rank_row(number: int, rank: Rank, positions: bool, passes: list[str]) -> dict[str, object]:

@@ -1,9 +1,12 @@
-"""Writes inventories and plans as JSON, for `--json` and for plan.json. The keys are public, and must stay."""
+"""Writes inventories, the queue and plans as JSON, for `--json` and plan.json. The keys are public, and must stay."""
 
 import json
+import time
+from collections.abc import Sequence
+from datetime import datetime, timezone
 from typing import Any
 
-from gpu_planner.cards.card import HIDDEN, Card, Inventory
+from gpu_planner.cards.card import HIDDEN, Card, Inventory, Waiter
 from gpu_planner.cards.links import Link
 from gpu_planner.plans.plan import Estimate, Plan, Price
 
@@ -14,6 +17,14 @@ def capability_text(card: Card) -> str | None:
 
 def status(inventory: Inventory, card: Card) -> str:
     return HIDDEN if inventory.hides(card) else card.obstacle or "free"
+
+
+def waited_seconds(waiter: Waiter) -> float:
+    return time.monotonic() - waiter.arrived
+
+
+def waiting_since(waiter: Waiter) -> datetime:
+    return datetime.fromtimestamp(time.time() - waited_seconds(waiter), timezone.utc)
 
 
 def inventory_json(inventory: Inventory) -> str:
@@ -34,6 +45,24 @@ def inventory_json(inventory: Inventory) -> str:
         for card in inventory.cards
     ]
     return json.dumps({"simulated": inventory.simulated, "cards": cards, "notes": inventory.all_notes}, indent=2)
+
+
+def queue_json(inventory: Inventory, waiters: Sequence[Waiter]) -> str:
+    jobs = [
+        {
+            "place": waiter.place,
+            "user": waiter.user,
+            "pid": waiter.pid,
+            "command": waiter.command,
+            "request": waiter.request,
+            "cards": [card.index for card in inventory.cards if card.uuid in waiter.uuids],
+            "since": waiting_since(waiter).isoformat(timespec="seconds"),
+            "waited_seconds": round(waited_seconds(waiter), 1),
+            "suspended": waiter.suspended,
+        }
+        for waiter in waiters
+    ]
+    return json.dumps({"simulated": inventory.simulated, "queue": jobs}, indent=2)
 
 
 def plan_json(plan: Plan) -> str:

@@ -81,11 +81,20 @@ class Request:
         """Returns why the card is not free for this request, or None if it is."""
         if card.problem or (card.claim and not self.share_gpus):
             return card.obstacle
+        if card.waiters:
+            return card.reservation
         if self.min_free_mib is None:
             return card.busyness
         if card.free_mib < self.min_free_mib:
             return f"short of memory: {gib(card.free_mib)} GiB free, and --min-free is {gib(self.min_free_mib)}"
         return None
+
+    @property
+    def card_flags(self) -> str:
+        """The flags that say which cards will do."""
+        master = "" if self.master is None else f" --master-gpu {self.master}"
+        min_free = f" --min-free {gib(self.min_free_mib)}GiB" if self.min_free_mib else ""
+        return f"--gpus {spell_gpus(self.gpus)}{master}{min_free}{' --share-gpus' if self.share_gpus else ''}"
 
     @property
     def frees_reals(self) -> bool:

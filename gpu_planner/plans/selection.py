@@ -78,6 +78,22 @@ def shortlist(inventory: Inventory, request: Request, workload: Workload) -> Sho
     )
 
 
+def cards_worth_waiting_for(inventory: Inventory, request: Request, workload: Workload) -> list[Card]:
+    """Returns the cards that the request could get if no other job were there. Raises if even then it would fail."""
+    unclaimed = tuple(replace(card, holders=(), waiters=()) for card in inventory.cards)
+    try:
+        shortlist(replace(inventory, cards=unclaimed), request, workload)
+    except NoCardError as error:
+        if not error.transient:
+            raise
+    cards = inventory.visible
+    if isinstance(request.gpus, tuple):
+        cards = [card_named(inventory, name, f"--gpus {spell_gpus(request.gpus)}") for name in request.gpus]
+    elif request.master is not None and request.most_cards == 1:
+        cards = [card_named(inventory, request.master, f"--master-gpu {request.master}")]
+    return [card for card in cards if _would_do(request, workload, card)]
+
+
 def shortfall(workload: Workload, card: Card, share: int) -> str:
     """Returns why a card cannot hold even a micro-batch of 1, in words that complete "it is ..."."""
     need = (workload.need_mib(card, share, 1, master=True) or 0) + card.free_mib - room_mib(card)
@@ -107,6 +123,12 @@ def _incompatibility_warnings(cards: Sequence[Card]) -> list[str]:
 
 def _would_fit(workload: Workload, card: Card, share: int) -> bool:
     return workload.fits(replace(card, free_mib=card.best_free_mib), share, 1, master=True)
+
+
+def _would_do(request: Request, workload: Workload, card: Card) -> bool:
+    """Says whether the card would serve the request once it is empty."""
+    is_large_enough = card.best_free_mib >= (request.min_free_mib or 0)
+    return not card.problem and is_large_enough and _would_fit(workload, card, _PROBE_SHARE)
 
 
 def _listed(inventory: Inventory, request: Request, names: tuple[CardName, ...], master: Card | None) -> list[Card]:
@@ -150,13 +172,7 @@ def _too_few(
     reasons = [f"{card} is {request.obstacle(card)}" for card in others]
     reasons += [f"{card} is {shortfall(workload, card, _PROBE_SHARE)}" for card in unfit]
     shortage = f"--gpus {request.gpus}: only {len(chosen)} free" if chosen else "No card is free"
-    could_come_free = [
-        card
-        for card in (*others, *unfit)
-        if not card.problem
-        and card.best_free_mib >= (request.min_free_mib or 0)
-        and _would_fit(workload, card, _PROBE_SHARE)
-    ]
+    could_come_free = [card for card in (*others, *unfit) if _would_do(request, workload, card)]
     error = NoCardError(f"{shortage}:{_one_to_a_line(reasons)}{_advice(request, could_come_free)}")
     error.transient = len(chosen) + len(could_come_free) >= count
     return error
@@ -172,8 +188,8 @@ def _one_to_a_line(reasons: list[str]) -> str:
 def _advice(request: Request, could_come_free: list[Card]) -> str:
     if request.wait or not could_come_free:
         return ""
-    merely_busy = not request.min_free_mib and any(card.busyness and not card.holders for card in could_come_free)
-    if not merely_busy:
+    merely_busy = any(card.busyness and not card.holders and not card.waiters for card in could_come_free)
+    if request.min_free_mib or not merely_busy:
         return "\nAdd --wait to wait."
     same_batch = f", with{request.same_batch}," if request.same_batch else ""
     return f"\nAdd --wait to wait, or name a busy card in --gpus{same_batch} to use it anyway."
@@ -205,8 +221,11 @@ def _usable(request: Request, card: Card, flag: str) -> Card:
         error = NoCardError(f"{flag}: {card} is {card.problem}.")
         error.transient = False
         raise error
-    if card.claim and not request.share_gpus:
-        raise NoCardError(f"{flag}: {card} is {card.claim}.{'' if request.wait else ' Add --wait, or --share-gpus.'}")
+    if card.waiters or (card.claim and not request.share_gpus):
+        advice = " Add --wait to join the queue." if card.waiters else " Add --wait, or --share-gpus."
+        raise NoCardError(
+            f"{flag}: {card} is {printable(request.obstacle(card) or '')}.{'' if request.wait else advice}"
+        )
     if request.min_free_mib and card.free_mib < request.min_free_mib:
         kind = InputError if card.best_free_mib < request.min_free_mib else NoCardError
         raise kind(f"{flag}: {card} is {request.obstacle(card)}.")

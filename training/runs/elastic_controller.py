@@ -143,7 +143,7 @@ class ElasticController:
             self._free_cards.decline(free)
             return []
         try:
-            return wanted if self._claim.add(self._planner.inventory, cards, wanted) else []
+            return wanted if self._claim.take(self._planner.inventory, [*cards, *wanted], share=False) else []
         except ReportedError as error:
             _log.warning(f"going on without {_named(wanted)}. {error}")
             self._free_cards.decline(wanted)

@@ -72,7 +72,7 @@ class Scrubber:
 
     def own_text(self, text: str) -> str:
         """Scrubs text that this program wrote, which names no users but those of other runs."""
-        for holder in (str(holder) for card in self.cards for holder in card.holders):
+        for holder in (str(holder) for card in self.cards for holder in (*card.holders, *card.waiters)):
             text = text.replace(holder, "another run").replace(printable(holder), "another run")
         return _PATH.sub(_short_path, _UUID.sub(r"\1", self._without_known_paths(text)))
 

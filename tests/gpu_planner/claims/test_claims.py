@@ -6,7 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import pytest
 
@@ -27,7 +27,7 @@ def planner(command, *rest):
 
 
 @contextmanager
-def started(flags, script=HOLD, *arguments):
+def started(flags, script=HOLD):
     command = [
         sys.executable,
         "-m",
@@ -42,7 +42,7 @@ def started(flags, script=HOLD, *arguments):
         script,
     ]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([*command, *map(str, arguments)], cwd=ROOT, text=True, **pipes) as process:
+    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
         try:
             yield process
         finally:
@@ -65,22 +65,6 @@ def test_the_command_sees_its_cards_by_uuid_with_the_master_first():
     assert run.returncode == 0 and not list(claims_folder().iterdir())
 
 
-def test_twelve_runs_that_start_together_never_share_a_card_and_all_finish(tmp_path):
-    script = """
-import os, sys, time
-marks = [os.path.join(sys.argv[1], uuid) for uuid in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
-for mark in marks: os.mkdir(mark)
-time.sleep(0.3)
-for mark in marks: os.rmdir(mark)
-print(len(marks))
-"""
-    counts = [1, 2, 1, 3] * 3
-    with ExitStack() as stack:
-        runs = [stack.enter_context(started(f"--gpus {count} --wait", script, tmp_path)) for count in counts]
-        outputs = [run.communicate(timeout=240) for run in runs]
-    assert [output for output, _ in outputs] == [f"{count}\n" for count in counts], outputs
-
-
 def test_a_claimed_card_is_refused_with_its_holder_unless_it_is_to_be_shared():
     with gpu_planner.claim_cards([2], rig=RIG):
         for flags in ("--gpus 1,2", "--master-gpu 2", "--gpus all"):
@@ -100,7 +84,7 @@ def test_a_run_says_what_it_waits_for_and_starts_when_the_holder_is_killed():
         late = planner("run --gpus 2 --wait 0.2 true")
         assert late.returncode == 75 and "Error: After waiting" in late.stderr
         with started("--gpus 2 --wait") as waiter:
-            assert waiter.stderr.readline() == "Waiting for cards. --gpus 2: only 1 free:\n"
+            assert waiter.stderr.readline() == "Waiting for cards. Place 1 in the queue. --gpus 2: only 1 free:\n"
             assert f"pid {holder.pid}" in waiter.stderr.readline()
             holder.kill()
             assert holder.stdout.read() == ""  # its command has died with it

@@ -10,7 +10,7 @@ from dnnlib.errors import InputError, NoCardError
 from gpu_planner import claim_cards
 from gpu_planner.cards.discovery import discover
 from gpu_planner.claims import elastic
-from gpu_planner.claims.claims import Claim, awaited_cards
+from gpu_planner.claims.claims import Claim, queue_of
 from gpu_planner.claims.elastic import cards_asked_for, release
 from gpu_planner.plans.request import Request
 from tests.support.commands import assert_refused, eventually, python
@@ -56,12 +56,13 @@ def test_claimed_cards_are_not_offered_and_waiting_jobs_come_first(inventory, ru
         with pytest.raises(NoCardError), claim_cards([0, 3], wait=1, rig=RIG):
             pass
 
+    grown = [*inventory.cards[:2], inventory.cards[3]]
     waiter = threading.Thread(target=wait)
     waiter.start()
-    assert eventually(lambda: awaited_cards(inventory))
-    assert offered() == [2] and not run.add(inventory, inventory.cards[:2], inventory.cards[3:])
+    assert eventually(lambda: queue_of(inventory))
+    assert offered() == [2] and not run.take(inventory, grown, share=False)
     waiter.join()
-    assert offered() == [2, 3] and run.add(inventory, inventory.cards[:2], inventory.cards[3:])
+    assert offered() == [2, 3] and run.take(inventory, grown, share=False)
 
 
 @pytest.mark.parametrize("until", ["claimed", "an hour has passed"])

@@ -8,7 +8,7 @@ import socket
 import pytest
 
 from dnnlib.errors import InputError, NoCardError, ReportedError
-from gpu_planner.cards.card import Holder
+from gpu_planner.cards.card import Holder, Waiter
 from gpu_planner.cards.discovery import discover
 from gpu_planner.claims.claims import with_holders
 from tests.support import ON_FAKE_CARDS, ROOT
@@ -142,9 +142,10 @@ def test_a_planner_that_cannot_plan_at_all_leaves_a_report(self_test, tmp_path, 
 
 def test_the_report_names_no_user_host_path_or_other_run(self_test, tmp_path, monkeypatch, capsys):
     def with_another_run(inventory, claim):
-        first, *others = inventory.cards
+        first, second, *others = inventory.cards
         taken = dataclasses.replace(first, holders=(Holder("bob", 1, "train.py --desc secret", 0),))
-        return dataclasses.replace(inventory, cards=(taken, *others))
+        waiter = Waiter(1, "bob", 2, "train.py --desc secret", "--gpus 2", frozenset(), 0, False, "")
+        return dataclasses.replace(inventory, cards=(taken, dataclasses.replace(second, waiters=(waiter,)), *others))
 
     monkeypatch.setattr("gpu_planner.claims.waiting.with_holders", with_another_run)
     monkeypatch.setattr(getpass, "getuser", lambda: "alice")
@@ -154,10 +155,11 @@ def test_the_report_names_no_user_host_path_or_other_run(self_test, tmp_path, mo
         Check.MEMORY: Failure(Cause.BAD_INPUT, "secret.png is damaged.", 0),
         Check.GRADIENTS: OSError("alice@rig7 ``` \x1b[2J"),
     }
-    assert self_test("--rig 3xp100", trouble) == 1
+    assert self_test("--rig 4xp100", trouble) == 1
     report = report_in(tmp_path)
     assert report == capsys.readouterr().out and not re.search(f"alice|rig7|bob|secret|{ROOT}|\x1b", report)
-    assert "claimed by another run" in report and 'File "training/selftest/' in report and "\n````text\n" in report
+    assert "claimed by another run" in report and "reserved for another run" in report
+    assert 'File "training/selftest/' in report and "\n````text\n" in report
 
 
 @pytest.mark.parametrize(("flags", "shape"), [("", (32, 8)), ("--resolution 64 --cmax 16", (64, 16))])
