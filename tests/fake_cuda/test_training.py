@@ -6,18 +6,19 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import EVERYTHING, exhaustive
+from tests.support import EVERYTHING
 from tests.support.commands import (
     TINY,
     assert_refused,
     assert_same_networks,
+    last_digest,
     manifest,
     python,
     statistics,
     train,
     with_faults,
 )
-from tests.support.elastic import check_invariance, exact_flags, grow_rebalance_and_release
+from tests.support.elastic import check_invariance, exact_flags, grow_rebalance_and_release, invariant_flags
 from tests.support.fake_cuda.rig import RIGS, served_rigs
 from tests.support.sprites import sprite_flags
 from tests.support.torchrun import on_two_nodes
@@ -198,14 +199,23 @@ def test_a_run_that_grows_is_rebalanced_and_gives_up_its_master_ends_on_the_cpus
     assert_same_networks(run, on_cpu(*flags, "--kimg", manifest(run)["snapshots"][-1]["kimg"]))
 
 
-@pytest.mark.parametrize("precision", ["fp16", exhaustive("fp32")])
+def test_an_invariant_run_in_16_bits_has_one_digest_on_one_card_and_on_two_that_replay_graphs(rig, tmp_path):
+    card = served_rigs()[0][0]
+    machine = rig((card, replace(card, fastest_first=2)))
+    flags = (*invariant_flags(tmp_path, "fp16"), "--kimg", "0.022")
+    alone = train_smoothly(machine, tmp_path / "runs", *flags, "--gpus", "1", "--graphs", "0", "--in-process")
+    shared = train_smoothly(machine, tmp_path / "runs", *flags, "--batch-split", "3,8", "--graphs", "1")
+    log = (shared / "log.txt").read_text()
+    assert "Every rank gives the same bits." in log and "CUDA graphs: on ranks 0, 1" in log
+    assert ranks_by_card(machine).keys() == {0, 1} and last_digest(shared) == last_digest(alone)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_an_invariant_run_has_one_digest_on_any_cards_and_when_it_grows_is_released_and_stops(rig, tmp_path, precision):
     card = served_rigs()[0][0]
     machine = rig(tuple(replace(card, fastest_first=place) for place in range(3)))
-    others = {"--batch-split 3,6,2 --graphs 1": [3, 6, 2]}
-    if EVERYTHING:
-        others |= {"--gpus 1": [11], "--gpus 2": [6, 5]}
-    run = check_invariance(tmp_path, precision, others, env=machine.environment)
+    run = check_invariance(tmp_path, precision, env=machine.environment)
     assert "NCCL" in [plan["transport"] for plan in manifest(run)["plans"]]
     assert all(plan["kernels"] and plan["numerics"][0].startswith(precision) for plan in manifest(run)["plans"])
 

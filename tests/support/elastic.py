@@ -25,6 +25,14 @@ def exact_flags(folder):
     return (*SPECK, "--data", data, *"--batch 12 --precision fp64 --target 0 --tick 0.096 --snap 1000".split())
 
 
+def invariant_flags(folder, precision):
+    """Every phase, with labels and ADA. A step is 0.011 kimg, and has units of 3, 3, 3 and 2 samples."""
+    data = write_images(folder / "images", range(24))
+    (data / "dataset.json").write_text(json.dumps({"labels": [[f"{n:03}.png", n % 3] for n in range(24)]}))
+    learning = "--batch 11 --mbstd-group 3 --cond 1 --target 0 --ada-kimg 1 --initstrength 0.3 --z-dim 8 --w-dim 8"
+    return (*SPECK, "--data", data, *f"{learning} --invariant --precision {precision} --tick 0.022 --snap 1000".split())
+
+
 def grow_rebalance_and_release(folder, flags, rig=(), env=None, slowness="pace 0.2"):
     """Starts on card 0 of three, while another job has the others. Returns the folder of the run, which has stopped.
 
@@ -78,17 +86,12 @@ def grow_rebalance_and_release(folder, flags, rig=(), env=None, slowness="pace 0
     return run
 
 
-def check_invariance(folder, precision, others, rig=(), env=None):
-    """An --invariant run grows, releases its master, stops and continues. Each of `others` must give the same bits.
+def check_invariance(folder, precision, rig=(), env=None):
+    """An --invariant run grows, releases its master, stops and continues, and must give the bits of undisturbed ones.
 
-    It needs three cards of one model. Returns the run's folder.
+    Those have one rank, two, and three uneven ones. It needs three cards of one model. Returns the run's folder.
     """
-    data = write_images(folder / "images", range(24))
-    (data / "dataset.json").write_text(json.dumps({"labels": [[f"{n:03}.png", n % 3] for n in range(24)]}))
-    # There is every phase, with labels and ADA. The batch has four units, of 3, 3, 3 and 2 samples.
-    learning = "--batch 11 --mbstd-group 3 --cond 1 --target 0 --ada-kimg 1 --initstrength 0.3 --z-dim 8 --w-dim 8"
-    flags = (*SPECK, "--data", data, *f"{learning} --invariant --tick 0.022 --snap 1000".split())
-    flags = (*flags, "--precision", precision)
+    flags = invariant_flags(folder, precision)
     run = grow_rebalance_and_release(folder, flags, rig, env, slowness=None)
     kimg = round(manifest(run)["snapshots"][-1]["kimg"] + 0.022, 3)
     # The command that continues the run does not repeat --invariant.
@@ -102,7 +105,7 @@ def check_invariance(folder, precision, others, rig=(), env=None):
         return {kimg: {name: line[name] for name in line if name.startswith(kept)} for kimg, line in ticks.items()}
 
     assert len({tick["Progress/augment"]["mean"] for tick in losses(run).values()}) > 1
-    for cards, shares in others.items():
+    for cards, shares in {"--gpus 1": [11], "--gpus 2": [6, 5], "--batch-split 3,6,2": [3, 6, 2]}.items():
         other = train(folder / "others", *flags, "--kimg", kimg, *rig, *cards.split(), env=env)
         assert [rank["batch"] for rank in manifest(other)["plans"][0]["plan"]["ranks"]] == shares
         assert last_digest(other) == last_digest(run), cards

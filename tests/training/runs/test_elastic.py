@@ -38,8 +38,7 @@ def test_a_run_that_grows_is_rebalanced_and_gives_up_its_master_ends_as_if_undis
 
 @pytest.mark.thorough
 def test_an_invariant_run_has_one_digest_on_any_ranks_and_when_it_grows_is_released_and_stops(tmp_path):
-    others = {"--gpus 1": [11], "--gpus 2": [6, 5], "--batch-split 3,6,2": [3, 6, 2]}
-    check_invariance(tmp_path, "fp32", others, rig=("--rig", "3xp100"))
+    check_invariance(tmp_path, "fp32", rig=("--rig", "3xp100"))
 
 
 @pytest.mark.thorough
