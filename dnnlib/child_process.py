@@ -1,6 +1,6 @@
 """A child process and the socket to it, over which it sends its log records, events and result.
 
-The launcher starts each rank in this way, and `training.train` starts the launcher.
+The launcher starts each rank in this way, and `training.train` and a sweep start launchers.
 """
 
 import logging
@@ -77,10 +77,17 @@ def linked_to_parent(link: str) -> Iterator[Callable[[str, Any], Any]]:
         yield send
 
 
-def serve_one(connection: Connection, receive: Callable[[str, Any], Any]) -> None:
+def _log_here(record: logging.LogRecord) -> None:
+    if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+        logger.handle(record)
+
+
+def serve_one(
+    connection: Connection, receive: Callable[[str, Any], Any], log: Callable[[logging.LogRecord], None] = _log_here
+) -> None:
     """Handles a child's next message, or closes the connection if the child has gone.
 
-    Log records go to this process's own loggers, and all else to `receive(kind, value)`.
+    Log records go to `log`, and by default to this process's own loggers. All else goes to `receive(kind, value)`.
     """
     try:
         kind, value = connection.recv()
@@ -88,8 +95,7 @@ def serve_one(connection: Connection, receive: Callable[[str, Any], Any]) -> Non
         connection.close()
         return
     if kind == "log":
-        if (logger := logging.getLogger(value.name)).isEnabledFor(value.levelno):
-            logger.handle(value)
+        log(value)
         return
     # If `receive` raises, the child still gets an answer, and does not wait for ever. To an event, True means "stop".
     answer = True

@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -61,6 +62,20 @@ class Real(click.FloatRange):
         return number
 
 
+def whole_numbers(text: str, highest: int, most: int) -> list[int]:
+    """Reads a flag such as 1,2,3 or 600-605, or both, into at most `most` numbers."""
+    ranges = []
+    for entry in text.strip().removesuffix(",").split(","):
+        ends = re.fullmatch(r"\s*([0-9]{1,10})\s*(?:-\s*([0-9]{1,10})\s*)?", entry)
+        if not ends or not int(ends[1]) <= int(ends[2] or ends[1]) <= highest:
+            wanted = f"a number from 0 to {highest} nor a rising range such as 600-605"
+            raise click.BadParameter(f"'{entry[:40]}' is neither {wanted}.")
+        ranges.append(range(int(ends[1]), int(ends[2] or ends[1]) + 1))
+    if sum(map(len, ranges)) > most:
+        raise click.BadParameter(f"it has more than {most:,} numbers.")
+    return [number for numbers in ranges for number in numbers]
+
+
 def section(title: str) -> Callable[..., Any]:
     """Returns a function that makes a dataclass field in that section of --help. Its keywords are those of Setting."""
 
@@ -91,11 +106,20 @@ def check_names(owner: type, names: Iterable[str]) -> None:
             raise InputError(f"There is no setting '{name}'. {hint}")
 
 
+def setting_named(owner: type, word: str) -> str:
+    """Returns the name of the setting that `word` means. It may be typed as the flag is, with or without its dashes."""
+    name = word.strip().lstrip("-").replace("-", "_")
+    aliases = {setting.alias: field for field, setting in settings_of(owner).items()}
+    name = aliases.get(flag_of(name), name)
+    check_names(owner, [name])
+    return name
+
+
 def check_values(instance: Any) -> None:
     """Reads each field of a frozen dataclass as its flag would be read, and stores the plain value that results."""
     for field in dataclasses.fields(instance):
         value = getattr(instance, field.name)
-        checked = field.default if value is None else _read(field.name, field.metadata["setting"], value)
+        checked = field.default if value is None else read_value(field.name, field.metadata["setting"], value)
         object.__setattr__(instance, field.name, checked)
 
 
@@ -141,11 +165,11 @@ def pass_settings(*owners: type) -> Callable[[Callable[..., int]], Callable[...,
     return decorate
 
 
-def _read(name: str, setting: Setting, value: object) -> Any:
+def read_value(name: str, setting: Setting, value: object) -> Any:
     """Parses `value` as the flag's text, so that 2.5 is refused as a count, where int() would cut it to 2."""
     flag = setting.flag or flag_of(name)
     if setting.form == "repeated" and isinstance(value, tuple):
-        return tuple(_read(name, setting, one) for one in value)
+        return tuple(read_value(name, setting, one) for one in value)
     if setting.form == "list" and isinstance(value, list | tuple | range):
         # A list of one number needs a comma after it, since "2," means card 2 and "2" means two cards.
         lone_number = len(value) == 1 and str(value[0]).isdecimal()

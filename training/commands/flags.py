@@ -95,16 +95,7 @@ def noise_flag(under: Section) -> Any:
 
 def number_list(text: str) -> list[int]:
     """Reads a flag such as 1,2,3 or 600-605, or both."""
-    ranges = []
-    for entry in text.strip().removesuffix(",").split(","):
-        ends = re.fullmatch(r"\s*([0-9]{1,10})\s*(?:-\s*([0-9]{1,10})\s*)?", entry)
-        if not ends or not int(ends[1]) <= int(ends[2] or ends[1]) <= MAX_SEED:
-            wanted = f"a number from 0 to {MAX_SEED} nor a rising range such as 600-605"
-            raise click.BadParameter(f"'{entry[:40]}' is neither {wanted}.")
-        ranges.append(range(int(ends[1]), int(ends[2] or ends[1]) + 1))
-    if sum(map(len, ranges)) > MAX_IMAGES:
-        raise click.BadParameter(f"it has more than {MAX_IMAGES:,} numbers.")
-    return [number for numbers in ranges for number in numbers]
+    return settings.whole_numbers(text, MAX_SEED, MAX_IMAGES)
 
 
 def number_pair(text: str) -> tuple[float, float]:

@@ -7,23 +7,14 @@ from typing import Any, NoReturn
 
 import click
 
-from dnnlib.commands import Command, path_flag, run_command
-from dnnlib.errors import InputError
-from dnnlib.settings import options
+from dnnlib.commands import Command, run_command
 from dnnlib.signals import exit_on_stop_signals
-from training.config.run_config import SECTIONS, RunConfig, config_of
+from training.config.command_line import GIVEN_ONCE, train_flags
+from training.config.run_config import RunConfig, config_of
 
 
-def _refuse_topk(_: click.Context, __: click.Parameter, value: str | None) -> None:
-    if value is not None:
-        raise InputError("--topk is not supported. In the fork that has it, it rarely has any effect: drop it.")
-
-
-@click.command(cls=Command, once=["--data", "--extend"])
-@options(RunConfig, SECTIONS[0])
-@click.option("--config", type=path_flag, metavar="FILE", help="A TOML file of settings, which flags overrule.")
-@options(RunConfig, *SECTIONS[1:])
-@click.option("--topk", hidden=True, expose_value=False, callback=_refuse_topk)
+@click.command(cls=Command, once=GIVEN_ONCE)
+@train_flags
 def _train(config: Path | None, **flags: Any) -> int:
     """Train StyleGAN2-ADA on cards that may differ. The largest is rank 0, and the batch is shared by memory.
 

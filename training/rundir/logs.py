@@ -165,15 +165,20 @@ def scored_snapshots(folder: Path, metric: Metric, data: str | None) -> set[str]
     return {line.snapshot for line in lines if (line.data == data if data else line.is_against_own_data)}
 
 
+def metric_files(folder: Path) -> dict[Metric, Path]:
+    """Returns the run's files of scores, but not those that other programs have written for metrics of their own."""
+    files = {}
+    for path in sorted(folder.glob(_METRIC_FILES)):
+        with suppress(ValueError):
+            (metric,) = parse_metrics(path.stem.removeprefix("metric-"))
+            files[metric] = path
+    return files
+
+
 def best_scores(folder: Path) -> dict[str, Score]:
     """Returns the best score by each metric, keyed by the metric's name."""
     best = {}
-    for path in sorted(folder.glob(_METRIC_FILES)):
-        try:
-            (metric,) = parse_metrics(path.stem.removeprefix("metric-"))
-        except ValueError:
-            # Another program has written this file, for a metric whose direction is unknown here.
-            continue
+    for metric, path in metric_files(folder).items():
         if scores := _latest_scores(path, metric):
             name = (min if metric.lower_is_better else max)(scores, key=scores.__getitem__)
             best[metric.name] = Score(name, scores[name])

@@ -281,15 +281,19 @@ class Manifest:
 
     def changes(self) -> list[Change]:
         """Returns where the run branched off, and where its settings or images changed. A new --kimg does not count."""
-        changes = []
-        plans = self.plans
-        if self.parent:
-            changes.append(Change(kimg=self.parent.kimg, text=f"Branched from {PurePath(self.parent.run).name}."))
-            plans = [*self.parent.plans[-1:], *plans]
-        for before, after in itertools.pairwise(plans):
-            if words := [text for name, text in describe_changes(before.setup, after.setup).items() if name != "kimg"]:
-                changes.append(Change(kimg=after.kimg, text=" ".join(words)))
-        return changes
+        if not self.parent:
+            return changes_along(self.plans)
+        branching = Change(kimg=self.parent.kimg, text=f"Branched from {PurePath(self.parent.run).name}.")
+        return [branching, *changes_along([*self.parent.plans[-1:], *self.plans])]
+
+
+def changes_along(plans: Sequence[PlanEntry]) -> list[Change]:
+    """Returns where the settings or the images changed from one plan to the next. A new --kimg does not count."""
+    changes = []
+    for before, after in itertools.pairwise(plans):
+        if words := [text for name, text in describe_changes(before.setup, after.setup).items() if name != "kimg"]:
+            changes.append(Change(kimg=after.kimg, text=" ".join(words)))
+    return changes
 
 
 class _Sections(Record, frozen=True, kw_only=True):

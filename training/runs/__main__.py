@@ -1,6 +1,6 @@
-"""The flags of `python -m training.runs`, which lists and compares runs.
+"""The flags of `python -m training.runs`, which starts, lists and compares many runs.
 
-Each command imports listing.py only when it runs, so that --help does not wait for NumPy.
+Each command imports its work only when it runs, so that --help does not wait for NumPy.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from dnnlib.commands import Group, heading, path_flag, run_command
+from dnnlib.settings import Real
 from dnnlib.text import printable
 
 _DEFAULT_OUTDIR = "training-runs"
@@ -18,14 +19,87 @@ _DEFAULT_OUTDIR = "training-runs"
 @click.group(cls=Group, invoke_without_command=True)
 @click.pass_context
 def _runs(context: click.Context) -> None:
-    """List and compare training runs. This only reads them, so they may be going on.
+    """Start many training runs, and compare them. All commands but sweep only read runs, so those may be going on.
 
     \b
+      python -m training.runs sweep --outdir study --vary gamma=1,5 --seeds 0-2 -- --data faces.zip --kimg 500
+      python -m training.runs table study --format latex
       python -m training.runs list training-runs
       python -m training.runs compare training-runs/gamma1 training-runs/gamma10
     """
     if not context.invoked_subcommand:
         click.echo(context.get_help())
+
+
+@_runs.command("sweep", once=["--outdir", "--seeds"])
+@click.argument("flags", metavar="[-- TRAIN FLAGS]", nargs=-1)
+@heading("The runs")
+@click.option("--outdir", metavar="DIR", help="Where the runs' folders are made; training-runs by default.")
+@click.option(
+    "--vary",
+    multiple=True,
+    metavar="SETTING=A,B,...",
+    help="A flag of train.py and its values. Repeat it for a grid. Put a value that has commas in double quotes.",
+)
+@click.option("--seeds", metavar="LIST", help="A run for each, such as 0-2 or 1,5. By default, one run.")
+@heading("Running them")
+@click.option(
+    "--jobs",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="The most runs at once. By default as many as the cards can hold, and one on the CPU.",
+)
+@click.option("--dry-run", "-n", is_flag=True, help="Check the runs, list them with the plan of one, and stop.")
+def _sweep(
+    flags: Sequence[str], outdir: str | None, vary: Sequence[str], seeds: str | None, jobs: int | None, dry_run: bool
+) -> int:
+    """Train a named run for each combination of values and each seed, side by side on the free cards.
+
+    The flags after -- are those of train.py, and each run gets one card unless they say otherwise. Ctrl-C saves and
+    stops the runs, and the same command continues them, also with more values or seeds or a higher --kimg.
+
+    \b
+      python -m training.runs sweep --outdir study --vary gamma=1,5 --seeds 0-2 -- --data faces.zip --kimg 500
+      python -m training.runs sweep --outdir study --vary mirror=0,1 --vary 'augpipe=bgc,"blit,color"' --dry-run
+    """
+    from training.runs.sweep.command import run_sweep
+
+    return run_sweep(outdir, vary, seeds, flags, jobs, dry_run)
+
+
+@_runs.command("table")
+@click.argument("folders", metavar="[RUN]...", nargs=-1, type=path_flag)
+@heading("The figures")
+@click.option(
+    "--kimg",
+    type=Real(0, min_open=True),
+    metavar="X",
+    help="Compare the runs there, and ignore later scores. By default, the largest kimg at which all have a score.",
+)
+@click.option(
+    "--by",
+    multiple=True,
+    metavar="SETTING,...",
+    help="Keep runs apart by these too, such as gpus (their cards), desc or deterministic.",
+)
+@heading("Output")
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["text", "md", "csv", "latex", "json"]),
+    default="text",
+    help="text by default. Warnings go to stderr.",
+)
+def _table(folders: Sequence[Path], kimg: float | None, by: Sequence[str], format_name: str) -> None:
+    """Print means and deviations, with a row for the runs that differ only in the seed. A folder gives all its runs.
+
+    \b
+      python -m training.runs table study
+      python -m training.runs table study baseline --kimg 500 --format latex > table.tex
+    """
+    from training.runs import listing
+
+    click.echo(listing.table(folders or [Path(_DEFAULT_OUTDIR)], format_name, kimg, by))
 
 
 @_runs.command("list")
@@ -48,8 +122,11 @@ def _list(outdir: Path, as_json: bool) -> None:
 @click.argument("folders", metavar="RUN...", nargs=-1, required=True, type=path_flag)
 @heading("Output")
 @click.option("--out", type=path_flag, default="comparison.html", metavar="FILE", help="comparison.html by default.")
-def _compare(folders: Sequence[Path], out: Path) -> None:
+@click.option("--each", is_flag=True, help="Give every run its own line, even if it differs only in the seed.")
+def _compare(folders: Sequence[Path], out: Path, each: bool) -> None:
     """Write one page with the runs' curves overlaid and their samples side by side. A folder of runs gives them all.
+
+    Runs that differ only in the seed are drawn as their mean, in a band from the lowest to the highest.
 
     \b
       python -m training.runs compare training-runs/gamma1 training-runs/gamma10
@@ -57,7 +134,7 @@ def _compare(folders: Sequence[Path], out: Path) -> None:
     """
     from training.runs import listing
 
-    listing.compare(folders, out)
+    listing.compare(folders, out, each)
     click.echo(f"Wrote {printable(str(out))}")
 
 

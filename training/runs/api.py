@@ -41,7 +41,8 @@ def train(
         raise InputError("dry_run: call training.plan instead.")
     if on_event is not None and not callable(on_event):
         raise InputError(f"on_event must be a function, and cannot be a {type(on_event).__name__}.")
-    return Run(_launch(config, on_event))
+    _, folder = _launch(config, on_event)
+    return Run(folder)
 
 
 def plan(config: RunConfig | str | os.PathLike[str] | None = None, **settings: Any) -> DryRun:
@@ -50,7 +51,7 @@ def plan(config: RunConfig | str | os.PathLike[str] | None = None, **settings: A
 
 
 def main(link: str) -> None:
-    """Runs the launcher in the child process that `train` or `plan` has started."""
+    """Runs the launcher in the child process that `train`, `plan` or a sweep has started."""
     with linked_to_parent(link) as send:
 
         def forward(event: Event) -> None:
@@ -81,7 +82,7 @@ def _combined(config: RunConfig | str | os.PathLike[str] | None, settings: dict[
 
 
 def _train_or_plan(config: RunConfig, on_event: Callable[[Event], object], command: list[str]) -> Any:
-    """Returns the dry run, or the folder of the run. Other users see `command` beside the cards that it claims."""
+    """Returns the dry run, or the run's status and folder. Other users see `command` beside the cards it claims."""
     from gpu_planner.claims.claims import Claim
     from training.runs.modes import run_dry, run_training
 
@@ -90,7 +91,7 @@ def _train_or_plan(config: RunConfig, on_event: Callable[[Event], object], comma
             on_event(event)
 
     with Nodes() as nodes, Claim(command) as claim:
-        return run_dry(config, nodes) if config.dry_run else run_training(config, nodes, claim, callback)[1]
+        return run_dry(config, nodes) if config.dry_run else run_training(config, nodes, claim, callback)
 
 
 def _launch(config: RunConfig, on_event: Callable[[Event], object] | None) -> Any:

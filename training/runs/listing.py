@@ -1,18 +1,27 @@
-"""Lists the runs in a folder, as a table or as JSON, and compares runs on one page."""
+"""Finds the runs in folders, and lists them, sums them up in a table for a paper, or compares them on one page."""
 
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dnnlib.errors import InputError
+from dnnlib.settings import setting_named
 from dnnlib.terminal import text_table
 from dnnlib.text import counted, printable
-from training.report.comparison import MAX_RUNS, Overview, differing, overview_of, setting_cells, write_comparison
+from training.config.run_config import RunConfig, names_that_are
+from training.report.comparison import MAX_LINES, write_comparison
+from training.report.groups import Group, grouped
+from training.report.overview import Overview, differing, overview_of, setting_cells
+from training.report.summary import summarise
+from training.report.table_formats import formatted
 from training.rundir.folder import LOCK_NAME
 from training.rundir.outdir import folders_in
 from training.rundir.points import is_run_folder
+
+_log = logging.getLogger(__name__)
 
 
 def as_table(outdir: Path) -> str:
@@ -42,24 +51,49 @@ def as_json(outdir: Path) -> str:
     return json.dumps([_document(run, names) for run in runs], indent=2)
 
 
-def compare(folders: Sequence[Path], out: Path) -> None:
-    """Writes the page that compares runs. Each of `folders` is a run, or a folder of runs."""
+def table(folders: Sequence[Path], format_name: str, kimg: float | None, by: Sequence[str]) -> str:
+    """Returns the table for a paper, and logs its warnings. Each of `folders` is a run, or a folder of runs."""
+    names = [setting_named(RunConfig, word) for text in by for word in text.split(",")]
+    kept = ("gpus", "desc", *names_that_are("fixed", "retunable", "remembered"))
+    if unknown := [name for name in names if name not in kept]:
+        raise InputError(f"--by {unknown[0]}: a run does not keep that setting. For its cards, give --by gpus.")
+    summary = summarise(_overviews(folders), kimg, names)
+    for warning in summary.warnings:
+        _log.warning(printable(warning))
+    return formatted(summary, format_name)
+
+
+def compare(folders: Sequence[Path], out: Path, each: bool) -> None:
+    """Writes the page that compares runs. Unless `each`, those that differ only in the seed are drawn as one."""
+    runs = _overviews(folders)
+    if each:
+        groups = [Group((run,)) for run in runs]
+    else:
+        # A run that repeats a seed, as a reproduction does, is no part of the band, and gets a line of its own.
+        groups = [part for group in grouped(runs) for part in (group, *(Group((run,)) for run in group.repeats))]
+    if len(groups) > MAX_LINES:
+        raise InputError(
+            f"One page compares {MAX_LINES} runs at most, and these are {len(groups)}."
+            + ("" if each else " Runs that differ only in the seed count as one.")
+        )
+    # This keeps a mistyped --out from overwriting a snapshot or a manifest.
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out {out}: expected the name of an .html file.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_comparison(groups, out)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+
+
+def _overviews(folders: Sequence[Path]) -> list[Overview]:
     # Keying by the real path lists a run once, however many of the folders lead to it.
     runs: dict[str, Path] = {}
     for folder in folders:
         if not (found := _runs_in(folder)):
             raise InputError(f"{folder} is no run folder, and holds none.")
         runs |= {os.path.realpath(run): run for run in found}
-    if len(runs) > MAX_RUNS:
-        raise InputError(f"One page compares {MAX_RUNS} runs at most, and these are {len(runs)}.")
-    # This keeps a mistyped --out from overwriting a snapshot or a manifest.
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--out {out}: expected the name of an .html file.")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_comparison([overview_of(run) for run in runs.values()], out)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    return list(map(overview_of, runs.values()))
 
 
 def _runs_in(folder: Path) -> list[Path]:

@@ -97,7 +97,7 @@ def find_start(config: RunConfig, nodes: Nodes, folder: RunFolder | None) -> Sta
     """Returns the same Start on every machine. One that continues a run locks it in `folder`, unless that is None."""
     restarted = _restarted_run(config)
     if config.name:
-        _check_named(named := user_path(config.outdir) / config.name)
+        check_named(named := user_path(config.outdir) / config.name)
         # Locking the folder now means that a second such command is refused before it waits for cards.
         if folder and nodes.count == 1:
             folder.make_named(named, None)
@@ -128,7 +128,7 @@ def find_start(config: RunConfig, nodes: Nodes, folder: RunFolder | None) -> Sta
     return nodes.gather(start)[home_node]
 
 
-def _check_named(path: Path) -> None:
+def check_named(path: Path) -> None:
     """Refuses a --name whose folder holds something that a new run would overwrite or pass for its own."""
     if has_checkpoint(path):
         return

@@ -11,7 +11,7 @@ from dnnlib.errors import InputError
 from tests.support import ROOT
 from tests.support import run_files as files
 from tests.support.commands import manifest
-from training.report.comparison import overview_of
+from training.report.overview import overview_of
 from training.rundir.checkpoint import checkpoint_at, write_checkpoint
 from training.rundir.codec import decode, encode
 from training.rundir.record import CheckpointDocument, history, read_manifest, write_manifest

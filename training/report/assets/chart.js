@@ -141,6 +141,8 @@ class Chart {
       "g",
       { class: pen(line.colour) },
       line.low.length && path("band", long, band),
+      // The band of a lone point has no width, so it is drawn as a bar.
+      line.low.length && path("whiskers", runs.filter((run) => run.length === 1), band),
       path("line", long, (run) => run.map(at(line.y)).join(" ")),
       path("dots", dotted, (place) => `${at(line.y)(place)}h0`),
     );

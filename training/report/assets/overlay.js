@@ -1,12 +1,19 @@
-// Fills the page that compares runs.
+// Fills the page that compares runs. Each of its `runs` stands for a group of them that differ only in the seed.
+
+// The mean of a group's runs, with their deviation if there are several, and their number if some have no score.
+function spread(sample, count) {
+  if (!sample) return measure(NaN);
+  const deviation = sample.std === null ? "" : ` ± ${number(sample.std, 2)}`;
+  return `${measure(sample.mean)}${deviation}${sample.n < count ? ` (n=${sample.n})` : ""}`;
+}
 
 function showTable(runs, settings) {
   const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.best)))];
   const columns = [
     ["State", runs.map((run) => run.state)],
-    ["kimg", runs.map((run) => kimgNumber(run.kimg))],
+    ["kimg", runs.map((run) => run.kimg.map(kimgNumber).join(" to "))],
     ["sec/kimg", runs.map((run) => number(run.pace))],
-    ...metrics.map((metric) => [`Best ${metric}`, runs.map((run) => measure(run.best[metric]))]),
+    ...metrics.map((metric) => [`Best ${metric}`, runs.map((run) => spread(run.best[metric], run.count))]),
     ...settings,
   ];
   const head = ["Run", ...columns.map(([heading]) => heading)].map((heading) => html("th", { scope: "col" }, heading));
@@ -19,6 +26,7 @@ function showTable(runs, settings) {
     );
   byId("runs").append(html("table", {}, html("thead", {}, html("tr", {}, ...head)), html("tbody", {}, ...runs.map(row))));
   byId("alike").hidden = settings.length > 0 || runs.length < 2;
+  byId("bands").hidden = runs.every((run) => run.count === 1);
 }
 
 function showSideBySide(runs) {
@@ -40,7 +48,8 @@ function showSideBySide(runs) {
     byId("slider").setAttribute("aria-valuetext", byId("moment").textContent);
     for (const { run, image, when } of panes) {
       const sheet = run.sheets.findLast((each) => at(each) <= stops[place]);
-      when.textContent = sheet ? words(at(sheet)) : "no sheet yet";
+      const whose = run.sampledSeed === null ? "" : `, seed ${run.sampledSeed}`;
+      when.textContent = (sheet ? words(at(sheet)) : "no sheet yet") + whose;
       image.hidden = !sheet;
       image.alt = `Images of ${run.name} ${when.textContent}`;
       if (sheet) showPicture(image, sheet.id);
@@ -58,7 +67,8 @@ function showComparison({ runs, settings, metrics, training }) {
   const lastOf = (spec) => unpack(spec.x).at(-1) ?? 0;
   const end = Math.max(...[...metrics, ...training].map(lastOf), ...changes.map((change) => change.kimg)) || 1;
   const charts = (specs) => specs.map((spec) => new Chart(spec, end, [], changes));
-  byId("name").textContent = `Comparison of ${runs.length} run${runs.length === 1 ? "" : "s"}`;
+  const count = runs.reduce((sum, run) => sum + run.count, 0);
+  byId("name").textContent = `Comparison of ${count} run${count === 1 ? "" : "s"}`;
   showTable(runs, settings);
   showSideBySide(runs);
   showChanges(changes);
