@@ -3,6 +3,7 @@
 Every way in which a command is changed, or is not run, is in this file. One that no rule knows fails.
 """
 
+import itertools
 import json
 import os
 import re
@@ -99,6 +100,8 @@ def _script(target: str, flags: list[str]) -> Entry:
         return _run(target, flags, ["--count=1"] if flags[:1] == ["watch"] else [], on_rig=True)
     if target == "train.py":
         return _train(flags, given)
+    if target == "training.runs" and flags[:1] == ["sweep"]:
+        return _sweep(flags)
     return _run(target, flags, ["--num-steps=3"] if target == "projector.py" else _quick_metrics(given))
 
 
@@ -122,6 +125,19 @@ def _train(flags: list[str], given: dict[str, Any]) -> Entry:
             # A continued run must have steps left, so its end is set beyond the progress of every run here.
             added[-1] = f"--kimg={(max(steps, default=0) + 1) * 0.064:g}"
     return _run("train.py", flags, added + _quick_metrics(given))
+
+
+def _sweep(flags: list[str]) -> Entry:
+    """Checks the whole sweep in a dry run. Then it trains tiny runs of the first combination, with two seeds."""
+    end = flags.index("--")
+    own, for_train = flags[:end], flags[end:]
+    whole = _run("training.runs", [*own, "--dry-run", *for_train], [])
+    if "--dry-run" in own:
+        return whole
+    fewer = {"--vary": lambda text: text.partition(",")[0], "--seeds": lambda _: "0-1"}
+    own[1:] = [fewer[flag](word) if flag in fewer else word for flag, word in itertools.pairwise(own)]
+    entry = _run("training.runs", [*own, *for_train], [*TINY_RUN, *_quick_metrics(_parse("train.py", for_train[1:]))])
+    return entry._replace(note=f"two seeds of the first combination, {entry.note}")
 
 
 def _quick_metrics(given: dict[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """The report and the comparison of runs in Chromium, which is found on the PATH or named by CHROMIUM."""
 
 import io
+import json
 import os
 import re
 import shutil
@@ -277,3 +278,28 @@ def test_runs_are_compared_on_one_page_where_their_names_stay_text(show, tmp_pat
     assert [Image.open(io.BytesIO(each.screenshot())).convert("L").getpixel((50, 50)) for each in sheets] == [2, 20]
     assert sheets[0].bounding_box()["y"] == sheets[1].bounding_box()["y"] and page.locator("img").count() == 2
     assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
+
+
+def test_runs_that_differ_only_in_the_seed_are_one_line_in_a_band(show, tmp_path):
+    (study := tmp_path / "study").mkdir()
+    files.write_run(study / "other", gamma=10)
+    for seed, fids in enumerate([{4: 90, 12: 10}, {4: 70, 8: 60, 12: 30}, {4: 20}]):
+        folder = files.write_run(study / f"gamma1-seed{seed}", gamma=1, seed=seed)
+        add_score(folder, "kid50k", 12, {"kid50k": seed})
+        for kimg, fid in fids.items():
+            add_score(folder, "fid50k_full", kimg, {"fid50k_full": fid})
+    assert python("-m", "training.runs", "compare", study, "--out", tmp_path / "bands.html").returncode == 0
+    page = show.file(tmp_path / "bands.html")
+
+    expect(page.locator("#runs tbody th")).to_have_text(["gamma1", "other"])
+    cells = ["3 unknown", "12", "50", "20 ± 10", "1 ± 1", "1", "0, 1, 2"]
+    expect(page.locator("#runs tbody tr").first.locator("td")).to_have_text(cells)
+    (line,) = json.loads(page.locator("#run").text_content())["metrics"][0]["series"]
+    # At 8 kimg the first run is halfway between its scores, and the last has ended.
+    assert (line["low"], line["y"], line["high"]) == ("20 50 10", "60 55 20", "90 60 30")
+    assert chart(page, "fid50k_full").locator(".band").bounding_box()["height"] > 100
+    assert chart(page, "kid50k").locator(".whiskers").bounding_box()["height"] > 100
+    expect(chart(page, "Generator's loss").locator(".band")).to_have_count(1)
+
+    assert python("-m", "training.runs", "compare", study, "--each", "--out", tmp_path / "each.html").returncode == 0
+    expect(chart(show.file(tmp_path / "each.html"), "Generator's loss").locator(".line")).to_have_count(4)
