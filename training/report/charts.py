@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import UNSET
 from numpy.typing import NDArray
 
 from dnnlib.text import printable
@@ -181,7 +182,10 @@ class Scores:
             return []
         version = status.st_ino, status.st_size
         if file not in self._metrics or self._metrics[file][0] != version:
-            found = map(_evaluation, read_metric_lines(self._folder / file))
+            lines = read_metric_lines(self._folder / file)
+            # Scores against other reals are on another scale, so they are drawn only if the run has none of its own.
+            own = [line for line in lines if line.is_against_own_data or line.data is UNSET]
+            found = map(_evaluation, own or lines)
             self._metrics[file] = version, sorted({each.kimg: each for each in found if each.kimg >= 0}.values())
         return self._metrics[file][1]
 

@@ -157,13 +157,12 @@ def _line(x: Column, charts: Sequence[Json]) -> Json:
             places, first = np.unique(own_x[known], return_index=True)
             line[:] = np.interp(x, places, own_y[known][first], left=np.nan, right=np.nan)
             has_point |= np.isin(x, places)
-    figures = {"y": np.nanmean, **({"low": np.nanmin, "high": np.nanmax} if len(charts) > 1 else {})}
-    packed_figures = {}
-    for name, figure in figures.items():
-        values = np.full(len(x), np.nan)
-        values[has_point] = figure(lines[:, has_point], axis=0)
-        packed_figures[name] = packed(values, 6)
-    return packed_figures
+    # A sparse chart draws a point wherever a line has a value, and so must have none where only other lines do.
+    lines[:, ~has_point] = np.nan
+    with np.errstate(invalid="ignore"):
+        mean = np.nansum(lines, axis=0) / np.isfinite(lines).sum(axis=0)
+    band = {"low": np.fmin.reduce(lines), "high": np.fmax.reduce(lines)} if len(charts) > 1 else {}
+    return {name: packed(values, 6) for name, values in {"y": mean, **band}.items()}
 
 
 def _unpacked(text: str) -> Column:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ class Column(NamedTuple):
 class Result(NamedTuple):
     """A group's figure at `kimg`, and at each run's best snapshot."""
 
-    kimg: float
+    kimg: float | None
     at_kimg: Sample
     best: Sample
 
@@ -123,6 +123,10 @@ class _Scored:
         return choose(results, key=lambda figures: figures[measure.metric.ranking_key], default={})
 
 
+# The kimg of the score that is taken from each run, or None if the run has none where it is wanted.
+_Used = Mapping[_Scored, float | None]
+
+
 def summarise(runs: Sequence[Overview], kimg: float | None = None, by: Sequence[str] = ()) -> Summary:
     """Returns the table of those runs. With `kimg` it is at that point, and later scores do not count as the best."""
     groups = grouped([run for run in runs if run.stored], by)
@@ -149,12 +153,13 @@ def summarise(runs: Sequence[Overview], kimg: float | None = None, by: Sequence[
         common = kimg or _common_kimg(everyone, measure)
         # Without a kimg that all the runs have scored, each row has its own.
         points = {name: common or _usual_kimg(members, measure) for name, members in scored.items()}
+        used = {each: each.near(measure, points[name]) for name, members in scored.items() for each in members}
         for key in measure.keys:
-            columns.append(Column(measure.name(key), measure.metric.lower_is_better, common))
+            columns.append(Column(measure.name(key), measure.metric.lower_is_better, common and _least(used.values())))
             for name, members in scored.items():
-                if (point := points[name]) is not None and any(measure in each.curves for each in members):
-                    results[name][measure.name(key)] = _result(members, measure, key, point, kimg)
-        warnings += _about_scores(scored, measure, points, kimg)
+                if any(measure in each.curves for each in members):
+                    results[name][measure.name(key)] = _result({e: used[e] for e in members}, measure, key, kimg)
+        warnings += _about_scores(used, measure, kimg)
     rows = [_row(name, group, shown, results[name]) for name, group in zip(names, groups, strict=True)]
     return Summary(columns, rows, [*_about_data(rows, measures), *warnings, *_about_machines(rows)])
 
@@ -179,15 +184,19 @@ def _common_kimg(runs: Sequence[_Scored], measure: Measure) -> float | None:
     return next((kimg for kimg in candidates if all(each.near(measure, kimg) is not None for each in runs)), None)
 
 
-def _usual_kimg(runs: Sequence[_Scored], measure: Measure) -> float | None:
-    """Returns the kimg at which most of the runs have a score, and of several such the largest."""
+def _usual_kimg(runs: Sequence[_Scored], measure: Measure) -> float:
+    """Returns the kimg at which most of the runs have a score, and of several such the largest. With none it is 0."""
     counts = Counter(kimg for each in runs for kimg in each.curves.get(measure, ()))
-    return max(counts, key=lambda kimg: (counts[kimg], kimg), default=None)
+    return max(counts, key=lambda kimg: (counts[kimg], kimg), default=0)
 
 
-def _result(runs: Sequence[_Scored], measure: Measure, key: str, kimg: float, limit: float | None) -> Result:
-    there = (each.curves[measure][own][key] for each in runs if (own := each.near(measure, kimg)) is not None)
-    return Result(kimg, Sample.of(there), Sample.of(each.best(measure, limit).get(key) for each in runs))
+def _least(kimgs: Iterable[float | None]) -> float | None:
+    return min((kimg for kimg in kimgs if kimg is not None), default=None)
+
+
+def _result(used: _Used, measure: Measure, key: str, limit: float | None) -> Result:
+    there = Sample.of(each.curves[measure][kimg][key] for each, kimg in used.items() if kimg is not None)
+    return Result(_least(used.values()), there, Sample.of(each.best(measure, limit).get(key) for each in used))
 
 
 def _row(name: str, group: Group, shown: Sequence[str], results: dict[str, Result]) -> Row:
@@ -235,25 +244,18 @@ def _about_runs(
         yield "No run has a score. Train with --metrics, or give each run to calc_metrics.py."
 
 
-def _about_scores(
-    rows: Mapping[str, Sequence[_Scored]], measure: Measure, points: Mapping[str, float | None], limit: float | None
-) -> Iterator[str]:
-    used = [
-        (each, None if (point := points[name]) is None else each.near(measure, point))
-        for name, members in rows.items()
-        for each in members
-    ]
-    if lacking := [each.run.name for each, kimg in used if kimg is None]:
+def _about_scores(used: _Used, measure: Measure, limit: float | None) -> Iterator[str]:
+    if lacking := [each.run.name for each, kimg in used.items() if kimg is None]:
         where = "" if limit is None else f" at {limit:g} kimg"
         yield (
             f"{measure.name()} is missing{where} for {counted(len(lacking), 'run')}: {first_few(lacking)}. "
             "Scores compare only with the same metric, number of images and reals."
         )
-    step = max(each.step_kimg for each, _ in used)
-    kimgs = [kimg for _, kimg in used if kimg is not None]
+    step = max(each.step_kimg for each in used)
+    kimgs = [kimg for kimg in used.values() if kimg is not None]
     if kimgs and round(max(kimgs) - min(kimgs), 6) >= step:
         yield f"{measure.name()} is not at equal kimg, but at {min(kimgs):g} to {max(kimgs):g}."
-    ends = [max(each.curves[measure]) for each, _ in used if measure in each.curves]
+    ends = [max(each.curves[measure]) for each in used if measure in each.curves]
     if limit is None and round(max(ends) - min(ends), 6) >= step:
         yield (
             f"The runs' last scores of {measure.name()} are at {min(ends):g} to {max(ends):g} kimg, so the longer ones "

@@ -81,7 +81,7 @@ def _latex(summary: Summary) -> str:
 
     head, *body = (rf"{' & '.join(row)} \\" for row in _aligned(columns, escaped))
     alignment = "".join("l" if column.are_words else "r" for column in columns)
-    begin = [r"% This needs \usepackage{booktabs}.", f"% {escaped(_LEGEND)}", rf"\begin{{tabular}}{{{alignment}}}"]
+    begin = [r"% This needs \usepackage{booktabs}.", f"% {_LEGEND}", rf"\begin{{tabular}}{{{alignment}}}"]
     return "\n".join([*begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"])
 
 

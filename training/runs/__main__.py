@@ -31,7 +31,8 @@ def _runs(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-@_runs.command("sweep", once=["--outdir", "--seeds"])
+# A flag that the sweep does not know goes to train.py's, so that a forgotten -- does no harm.
+@_runs.command("sweep", once=["--outdir", "--seeds"], context_settings={"ignore_unknown_options": True})
 @click.argument("flags", metavar="[-- TRAIN FLAGS]", nargs=-1)
 @heading("The runs")
 @click.option("--outdir", metavar="DIR", help="Where the runs' folders are made; training-runs by default.")

@@ -288,6 +288,8 @@ def test_runs_that_differ_only_in_the_seed_are_one_line_in_a_band(show, tmp_path
         add_score(folder, "kid50k", 12, {"kid50k": seed})
         for kimg, fid in fids.items():
             add_score(folder, "fid50k_full", kimg, {"fid50k_full": fid})
+    against_other_reals = {"results": {"fid50k_full": 999}, "snapshot_pkl": snapshot_name(4), "data": "test.zip"}
+    files.append(folder / "metric-fid50k_full.jsonl", json.dumps(against_other_reals) + "\n")
     assert python("-m", "training.runs", "compare", study, "--out", tmp_path / "bands.html").returncode == 0
     page = show.file(tmp_path / "bands.html")
 

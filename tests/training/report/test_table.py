@@ -98,6 +98,7 @@ def test_other_batches_are_compared_at_nearly_equal_kimg_and_runs_with_none_in_c
     write(tmp_path / "b", {201.6: 8, 403.2: 6}, batch=64)
     document = table(tmp_path)
     assert [figures(row)[1] for row in document["rows"]] == [7, 6] and warns(document, "at 400 to 403.2")
+    assert f"{FID} at 600 kimg" in formatted(summarise(runs_in(tmp_path), 610), "text")
     write(tmp_path / "c", {100: 30}, batch=128)
     assert [figures(row)[:2] for row in table(tmp_path)["rows"]] == [(600, 1), (403.2, 6), (100, 30)]
     assert "30.00 at 100 kimg" in formatted(summarise(runs_in(tmp_path)), "md")
@@ -117,14 +118,8 @@ def test_a_snapshot_counts_once_and_other_reals_get_a_column_of_their_own(tmp_pa
     run = write(tmp_path / "a", {4: 30})
     entry = {"step": 260, "kimg": 8.32, "file": files.snapshot_name(8), "digest": "0"}
     edit(run, lambda manifest: manifest["snapshots"].append(entry))
-    lines = [
-        (1, {"data": None}),
-        (20, {"data": None}),
-        (2, {"data": None, "replaced": True}),
-        (3, {"data": "test.zip"}),
-    ]
-    for score, more in lines:
-        line = {"results": {FID: score}, "snapshot_pkl": entry["file"], **more}
+    for score, more in [(1, {}), (20, {}), (2, {"replaced": True}), (3, {"data": "test.zip"})]:
+        line = {"results": {FID: score}, "snapshot_pkl": entry["file"], "data": None, **more}
         files.append(run / f"metric-{FID}.jsonl", json.dumps(line) + "\n")
     (row,) = table(tmp_path)["rows"]
     assert figures(row) == (8.32, 20, None, 1, 20) and figures(row, f"{FID} against test.zip")[1] == 3
@@ -222,10 +217,8 @@ def named(name):
     return Summary([], [Row(name, Group(()), {"desc": name}, (), {}, Sample.of([]), None, None, [name])], [])
 
 
-NAMES = st.lists(
-    st.sampled_from([*"\\`*_[]()<>|&~$#%^{}!=+-@:;,\"'\t\n\x1b a1é", "\udcff", "www.", "&lt;"]), min_size=1
-)
-NAMES = NAMES.map("".join).filter(lambda name: name == name.strip(" "))
+PIECES = [*"\\`*_[]()<>|&~$#%^{}!=+-@:;,\"'\t\n\x1b a1é", "\udcff", "www.", "&lt;"]
+NAMES = st.lists(st.sampled_from(PIECES), min_size=1).map("".join).filter(lambda name: name == name.strip(" "))
 
 
 @given(NAMES)

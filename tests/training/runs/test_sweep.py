@@ -46,7 +46,10 @@ def test_a_name_does_not_depend_on_spelling_or_order(vary, flags, name):
     assert [run.name for run in runs_of(vary, flags=flags)] == [name]
 
 
-@given(st.lists(st.text(min_size=1) | st.sampled_from(["a/b", "a_b", "A_b", "x" * 99]), min_size=2, unique=True))
+VALUES = st.lists(st.sampled_from([*"aA_/. ,$'\n\x1bé\udcff", "x" * 30]), min_size=1, max_size=4).map("".join)
+
+
+@given(st.lists(VALUES, min_size=2, unique=True))
 @settings(max_examples=50)
 def test_different_values_get_different_names_that_are_safe(values):
     grid = Grid({"name": "é" * 30}, {}, [])
@@ -79,7 +82,6 @@ def test_a_quoted_value_keeps_its_commas_and_overrules_a_file(tmp_path):
         ("", "0-2,2", "", "2 twice"),
         ("", "0-4000000000", "", "more than 1,000"),
         ("gamma=1,2", "0-500", "", "would have 1,002"),
-        ("", None, "--outdir other", "given twice"),
         ("", None, "--benchmark", "cannot take --benchmark"),
         ("", None, "--wait 60", "--max-time"),
         ("", None, "--resume latest", "the same command continues"),
@@ -120,7 +122,8 @@ def test_a_dry_run_lists_the_runs_and_writes_nothing(tmp_path):
     result = python("-m", "training.runs", "sweep", "--outdir", tmp_path / "a", "--vary", "gamma=1,5", "--", "-n")
     assert re.search(r"gamma5-seed0 +0 of 200 +start", result.stdout) and "gamma 1," in result.stdout
     assert not os.listdir(tmp_path)
-    assert_refused(python("-m", "training.runs", "sweep", "--", "--gama", "1"), "--gama")
+    assert_refused(python("-m", "training.runs", "sweep", "--gama", "1"), "--gama", "--gamma")
+    assert_refused(python("-m", "training.runs", "sweep", "--outdir", "a", "--", "--outdir=b"), "takes one value")
 
 
 @pytest.fixture
@@ -174,7 +177,7 @@ def test_a_run_that_another_process_holds_is_left_until_it_is_free(acted, tmp_pa
 @pytest.mark.thorough
 def test_a_real_sweep_is_stopped_and_continued_and_trains_what_train_py_would(tmp_path):
     study = tmp_path / "study"
-    flags = ["--data", write_images(tmp_path / "images", range(8)), *SPECK, "--rig", "2xp100", "--deterministic"]
+    flags = ["--data", write_images(tmp_path / "images", range(8)), *SPECK]
 
     def sweep(gammas, *more, env=None):
         own = "sweep", "--outdir", study, "--vary", f"gamma={gammas}"
@@ -183,15 +186,13 @@ def test_a_real_sweep_is_stopped_and_continued_and_trains_what_train_py_would(tm
     stopped = sweep("1", env=with_faults(tmp_path, "0 1 stop"))
     assert stopped.returncode == 143 and "gamma1-seed0: stopped and saved" in stopped.stdout, stopped.stderr
     result = sweep("1.0,5")
-    assert result.returncode == 0 and re.search(r"gamma1-seed0: training from 0.0\d+ kimg on card", result.stdout)
-    alone = train(tmp_path / "alone", *flags, "--kimg", "0.016", "--gamma", "1", "--gpus", "1")
+    assert result.returncode == 0 and re.search(r"gamma1-seed0: training from 0.0\d+ kimg on CPU", result.stdout)
+    alone = train(tmp_path / "alone", *flags, "--kimg", "0.016", "--gamma", "1")
     assert last_digest(study / "gamma1-seed0") == last_digest(alone) != last_digest(study / "gamma5-seed0")
     assert "tick 0" in (study / "gamma5-seed0/log.txt").read_text() and "tick 0" not in result.stdout
 
     assert sweep("1,5").stdout.startswith(f"2 runs in {study}: 2 finished already.\nFor the results")
-    assert re.search(
-        r"gamma5-seed0 +0.016 of 1 +continue", sweep("5", "--kimg", "1", "--dry-run", "--gpus", "cpu").stdout
-    )
+    assert re.search(r"gamma5-seed0 +0.016 of 1 +continue", sweep("5", "--kimg", "1", "--dry-run").stdout)
     assert_refused(sweep("1,5", "--glr", "0.1"), "gamma1-seed0 has other settings", "--glr is 0.0025, not 0.1")
     # train.py would remember a flag that is left out, and the sweep's new runs would not have it.
     del flags[flags.index("--cmax") : flags.index("--cmax") + 2]

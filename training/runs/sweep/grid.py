@@ -65,8 +65,8 @@ def read_grid(outdir: str | None, vary: Sequence[str], seeds: str | None, flags:
         if name in typed:
             raise InputError(f"{flag_of(name)} is varied, and is among the train flags too. Drop it there.")
         varied[name] = values
-    if outdir is not None and typed.setdefault("outdir", outdir) != outdir:
-        raise InputError(f"--outdir is given twice, as {outdir} and {typed['outdir']}.")
+    if outdir is not None:
+        typed["outdir"] = outdir
     if typed.get("outdir") == "":
         raise InputError("--outdir is empty.")
     if seeds is not None and "seed" in typed:
