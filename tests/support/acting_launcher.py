@@ -1,7 +1,7 @@
 """Stands in for the launcher of a sweep's run, and trains nothing. It notes what it does in the file named by ACTS.
 
-Its --desc says what to do once it has its cards: fail, time-out, interrupt or terminate the sweep, outlast-NAME to go
-on until that run has ended, and anything else to finish.
+Its --desc says what to do once it has its cards: fail, interrupt or terminate the sweep, outlast-NAME to go on until
+that run has ended, time-out once a run that is to wait for ever has begun to, and anything else to finish.
 """
 
 import logging
@@ -29,17 +29,25 @@ def main(link):
             with ledger.open("a") as file:
                 print(act, words, file=file)
 
-        signal.signal(signal.SIGTERM, lambda *_: (note("is stopped"), sys.exit(143)))
-        note("waits")
+        def stop(*_):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            note("is stopped")
+            sys.exit(143)
+
+        signal.signal(signal.SIGTERM, stop)
         if config.max_time:
             logging.getLogger("training").warning(f"I have {config.max_time}")
+        note("waits")
+        if act == "wait":
+            time.sleep(60)
         note("has cards")
         RUN_LOG.info("The plan")
         send("event", Started(Path(config.outdir), 0, ""))
         if act in _SIGNALS:
             os.kill(os.getppid(), _SIGNALS[act])
         deadline = time.monotonic() + 60
-        while act in _SIGNALS or (act.startswith("outlast-") and f"\n{act[8:]} ends" not in ledger.read_text()):
+        awaited = "wait waits" if act == "time-out" else f"\n{act[8:]} ends" if act.startswith("outlast-") else ""
+        while act in _SIGNALS or awaited not in ledger.read_text():
             assert time.monotonic() < deadline
             time.sleep(0.01)
         note("ends")

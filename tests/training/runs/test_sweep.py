@@ -158,10 +158,10 @@ def test_a_signal_stops_every_run_and_starts_no_other(acted, act, status):
     assert found == status and sorted(acts[4:]) == sorted(["outlast-all is stopped", f"{act} is stopped"])
 
 
-def test_max_time_is_for_the_whole_sweep(acted, caplog):
-    status, acts = acted("a,time-out,never", "--max-time 1h")
+def test_max_time_is_for_the_whole_sweep_and_a_waiter_does_not_take_the_cards_at_its_end(acted, caplog):
+    status, acts = acted("time-out,wait,never", "--max-time 1h", jobs=2)
     first, second = map(float, re.findall(r"Warning: I have ([0-9.]+)s", caplog.text))
-    assert status == 124 and acts[-1] == "time-out ends" and 3000 < second < first < 3600
+    assert status == 124 and acts[-2:] == ["time-out ends", "wait is stopped"] and 3000 < second < first < 3600
 
 
 def test_a_run_that_another_process_holds_is_left_until_it_is_free(acted, tmp_path, monkeypatch):

@@ -145,11 +145,11 @@ class Scheduler:
         self._held: dict[str, float] = {}
         self._signalled_at = math.inf
         self._has_announced_stop = False
-        self._startup_seconds = 0.0
+        # This is how long the latest runs took to start on their cards.
+        self._startup_seconds: float | None = None
         # This is the first signal that told the sweep to stop.
         self.signal: int | None = None
         self.is_out_of_time = False
-        self.has_trained = False
         # This is true if a run has failed after the signal, and so may have lost steps.
         self.has_failed_to_stop = False
         self.endings: dict[str, Ending] = {}
@@ -160,6 +160,7 @@ class Scheduler:
                 while self._launchers or self._has_more_to_start():
                     self._start_next()
                     self._listen()
+                    self._heed_time_limit()
             finally:
                 for launcher in self._launchers:
                     launcher.process.kill()
@@ -175,16 +176,26 @@ class Scheduler:
             launcher.stop(kills)
 
     def _has_more_to_start(self) -> bool:
-        """A run is not started if it would have no time to train. But the first always is, so that a sweep gets on."""
-        has_tried = self._launchers or self.endings or self._held
-        if self._pending and has_tried and time.monotonic() + self._startup_seconds >= self._limit.latest:
-            self.is_out_of_time = True
         return bool(self._pending) and not self.signal and not self.is_out_of_time
 
+    def _heed_time_limit(self) -> None:
+        """Once a run would have no time left to train, no other is started, and one that waits for cards gives up."""
+        startups = [each.startup_seconds for each in self._launchers if each.startup_seconds is not None]
+        self._startup_seconds = max(startups, default=self._startup_seconds)
+        self.is_out_of_time |= time.monotonic() + (self._startup_seconds or 0) >= self._limit.latest
+        # Until some run has trained, a waiter may take cards up to the end, so that the shortest sweep gets on too.
+        if self.is_out_of_time and self.has_trained:
+            for launcher in self._launchers:
+                if not launcher.has_cards:
+                    launcher.stop()
+
+    @property
+    def has_trained(self) -> bool:
+        return self._startup_seconds is not None
+
     def _has_room_for(self, run: SweepRun) -> bool:
-        if len(self._launchers) >= (self._jobs or _USUAL_MAX_JOBS) or not all(
-            each.has_cards for each in self._launchers
-        ):
+        is_one_waiting = not all(each.has_cards for each in self._launchers)
+        if is_one_waiting or len(self._launchers) >= (self._jobs or _USUAL_MAX_JOBS):
             return False
         return bool(self._jobs) or run.share + sum(each.run.share for each in self._launchers) <= 1
 
@@ -235,9 +246,6 @@ class Scheduler:
     def _collect(self, launcher: _Launcher) -> None:
         run, ending = launcher.run, launcher.ending()
         self._launchers.remove(launcher)
-        if launcher.startup_seconds is not None:
-            self.has_trained = True
-            self._startup_seconds = launcher.startup_seconds
         self.is_out_of_time |= ending.status == OUT_OF_TIME
         # Another sweep has started the same run at the same moment, and was the first to lock it.
         if ending.status == InputError.exit_status and not launcher.has_cards and self._is_held(run):
