@@ -53,6 +53,8 @@ class MetricComputed:
     # This is None outside a run, as in calc_metrics.py.
     kimg: float | None
     seconds: float
+    # Only calc_metrics.py draws the fakes with another seed.
+    seed: int = 0
 
 
 class ProgressUpdate(NamedTuple):

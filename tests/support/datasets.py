@@ -40,3 +40,10 @@ def save(image, name, **options):
 
 def sources_of(listing):
     return [name for _, name in listing["sources"]]
+
+
+def save_pictures(folder, pixels):
+    """Writes [N, channels, height, width] as 00.png and so on."""
+    for place, image in enumerate(pixels):
+        save(image.transpose(1, 2, 0).squeeze(), folder / f"{place:02}.png")
+    return folder

@@ -37,6 +37,7 @@ class Scratch:
             "me.jpg": lambda path: _noise(50, 70).save(path),
             "faces.zip": self._dataset,
             "cats.zip": self._dataset,
+            "other-model.zip": self._dataset,
             "cifar-10-python.tar.gz": _cifar,
             "my_script.py": lambda path: path.write_text("import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"),
             "examples": lambda path: shutil.copytree(SOURCE_ROOT / "examples", path),

@@ -63,8 +63,8 @@ one_card_options = stacked(
 )
 
 
-def network_flag(under: Section) -> Any:
-    return under(str, "A snapshot, a run (its latest), RUN@best or RUN@KIMG.", metavar="PATH|URL", required=True)
+def network_flag(under: Section, required: bool = True) -> Any:
+    return under(str, "A snapshot, a run (its latest), RUN@best or RUN@KIMG.", metavar="PATH|URL", required=required)
 
 
 def outdir_flag(under: Section) -> Any:

@@ -30,7 +30,11 @@ _ALPHAS_CHECKED = 8
 _MAX_UNREADABLE_SHARE = 0.01
 _MAX_UNREADABLE = 10
 _TOOL = as_typed("dataset_tool.py")
-_RESOLUTION_HINT = f"Give --resolution WxH to crop and resize them while loading, or convert them with {_TOOL}"
+# For each flag that names a dataset, this says what to do about images of a wrong size.
+_SIZE_HINTS = {
+    "--data": f"Give --resolution WxH to crop and resize them while loading, or convert them with {_TOOL}",
+    "--images": f"Convert them with {_TOOL} --resolution WxH",
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Dataset:
     deep_names: tuple[str, ...] = field(default=(), compare=False)  # some of the images that have over 8 bits
     mirror_y: bool = False
     unread_heic: tuple[str, ...] = field(default=(), compare=False)  # those without a readable image of their name
+    has_other_sizes: bool = field(default=False, compare=False)  # whether `resize` changes any that was looked at
+    flag: str = field(default="--data", compare=False)  # which messages name it by
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -67,7 +73,7 @@ class Dataset:
 
     def read(self, indices: Sequence[int]) -> NDArray[np.uint8]:
         """Returns the pixels, as [len(indices), channels, height, width]."""
-        with _naming(self.archive.path):
+        with self._naming():
             return np.array([self._pixels(index) for index in indices], order="C")
 
     def read_or_replace(self, indices: Sequence[int]) -> tuple[NDArray[np.uint8], dict[str, str]]:
@@ -101,7 +107,7 @@ class Dataset:
         for name in self.deep_names:
             with suppress(InputError), opened(name, self.archive.open) as image:
                 survey.add(image)
-        with _naming(self.archive.path):
+        with self._naming():
             survey.check(f"Convert them with {_TOOL}")
             if heic := self.unread_heic:
                 raise InputError(
@@ -111,8 +117,11 @@ class Dataset:
 
     def tolerate(self, unreadable: dict[str, str]) -> None:
         """Raises InputError if too many images are unreadable."""
-        with _naming(self.archive.path):
+        with self._naming():
             _tolerate(unreadable, len(self.names))
+
+    def _naming(self) -> AbstractContextManager[None]:
+        return naming(f"{self.flag} {self.archive.path}")
 
     def _replacements(self, index: int) -> Iterator[int]:
         """Yields the index itself, and then the later ones, wrapping round, with those of other classes last."""
@@ -135,7 +144,7 @@ class Dataset:
 
     def _check(self, name: str, header: Header) -> None:
         if not self.resize and (header.width, header.height) != (self.shape.width, self.shape.height):
-            raise InputError(f"{name} is {header.width}x{header.height}, unlike the others. {_RESOLUTION_HINT}")
+            raise InputError(f"{name} is {header.width}x{header.height}, unlike the others. {_SIZE_HINTS[self.flag]}")
         if self.shape.channels == 1 and not header.grey:
             raise InputError(f"{name} is in colour, unlike the others. {_TOOL} makes them all RGB")
 
@@ -151,8 +160,9 @@ def open_dataset(
     rgb: bool = False,
     alpha: bool = False,
     mirror_y: bool = False,
+    flag: str = "--data",
 ) -> Dataset:
-    with _naming(path):
+    with naming(f"{flag} {path}"):
         if not os.path.exists(path):
             raise InputError("there is no such file or folder")
         archive = Archive(Path(os.path.abspath(path)))
@@ -177,7 +187,7 @@ def open_dataset(
         headers, unreadable = _read_headers(archive, names[::stride])
         _tolerate(unreadable, len(names))
         channels = 4 if alpha else 1 if not rgb and all(header.grey for header in headers.values()) else 3
-        width, height = _common_size(headers) if resolution is None else parse_size(str(resolution))
+        width, height = _common_size(headers, _SIZE_HINTS[flag]) if resolution is None else parse_size(str(resolution))
         deep = [name for name, header in headers.items() if header.deep]
         return Dataset(
             archive,
@@ -192,6 +202,8 @@ def open_dataset(
             deep_names=tuple(deep[:: 1 + len(deep) // _DEEP_IMAGES_CHECKED]),
             mirror_y=mirror_y,
             unread_heic=_unread_heic(files),
+            has_other_sizes=any((header.width, header.height) != (width, height) for header in headers.values()),
+            flag=flag,
         )
 
 
@@ -203,10 +215,6 @@ def read_label_table(path: Path) -> LabelTable:
     files = archive.names()
     names = list(filter(is_image_name, files))
     return _label_table(archive, find_listing(files, names) if names else None, names)
-
-
-def _naming(path: Path) -> AbstractContextManager[None]:
-    return naming(f"--data {path}")
 
 
 def _label_table(archive: Archive, listing: str | None, names: list[str]) -> LabelTable:
@@ -258,12 +266,12 @@ def _tolerate(unreadable: dict[str, str], images: int) -> None:
         )
 
 
-def _common_size(headers: dict[str, Header]) -> tuple[int, int]:
+def _common_size(headers: dict[str, Header], hint: str) -> tuple[int, int]:
     examples = {(header.width, header.height): name for name, header in reversed(headers.items())}
     size, *others = examples
     if others:
         found = first_few([f"{name} is {size[0]}x{size[1]}" for size, name in examples.items()])
-        raise InputError(f"the images must be of one size, but {found}. {_RESOLUTION_HINT}")
+        raise InputError(f"the images must be of one size, but {found}. {hint}")
     if not is_trainable(*size):
-        raise InputError(f"{examples[size]} is {size[0]}x{size[1]}, and {why_untrainable(*size)}. {_RESOLUTION_HINT}")
+        raise InputError(f"{examples[size]} is {size[0]}x{size[1]}, and {why_untrainable(*size)}. {hint}")
     return size

@@ -1,20 +1,16 @@
-"""The work of calc_metrics.py: a snapshot's metrics, on ranks of their own. This process stays off the cards."""
+"""The work of calc_metrics.py: scores snapshots or pictures on ranks of its own. This process stays off the cards."""
 
 import dataclasses
 import logging
-import math
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
-
-import click
+from typing import Any, Literal
 
 from dnnlib.errors import InputError
 from dnnlib.spelling import as_typed
-from dnnlib.terminal import tracking
-from dnnlib.text import printable
+from dnnlib.text import counted, first_few, printable
 from gpu_planner.cards.card import Card
 from gpu_planner.cards.discovery import discover
 from gpu_planner.cards.host import read_host
@@ -25,17 +21,16 @@ from gpu_planner.plans.request import Request
 from gpu_planner.plans.shares import share_out
 from gpu_planner.plans.workload import Fakes, Workload
 from gpu_planner.torch_check import check_torch
-from metrics.catalogue import Metric
+from metrics.catalogue import MIN_IMAGES, Metric
 from training.config.run_config import ComputeSettings, RunConfig
 from training.data.dataset import Dataset, open_dataset
-from training.events import Event, MetricComputed, ProgressUpdate, Subscriber
+from training.inference.scoreboard import Scoreboard
 from training.launch.health import Failure
 from training.launch.launcher import Launcher, publishing
 from training.launch.nodes import Nodes
 from training.launch.task import CONTEXT_MIB, Placement
 from training.planning.placement import threads_for
-from training.report.page import Report
-from training.rundir.logs import best_snapshots, metric_line, record_metric, scored_snapshots
+from training.rundir.logs import Reals
 from training.rundir.points import snapshots_of
 from training.runs.datasets import trained_on
 from training.scoring.settings import Scoring, prepare_scoring
@@ -45,16 +40,19 @@ from training.worker.tasks import ScoringTask
 _BATCH_PER_CARD = 32
 # This is a generous guess at the generator's activations. If a batch does not fit after all, it is halved.
 _ACTIVATION_BYTES_PER_PIXEL = 640
+# A saved picture is on the card as bytes, and as a few copies in float32.
+_BYTES_PER_SAVED_VALUE = 16
 
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    snapshot: Path
-    # Whether to score every snapshot in the same run folder that lacks a score, and not only this one.
-    whole_run: bool
+    source: Path
+    # A "run" is every snapshot in the folder of `source`, and "pictures" are a folder or zip of another model's.
+    kind: Literal["snapshot", "run", "pictures"]
     metrics: Sequence[Metric]
+    seeds: range
     # Where `data` or `mirror` is None, the real images are as they were in training.
     data: Path | None
     mirror: bool | None
@@ -63,12 +61,12 @@ class Measurement:
 
 
 class _ScoringWorkload(Workload):
-    """Tells the planner how much memory a card needs for the generator and the largest feature extractor."""
+    """Tells the planner how much memory a card needs for the fakes and the largest feature extractor."""
 
-    def __init__(self, scoring: Scoring, generator_bytes: int, resolution: int) -> None:
+    def __init__(self, scoring: Scoring, generator_bytes: int, bytes_per_image: int) -> None:
         self._metrics = scoring.weights
         self._generator_bytes = generator_bytes
-        self._bytes_per_image = _ACTIVATION_BYTES_PER_PIXEL * resolution**2
+        self._bytes_per_image = bytes_per_image
 
     def need_mib(self, card: Card, share: int, micro_batch: int, master: bool, fakes: Fakes = None) -> int:
         extractor = max(metric.card_bytes(micro_batch) for metric in self._metrics)
@@ -76,15 +74,30 @@ class _ScoringWorkload(Workload):
 
 
 def measure(measurement: Measurement, request: Request, rig: str | None, verbose: bool) -> int:
-    """Computes and prints the snapshot's metrics, or all that its run lacks, and returns the exit status."""
-    snapshot, metrics = measurement.snapshot, measurement.metrics
-    contents = load_file(snapshot)
-    data = _other_data(contents["training_set_kwargs"] or {}, measurement.data)
-    wanted = _unscored(snapshot.parent, metrics, data) if measurement.whole_run else {snapshot: tuple(metrics)}
-    if not wanted:
-        _log.info(printable(f"Every snapshot of {snapshot.parent} has been scored."))
-        return 0
-    scoring, workload = _prepare(measurement, contents)
+    """Computes and prints the scores, or only those that a run lacks, and returns the exit status."""
+    source, kind = measurement.source, measurement.kind
+    pictures = _open_pictures(measurement) if kind == "pictures" else None
+    contents = {} if pictures else load_file(source)
+    stored = contents.get("training_set_kwargs") or {}
+    sources = snapshots_of(source.parent).values() if kind == "run" else [source]
+    board = Scoreboard(sources, _reals_by_metric(measurement, stored), measurement.seeds, kind == "pictures")
+    if kind == "run":
+        board.take_over(source.parent)
+    status = 0
+    if wanted := board.lacking():
+        scoring, workload = _for_pictures(measurement, pictures) if pictures else _for_generator(measurement, contents)
+        for remark in _remarks(measurement, scoring.reals):
+            _log.info(remark)
+        status = _launch(ScoringTask(scoring, wanted, pictures), workload, board, request, rig, verbose)
+    else:
+        _log.info(printable(f"Every snapshot of {source.parent} has been scored."))
+    board.print_spreads()
+    return status
+
+
+def _launch(
+    task: ScoringTask, workload: Workload, board: Scoreboard, request: Request, rig: str | None, verbose: bool
+) -> int:
     with Nodes() as nodes, Claim() as claim:
         if nodes.count > 1:
             raise InputError(as_typed("calc_metrics.py runs on one machine, without torchrun."))
@@ -109,8 +122,8 @@ def measure(measurement: Measurement, request: Request, rig: str | None, verbose
             _log.info(f"\n{plan_table(placement.plan)}\n")
         launcher = Launcher(nodes, RunConfig())
         with ExitStack() as bars:
-            subscriber = _showing_results(len(plan.cards), data, bars if verbose else None)
-            outcome = launcher.launch(ScoringTask(scoring, wanted), placement, listener=publishing(subscriber))
+            subscriber = board.subscriber(len(plan.cards), bars if verbose else None)
+            outcome = launcher.launch(task, placement, listener=publishing(subscriber))
         if isinstance(outcome, Failure):
             raise outcome.error()
         for problem in launcher.result or ():
@@ -118,54 +131,17 @@ def measure(measurement: Measurement, request: Request, rig: str | None, verbose
         return outcome or int(bool(launcher.result))
 
 
-def _other_data(stored: dict[str, Any], data: Path | None) -> str | None:
-    """Returns the path of --data, or None if the reals are those that the snapshot was trained on."""
-    if data is None or os.path.realpath(data) == os.path.realpath(str(stored.get("path"))):
-        return None
-    return os.path.abspath(data)
+def _reals_by_metric(measurement: Measurement, stored: Mapping[str, Any]) -> dict[Metric, Reals]:
+    """Returns how each metric's reals differ from those of the snapshot's training."""
+    data, own = measurement.data, stored.get("path")
+    is_own = data is None or (own is not None and os.path.realpath(data) == os.path.realpath(str(own)))
+    path = os.path.abspath(data) if data and not is_own else None
+    mirror = None if measurement.mirror == bool(stored.get("xflip")) else measurement.mirror
+    return {metric: Reals(path, mirror if metric.mirrors else None) for metric in measurement.metrics}
 
 
-def _unscored(folder: Path, metrics: Sequence[Metric], data: str | None) -> dict[Path, tuple[Metric, ...]]:
-    scored = {metric: scored_snapshots(folder, metric, data) for metric in metrics}
-    lacking = {path: tuple(m for m in metrics if path.name not in scored[m]) for path in snapshots_of(folder).values()}
-    return {path: some for path, some in lacking.items() if some}
-
-
-def _showing_results(cards: int, data: str | None, bars: ExitStack | None) -> Subscriber:
-    """Returns a subscriber that prints each result. With `bars` it also shows the progress of each metric."""
-    advance: dict[str, Callable[[int, int], None]] = {}
-
-    def show(event: Event | ProgressUpdate) -> None:
-        if isinstance(event, ProgressUpdate) and bars:
-            if event.work not in advance:
-                bars.close()
-                advance[event.work] = bars.enter_context(tracking(event.work))
-            advance[event.work](event.images, event.total)
-        elif isinstance(event, MetricComputed):
-            if bars:
-                bars.close()
-            advance.clear()
-            _record(event, cards, data)
-
-    return show
-
-
-def _record(event: MetricComputed, cards: int, data: str | None) -> None:
-    """Prints a result. If the snapshot lies in a run folder, that folder's files get the result too."""
-    folder = event.snapshot.parent
-    in_run = (folder / "training_options.json").exists()
-    line = metric_line(event, event.snapshot.name if in_run else str(event.snapshot), cards, data=data)
-    if in_run:
-        # The folder may belong to someone else, and the result is printed in any case.
-        with suppress(OSError):
-            record_metric(folder, event.metric, line)
-            if (folder / "report.html").exists():
-                Report(folder).update(best_snapshots(folder))
-    click.echo(line)
-
-
-def _prepare(measurement: Measurement, contents: dict[str, Any]) -> tuple[Scoring, Workload]:
-    snapshot, metrics = measurement.snapshot, measurement.metrics
+def _for_generator(measurement: Measurement, contents: Mapping[str, Any]) -> tuple[Scoring, Workload]:
+    snapshot, metrics = measurement.source, measurement.metrics
     if (G := contents.get("G_ema")) is None:
         raise InputError(f"--network {snapshot}: the snapshot has no G_ema.")
     stored = contents["training_set_kwargs"] or {}
@@ -184,4 +160,55 @@ def _prepare(measurement: Measurement, contents: dict[str, Any]) -> tuple[Scorin
     seed = seed if isinstance(seed, int) and 0 <= seed < 2**32 else 0
     scoring = prepare_scoring(metrics, measurement.weights, open_reals, mirror, seed)
     generator_bytes = sum(tensor.nbytes for tensor in G.state_dict().values())
-    return scoring, _ScoringWorkload(scoring, generator_bytes, math.isqrt(G.image_shape.pixels))
+    return scoring, _ScoringWorkload(scoring, generator_bytes, _ACTIVATION_BYTES_PER_PIXEL * G.image_shape.pixels)
+
+
+def _open_pictures(measurement: Measurement) -> Dataset:
+    """Opens --images, and refuses them unless every seed of every metric gets pictures of its own."""
+    path, seeds = measurement.source, measurement.seeds
+    pictures = open_dataset(path, flag="--images")
+    if pictures.has_unused_alpha:
+        # They are laid on white later, exactly as a generator's transparent images are.
+        pictures = open_dataset(path, alpha=True, flag="--images")
+    if pictures.unreadable:
+        raise InputError(f"--images {path}: {first_few(list(pictures.unreadable.values()))}.")
+    largest = max(measurement.metrics, key=lambda metric: metric.num_fakes)
+    if len(pictures) < (needed := largest.num_fakes * seeds.stop):
+        each = f", {largest.num_fakes:,} of its own for each seed from 0 to {seeds[-1]}" if seeds[-1] else ""
+        fitting = len(pictures) // seeds.stop
+        hint = f" --num-images {fitting} would fit, and gives a score of another name." if fitting >= MIN_IMAGES else ""
+        found = counted(len(pictures), "picture")
+        raise InputError(f"--images {path} has {found}, and {largest.name} needs {needed:,}{each}.{hint}")
+    return pictures
+
+
+def _for_pictures(measurement: Measurement, pictures: Dataset) -> tuple[Scoring, Workload]:
+    shape = pictures.shape
+
+    def open_reals() -> Dataset | None:
+        if not (needing := [metric for metric in measurement.metrics if metric.min_reals]):
+            return None
+        if measurement.data is None:
+            raise InputError(f"--images needs --data: the real images that {needing[0].name} compares them with.")
+        return open_dataset(measurement.data, resolution=shape.size, alpha=shape.channels == 4)
+
+    scoring = prepare_scoring(measurement.metrics, measurement.weights, open_reals, bool(measurement.mirror), 0)
+    _log.info(f"Pictures: {len(pictures):,} of {shape.width}x{shape.height} {shape.kind}.")
+    if scoring.reals and (scoring.reals.shape.channels == 1) != (shape.channels == 1):
+        _log.warning(
+            f"The pictures are {shape.kind}, and the reals {scoring.reals.shape.kind}. "
+            "Grey is scored as three equal channels, so any colour counts as a difference."
+        )
+    return scoring, _ScoringWorkload(scoring, 0, _BYTES_PER_SAVED_VALUE * shape.values)
+
+
+def _remarks(measurement: Measurement, reals: Dataset | None) -> Iterator[str]:
+    """Yields what the flags do, or fail to do, that their user may not expect."""
+    if reals and reals.has_other_sizes and any(metric.min_reals for metric in measurement.metrics):
+        yield f"The reals are cropped and resized to {reals.shape.width}x{reals.shape.height}, the size of the fakes."
+    if measurement.data and not reals:
+        yield "--data has no effect: none of these metrics looks at real images."
+    if measurement.mirror and not any(metric.mirrors for metric in measurement.metrics):
+        yield "--mirror has no effect: none of these metrics mirrors the reals."
+    if measurement.kind == "run" and 0 not in measurement.seeds:
+        yield "These scores are recorded, but @best and the report go by those of seed 0."

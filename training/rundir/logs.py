@@ -62,6 +62,13 @@ class TickLine:
         return self.means.get("Timing/sec_per_kimg", math.nan)
 
 
+class Reals(NamedTuple):
+    """How the reals of a score differ from those that the snapshot was trained on. None means that they do not."""
+
+    data: str | None = None
+    mirror: bool | None = None
+
+
 class MetricLine(Record, frozen=True, kw_only=True, omit_defaults=True):
     """A line of metric-NAME.jsonl. The run's own lines have `kimg`, and those of calc_metrics.py have `data`."""
 
@@ -73,6 +80,10 @@ class MetricLine(Record, frozen=True, kw_only=True, omit_defaults=True):
     kimg: Finite | None = None
     # The reals that were compared with. None means the snapshot's own dataset, and UNSET that the line does not say.
     data: str | msgspec.UnsetType | None = msgspec.UNSET
+    # This is set only where --mirror made the reals differ from those that the run itself would compare with.
+    mirror: bool | None = None
+    # Which fakes were drawn. The run itself always uses 0, and other seeds only measure a score's spread.
+    seed: int = 0
     # Whether the snapshot's file has been overwritten with other weights since.
     replaced: bool = False
 
@@ -83,7 +94,10 @@ class MetricLine(Record, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_against_own_data(self) -> bool:
         """Whether the score is known to be against the run's own dataset, and so comparable with its others."""
-        return self.kimg is not None or self.data is None
+        return self.kimg is not None or (self.data is None and self.mirror is None)
+
+    def is_against(self, reals: Reals) -> bool:
+        return self.is_against_own_data if reals == Reals() else (self.data, self.mirror) == reals
 
     def result(self, name: str) -> float:
         """Returns one of the results, or NaN if it is missing or not a finite number."""
@@ -134,7 +148,11 @@ def last_ticks(folder: Path) -> list[TickLine]:
 
 
 def read_metric_lines(path: Path) -> list[MetricLine]:
-    return [salvage(line, MetricLine) for line in read_lines(path)]
+    """Returns the lines of seed 0, by which snapshots and runs are compared.
+
+    The best of several seeds would flatter a snapshot, and so would a seed that was picked for its score.
+    """
+    return [line for line in _lines_of_all_seeds(path) if line.seed == 0]
 
 
 def all_metric_documents(folder: Path) -> list[Json]:
@@ -143,7 +161,7 @@ def all_metric_documents(folder: Path) -> list[Json]:
     return sorted(lines, key=lambda line: salvage(line, MetricLine).timestamp or math.nan)
 
 
-def metric_line(event: MetricComputed, snapshot: str, cards: int, **more: str | None) -> str:
+def metric_line(event: MetricComputed, snapshot: str | None, cards: int, **more: object) -> str:
     """Returns a line of metric-NAME.jsonl, without its newline."""
     (metric,) = parse_metrics(event.metric)
     when = {} if event.kimg is None else {"kimg": event.kimg}
@@ -159,10 +177,11 @@ def scored_kimgs(folder: Path, metric: Metric) -> list[float]:
     return [line.kimg for line in read_metric_lines(_metric_path(folder, metric.name)) if line.kimg is not None]
 
 
-def scored_snapshots(folder: Path, metric: Metric, data: str | None) -> set[str]:
-    """Returns the names of the snapshots that have a score against `data`, where None is the run's own dataset."""
-    lines = _current_lines(_metric_path(folder, metric.name))
-    return {line.snapshot for line in lines if (line.data == data if data else line.is_against_own_data)}
+def recorded_scores(folder: Path, metric: Metric, reals: Reals) -> dict[tuple[str, int], dict[str, float]]:
+    """Returns the latest whole results against those reals, by the snapshot's file name and the seed."""
+    lines = (line for line in _lines_of_all_seeds(_metric_path(folder, metric.name)) if not line.replaced)
+    found = ((line, {key: line.result(key) for key in metric.result_keys}) for line in lines if line.is_against(reals))
+    return {(line.snapshot, line.seed): scores for line, scores in found if not any(map(math.isnan, scores.values()))}
 
 
 def best_scores(folder: Path) -> dict[str, Score]:
@@ -186,7 +205,8 @@ def best_snapshots(folder: Path) -> dict[str, str]:
 
 
 def has_score(folder: Path, snapshot: str) -> bool:
-    return any(line.snapshot == snapshot for path in folder.glob(_METRIC_FILES) for line in _current_lines(path))
+    lines = (line for path in folder.glob(_METRIC_FILES) for line in _lines_of_all_seeds(path))
+    return any(line.snapshot == snapshot and not line.replaced for line in lines)
 
 
 def scoring_seconds(folder: Path, metric: Metric, cards: int) -> float:
@@ -233,14 +253,13 @@ def _metric_path(folder: Path, name: str) -> Path:
     return folder / f"metric-{name}.jsonl"
 
 
-def _current_lines(path: Path) -> list[MetricLine]:
-    """Returns the lines whose snapshots still hold the weights that were scored."""
-    return [line for line in read_metric_lines(path) if not line.replaced]
+def _lines_of_all_seeds(path: Path) -> list[MetricLine]:
+    return [salvage(line, MetricLine) for line in read_lines(path)]
 
 
 def _latest_scores(path: Path, metric: Metric) -> dict[str, float]:
     """Returns each snapshot's latest score, by its file's name. Scores against the run's own data exclude others."""
-    lines = _current_lines(path)
+    lines = [line for line in read_metric_lines(path) if not line.replaced]
     own = [line for line in lines if line.is_against_own_data]
     scores = ((line.snapshot, line.result(metric.ranking_key)) for line in own or lines)
     return {snapshot: score for snapshot, score in scores if not math.isnan(score)}

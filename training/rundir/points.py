@@ -166,7 +166,8 @@ def _best_snapshot(folder: Path, metric: str) -> Path:
     best = best_snapshots(folder)
     if not best:
         raise InputError(
-            f"No snapshot of {folder} has been scored, so none is the best. Leave off @best for the latest."
+            f"No snapshot of {folder} has been scored with the default seed, so none is the best. "
+            "Leave off @best for the latest."
         )
     if not metric and len(best) == 1:
         (metric,) = best

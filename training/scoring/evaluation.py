@@ -19,9 +19,7 @@ from metrics.weights import Weights
 from torch_utils.collectives import ProcessGroup
 from training.data.dataset import Dataset
 from training.engine.schedule import Samples
-from training.networks.generator import Generator
-from training.networks.numerics import Numerics
-from training.scoring.sampling import STEP, FakeImages, RealImages
+from training.scoring.sampling import STEP, FakeImages, RealImages, SavedImages
 from training.scoring.shared_work import Progress, SharedWork
 
 # The kernel distance is a mean over this many random subsets of the images.
@@ -34,7 +32,7 @@ _MAX_CPU_MICRO_BATCH = 8
 @torch.no_grad()
 def evaluate(
     metric: Metric,
-    G: Generator,
+    fakes: FakeImages | SavedImages,
     reals: Dataset | None,
     *,
     weights: Weights,
@@ -43,25 +41,22 @@ def evaluate(
     process_group: ProcessGroup,
     shares: Sequence[int],
     micro_batch: int,
-    numerics: Numerics,
-    seed: int,
     progress: Progress = lambda done, total: False,
 ) -> dict[str, float]:
-    """Computes a metric on the device of G. All ranks call this together, and get the same results or MetricError.
+    """Computes a metric on the fakes' device. All ranks call this together, and get the same results or MetricError.
 
-    `reals` has no subset and no mirror, and `dataset_key` is a digest of its contents. It may be None if neither the
-    metric nor G's labels need it. `progress` counts images; if it returns True on any rank, all get MetricCancelled.
+    `reals` has no subset and no mirror, and `dataset_key` is a digest of its contents. It may be None if the metric
+    does not need it. `progress` counts images; if it returns True on any rank, all get MetricCancelled.
     """
     inputs_of_each_rank = process_group.gather((weights.digest, dataset_key))
     if len(set(inputs_of_each_rank)) > 1:
         raise MetricError(f"{metric.name} failed: the machines have different weights or different datasets.")
-    device = G.mapping.w_avg.device
+    device = fakes.device
     batch = micro_batch if device.type == "cuda" else min(micro_batch, _MAX_CPU_MICRO_BATCH)
     work = SharedWork(metric.name, process_group, shares, batch, progress)
-    work.stage(lambda: _check_fit(metric, G, reals, mirror))
+    work.stage(lambda: _check_fit(metric, fakes, reals, mirror))
     with ExitStack() as stack:
         extractor = work.stage(lambda: stack.enter_context(_extractor_on(device, weights, metric)))
-        fakes = FakeImages(G, reals.labels if reals and G.c_dim else None, numerics, seed)
         evaluation = _Evaluation(metric, work, extractor, fakes, device)
         if reals and metric.min_reals:
             cache_key = dataset_key, reals.shape.size, reals.shape.channels, weights.extractor, weights.digest
@@ -78,17 +73,18 @@ class _Evaluation:
     metric: Metric
     work: SharedWork
     extractor: nn.Module
-    fakes: FakeImages
+    fakes: FakeImages | SavedImages
     device: torch.device
 
     def score_fakes(self) -> Sequence[float]:
         samples = np.arange(self.metric.num_fakes)
-        walk = self.metric.walk
+        walk, fakes = self.metric.walk, self.fakes
         self.work.total = len(samples)
         if walk:
-            lengths = self._table(samples, lambda part: self.extractor(*self.fakes.pairs(walk, part)) / STEP**2)
+            assert isinstance(fakes, FakeImages)
+            lengths = self._table(samples, lambda part: self.extractor(*fakes.pairs(walk, part)) / STEP**2)
             return self.work.from_master(lambda: [scores.trimmed_mean(lengths)])
-        logits = self._extract(samples, self.fakes)
+        logits = self._extract(samples, fakes)
         return self.work.from_master(lambda: scores.inception_score(logits))
 
     def compare(self, reals: RealImages, real_samples: Array, cache_key: object) -> Sequence[float]:
@@ -129,7 +125,7 @@ class _Evaluation:
         fakes = self._extract(fake_samples, self.fakes)
         return work.from_master(lambda: result(statistics[0], fakes))
 
-    def _extract(self, samples: Array, images: RealImages | FakeImages) -> Array:
+    def _extract(self, samples: Array, images: RealImages | FakeImages | SavedImages) -> Array:
         """Returns, on rank 0, a row of features for each sample or, where those will do, only their moments."""
 
         def features(part: Samples) -> Tensor:
@@ -177,15 +173,15 @@ class _Evaluation:
         return table
 
 
-def _check_fit(metric: Metric, G: Generator, reals: Dataset | None, mirror: bool) -> None:
-    if G.c_dim and (reals is None or reals.labels.width != G.c_dim):
-        raise MetricError(f"the generator needs a dataset with labels of width {G.c_dim:,}")
+def _check_fit(metric: Metric, fakes: FakeImages | SavedImages, reals: Dataset | None, mirror: bool) -> None:
+    if isinstance(fakes, FakeImages) and (width := fakes.G.c_dim) and not (reals and reals.labels.width == width):
+        raise MetricError(f"the generator needs a dataset with labels of width {width:,}")
     if not metric.min_reals:
         return
     if reals is None or len(_choose_reals(metric, len(reals), mirror)) < metric.min_reals:
         raise MetricError(f"it needs at least {metric.min_reals} real images")
-    if reals.shape.size != G.image_shape.size:
-        raise MetricError(f"the real images have {reals.shape.size} px, and the generator's {G.image_shape.size}")
+    if reals.shape.size != fakes.shape.size:
+        raise MetricError(f"the real images have {reals.shape.size} px, and the generator's {fakes.shape.size}")
 
 
 def _choose_reals(metric: Metric, images: int, mirror: bool) -> Array:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from metrics.catalogue import MetricError, Walk
 from torch_utils.upload import upload
+from training.config.sizes import ImageShape
 from training.data.dataset import Dataset
 from training.data.labels import LabelTable
 from training.draws import Array, Draws
@@ -44,13 +45,41 @@ class RealImages:
         return pixels[..., :: -1 if flipped else 1]
 
 
+class SavedImages:
+    """Another model's pictures, in the place of a generator's. Each seed takes `count` that no other seed takes."""
+
+    def __init__(self, dataset: Dataset, device: torch.device, count: int, seed: int) -> None:
+        self._dataset = dataset
+        self.device = device
+        self.shape = dataset.shape
+        # Pictures are often saved class by class. In that order the first few would not stand for the rest, and the
+        # Inception score, whose splits are consecutive, would be far too low.
+        self._places = np.random.RandomState(0).permutation(len(dataset))[seed * count : (seed + 1) * count]
+
+    def pixels(self, samples: Samples) -> Tensor:
+        """An unreadable picture is an error, because a copy of another in its place would change the score."""
+        with ThreadPoolExecutor(_READER_THREADS) as pool:
+            images = list(pool.map(lambda sample: self._dataset.read([self._places[sample]]), samples))
+        return _opaque(torch.from_numpy(np.concatenate(images)).to(self.device))
+
+
 @dataclass(frozen=True)
 class FakeImages:
     G: Generator
     # If G is conditional, each fake gets a label that is drawn from this table.
     labels: LabelTable | None
     numerics: Numerics
-    seed: int
+    # The seed of the generator's run, and the seed that tells one scoring of it from another.
+    run_seed: int
+    seed: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.G.mapping.w_avg.device
+
+    @property
+    def shape(self) -> ImageShape:
+        return self.G.image_shape
 
     def pixels(self, samples: Samples) -> Tensor:
         draws = self._draws(samples)
@@ -83,7 +112,8 @@ class FakeImages:
 
     def _draws(self, samples: Samples) -> Draws:
         like = self.G.mapping.w_avg
-        return Draws(self.seed, 0, "metrics", samples, like.device, like.dtype)
+        # Scoring has no steps, so its own seed takes the step's place in the key.
+        return Draws(self.run_seed, self.seed, "metrics", samples, like.device, like.dtype)
 
     def _labels(self, draws: Draws) -> Tensor | None:
         if self.labels is None:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from dnnlib.errors import InputError
 from metrics.catalogue import Metric
@@ -22,6 +23,14 @@ class Scoring:
     # This digest of the reals' contents is the key to their cached features.
     dataset_key: str = ""
     mirror: bool = False
+    # This is the seed of the run. Together with a score's own seed, it decides which fakes are drawn.
+    run_seed: int = 0
+
+
+class Wanted(NamedTuple):
+    """One score that is to be computed."""
+
+    metric: Metric
     seed: int = 0
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from dnnlib.imports import lasting_imports
 from gpu_planner.cards.links import Link
-from metrics.catalogue import Metric
+from training.data.dataset import Dataset
 from training.data.loader import Loader, Patience
 from training.inputs import Inputs
 from training.launch.health import HANG_SECONDS
 from training.launch.task import OUT_OF_TIME, RankContext, Task
 from training.rundir.folder import OpenFolder
-from training.scoring.settings import Scoring
+from training.scoring.settings import Scoring, Wanted
 from training.worker.deadline import TimeLimit
 
 # Unless --hang-seconds is given, a rank waits this long for a dataset that has gone away, as on a network drive.
@@ -57,19 +57,20 @@ class BenchmarkTask(Task):
 
 @dataclass(frozen=True)
 class ScoringTask(Task):
-    """Computes the metrics that are `wanted` of each snapshot."""
+    """Computes the scores that are `wanted` of each snapshot, or of `pictures` under their own path."""
 
     scoring: Scoring
-    wanted: dict[Path, tuple[Metric, ...]]
+    wanted: dict[Path, tuple[Wanted, ...]]
+    pictures: Dataset | None
 
     sums_on_cards = False
 
     def run(self, rank: RankContext) -> list[str]:
         """Emits each result, and returns the error of each metric that failed."""
         with starting_up(rank):
-            from training.worker.evaluator import score_snapshots
+            from training.worker.evaluator import score_all
 
-            return score_snapshots(self.scoring, self.wanted, rank)
+            return score_all(self.scoring, self.wanted, self.pictures, rank)
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,8 @@ def test_the_fakes_are_listed_by_phase_without_a_phase_that_has_none(tmp_path, u
 def test_scores_are_put_in_order_and_the_best_is_marked_even_when_deleted(tmp_path, updated):
     add_score(tmp_path, "pr50k3", 8.5, {"pr50k3_precision": 0.6, "pr50k3_recall": None})
     upstream = {"results": {"pr50k3_precision": 0.5, "pr50k3_recall": 0.1}, "snapshot_pkl": f"run/{snapshot_name(4)}"}
-    files.append(tmp_path / "metric-pr50k3.jsonl", json.dumps(upstream) + "\n")
+    repeat = upstream | {"results": {"pr50k3_precision": 0.9, "pr50k3_recall": 0.9}, "seed": 1}
+    files.append(tmp_path / "metric-pr50k3.jsonl", f"{json.dumps(upstream)}\n{json.dumps(repeat)}\n")
     run = updated(pr50k3=snapshot_name(8))
     assert numbers(run["metrics"][0]["x"]) == [4, 8.5]
     assert lines(run, "pr50k3") == {"precision": [0.5, 0.6], "recall": [0.1, None]}

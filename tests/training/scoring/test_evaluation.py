@@ -6,22 +6,23 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch import nn
 from torch.nn import functional as F
 
 from metrics.catalogue import METRICS, MetricCancelled, MetricError, Walk, parse_metrics
 from metrics.weights import Weights, locate
+from tests.support.datasets import save_pictures
 from tests.support.ranks import CPU, on_ranks, small_recipe
 from tests.support.weights import weights_folder
 from torch_utils.collectives import ProcessGroup
 from torch_utils.kernels.dispatch import using
 from training.config.sizes import ImageShape
 from training.data.dataset import open_dataset
+from training.draws import Draws
 from training.engine.state import new_networks
 from training.networks.numerics import Numerics
 from training.scoring import evaluation, shared_work
-from training.scoring.sampling import FakeImages
+from training.scoring.sampling import FakeImages, SavedImages
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (30, 3, 16, 16), np.uint8) // np.uint8([[[1]], [[2]], [[3]]])
 STAND_IN = Weights("inception", (), "digest")
@@ -53,9 +54,7 @@ def _setting(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def reals(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("reals")
-    for place, pixels in enumerate(PIXELS):
-        Image.fromarray(pixels.transpose(1, 2, 0)).save(folder / f"{place:02}.png")
+    folder = save_pictures(tmp_path_factory.mktemp("reals"), PIXELS)
     (folder / "dataset.json").write_text(json.dumps({"labels": [[f"{n:02}.png", 2 * (n < 6)] for n in range(30)]}))
     return open_dataset(folder, cond=True)
 
@@ -76,17 +75,17 @@ class Trial:
         self.probes.append(Probe(self.seen, self.before))
         return self.probes[-1]
 
-    def run(self, metric, process_group=None, shares=(1,), **changes):
+    def run(self, metric, process_group=None, shares=(1,), seed=0, pictures=None, half=None, **changes):
         """On 20 fakes. A name means the standard metric otherwise."""
         metric = replace(METRICS[metric], num_fakes=20) if isinstance(metric, str) else metric
-        settings = {"weights": STAND_IN, "dataset_key": "key", "mirror": False, "micro_batch": 8, "seed": 0} | changes
+        settings = {"weights": STAND_IN, "dataset_key": "key", "mirror": False, "micro_batch": 8} | changes
         self.seen.clear()
-        settings = {
-            "process_group": process_group or ProcessGroup(),
-            "shares": shares,
-            "numerics": Numerics(),
-        } | settings
-        return evaluation.evaluate(metric, self.G, self.reals, **settings)
+        fakes = SavedImages(pictures, CPU, metric.num_fakes, seed) if pictures else self.fakes(seed, half)
+        group = process_group or ProcessGroup()
+        return evaluation.evaluate(metric, fakes, self.reals, process_group=group, shares=shares, **settings)
+
+    def fakes(self, seed=0, half=None):
+        return FakeImages(self.G, self.reals.labels, Numerics(half), 0, seed)
 
     def failures(self, metric, **changes_by_rank):
         """The error on each of three ranks."""
@@ -198,6 +197,45 @@ def test_reals_are_read_again_only_when_something_about_them_changed(trial, tmp_
         assert len(trial.seen) >= 50
 
 
+@pytest.mark.parametrize("name", ["fid50k", "kid50k", "pr50k3"])
+def test_another_seed_draws_other_fakes_and_reads_no_real_again(trial, name):
+    trial.run(name)
+    first = {image.tobytes() for image in trial.seen}
+    trial.run(name, seed=1)
+    assert len(trial.seen) == 20 and first.isdisjoint(image.tobytes() for image in trial.seen)
+
+
+@pytest.mark.parametrize("name", ["fid50k", "kid50k", "pr50k3"])
+def test_a_generators_saved_pictures_score_as_it_does_on_any_ranks(trial, tmp_path, name):
+    pictures = open_dataset(save_pictures(tmp_path / "pictures", trial.fakes().pixels(tuple(range(20))).numpy()))
+    expected = trial.run(name)
+    for found in on_ranks(2, lambda process_group: trial.run(name, process_group, (5, 2), pictures=pictures)):
+        assert found == pytest.approx(expected, rel=1e-9)
+
+
+def test_seed_0_draws_the_latents_that_stored_scores_were_made_with(trial, monkeypatch):
+    latents, to_w = [], trial.G.mapping.to_w
+    monkeypatch.setattr(trial.G.mapping, "to_w", lambda z, c: latents.append(z) or to_w(z, c))
+    FakeImages(trial.G, trial.reals.labels, Numerics(), run_seed=2).pixels((5,))
+    assert torch.equal(*latents, Draws(2, 0, "metrics", (5,), CPU, torch.float64).normal("z", trial.G.z_dim))
+
+
+def test_each_seed_takes_pictures_of_its_own_from_all_over(trial):
+    taken = []
+    for seed in range(3):
+        trial.run(replace(METRICS["is50k"], num_fakes=10), seed=seed, pictures=trial.reals)
+        taken.append([PIXELS.tolist().index(image.tolist()) for image in trial.seen])
+    assert sorted(np.ravel(taken)) == list(range(30))
+    assert all(min(places) < 10 and max(places) >= 20 for places in taken)
+
+
+def test_a_picture_that_cannot_be_read_is_not_replaced(trial, tmp_path):
+    pictures = open_dataset(save_pictures(tmp_path / "pictures", PIXELS[:20]), flag="--images")
+    (tmp_path / "pictures" / "07.png").write_bytes(b"")
+    with pytest.raises(MetricError, match=r"--images .*07\.png"):
+        trial.run("fid50k", pictures=pictures)
+
+
 def test_a_batch_halves_until_it_fits(trial):
     def run_out(images):
         if len(images) > 2:
@@ -281,7 +319,7 @@ def test_a_path_length_is_the_squared_speed_of_the_image_in_full_precision(trial
     """A pair with different noise, or in 16 bits, would be a thousand times further apart."""
     (exact,) = trial.run("ppl2_wend").values()
     trial.G.float()
-    assert trial.run("ppl2_wend", numerics=Numerics(torch.bfloat16)) == pytest.approx({"ppl2_wend": exact}, rel=0.01)
+    assert trial.run("ppl2_wend", half=torch.bfloat16) == pytest.approx({"ppl2_wend": exact}, rel=0.01)
     trial.G.double()
     monkeypatch.setattr("training.scoring.sampling.STEP", 1e-5)
     assert trial.run("ppl2_wend") == pytest.approx({"ppl2_wend": exact / 100}, rel=0.01)
