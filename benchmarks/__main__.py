@@ -16,6 +16,7 @@ from benchmarks.loader import loader
 from benchmarks.long_run import long_run
 from benchmarks.memory import memory
 from benchmarks.ranks import ranks
+from benchmarks.rounding import rounding
 from benchmarks.versus import versus
 
 click.Group(
@@ -36,6 +37,7 @@ click.Group(
         long_run,
         memory,
         ranks,
+        rounding,
         versus,
     ]
 )(prog_name="python -m benchmarks")

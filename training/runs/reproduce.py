@@ -1,4 +1,4 @@
-"""`--reproduce`: makes a run again, in a folder of its own, and compares the weights at each of its snapshots.
+"""`--reproduce`: makes a run again, in a folder of its own, which `comparison.py` then compares with the first.
 
 The manifest's plans divide the run into segments. Each is trained again with its own recipe, on its own images, and on
 its own cards with their shares, as far as such cards are there.
@@ -7,7 +7,6 @@ its own cards with their shares, as far as such cards are there.
 import dataclasses
 import glob
 import json
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,9 +18,7 @@ from msgspec.structs import replace
 from dnnlib.errors import InputError
 from dnnlib.files import file_digest, user_path
 from dnnlib.processes import private_folder
-from dnnlib.settings import flag_of
 from dnnlib.terminal import RUN_LOG, subscribed
-from dnnlib.text import counted
 from gpu_planner.cards.card import Card
 from gpu_planner.cards.discovery import discover
 from gpu_planner.claims.claims import Claim, with_holders
@@ -31,7 +28,6 @@ from training.config.recipe import Recipe, whole_images
 from training.config.run_config import RunConfig, given
 from training.data.contents import Contents, read_contents
 from training.data.dataset import Dataset
-from training.engine.phases import split_of
 from training.extension.opening import open_extension
 from training.inputs import Inputs
 from training.launch.nodes import Nodes
@@ -40,7 +36,8 @@ from training.planning.planner import Planner
 from training.rundir.checkpoint import kept_checksums, newest_checkpoint
 from training.rundir.folder import RunFolder
 from training.rundir.outdir import check_outdir
-from training.rundir.record import DataEntry, Manifest, PlanEntry, RankEntry, SnapshotEntry, Transfer, read_manifest
+from training.rundir.record import DataEntry, Manifest, PlanEntry, SnapshotEntry, Transfer, read_manifest
+from training.runs.comparison import compare_runs, recorded_split
 from training.runs.continuation import with_remembered
 from training.runs.datasets import open_data, picked_by_checksum
 from training.runs.start import REPRODUCTION
@@ -134,7 +131,7 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
             if status := supervisor.run(inputs, planner, placement, attempt, frozenset(steps)):
                 return status
         assert folder.path is not None
-        same, report = _compare_runs(original, folder.path)
+        same, report = compare_runs(original, folder.path, invariant=False)
         with subscribed(folder):
             RUN_LOG.info(f"\n{report}")
     return 0 if same else 1
@@ -188,7 +185,7 @@ def _segments(plans: Sequence[PlanEntry], last_step: int, original: Path) -> lis
             data=entry.data,
             compute=entry.computing.settings,
             ranks=[_Rank(rank.name, rank.uuid, rank.memory_mib, rank.micro_batch) for rank in entry.plan.ranks],
-            split=_recorded_split(recipe, entry.plan.ranks),
+            split=recorded_split(recipe, entry.plan.ranks),
             simulated=entry.plan.simulated,
             rig_device=entry.rig_device,
             threads=entry.threads,
@@ -247,14 +244,6 @@ def _same_cards(segment: _Segment, claim: Claim) -> tuple[str, ...]:
     return tuple(str(card.uuid) for card in chosen)
 
 
-def _recorded_split(recipe: Recipe, ranks: Sequence[RankEntry]) -> Split:
-    """Returns the shares of a manifest's plan. Where it records no fakes, they were in proportion to the reals."""
-    if any(rank.fakes.keys() != ranks[0].fakes.keys() for rank in ranks):
-        raise InputError("The manifest is damaged: the ranks of one plan have their fakes under different phases.")
-    fakes = {phase: [rank.fakes[phase] for rank in ranks] for phase in ranks[0].fakes}
-    return split_of(recipe, [rank.batch for rank in ranks], fakes)
-
-
 class _PastDatasets:
     """Opens each dataset of a run once. `config` has the place of the last one."""
 
@@ -293,98 +282,3 @@ class _PastDatasets:
             f"Until its dataset changed, {self._original} was trained on {data.images:,} images in {data.path}, "
             "and some of them are gone or have other labels. Put them back there, and give the later ones with --data."
         )
-
-
-def _compare_runs(original: Path, again: Path) -> tuple[bool, str]:
-    """Returns whether the weights are the same at every snapshot that both runs have, and a report."""
-    manifests = read_manifest(original), read_manifest(again)
-    then, now = ({entry.step: entry for entry in manifest.snapshots} for manifest in manifests)
-    steps = sorted(then.keys() & now.keys())
-    unequal = [step for step in steps if then[step].digest != now[step].digest]
-    if not unequal:
-        where = f"{counted(len(steps), 'snapshot')}, up to {now[steps[-1]].kimg:g} kimg"
-        return True, f"Reproduced: the digests of the weights match at {where}."
-
-    first = now[unequal[0]].kimg
-    lines = [f"Not reproduced: the digests differ at {len(unequal)} of {len(steps)} snapshots, from {first:g} kimg."]
-    differences = _differences_in_setting(manifests, steps[-1])
-    lines += ["What differs in the setting:" if differences else "Nothing that is recorded differs in the setting."]
-    lines += [f"  {name}: {before} before, {after} now" for name, (before, after) in differences.items()]
-    if not all(entry.computing.deterministic for entry in manifests[0].plans):
-        lines.append("The run was made without --deterministic, so cards need not round alike twice.")
-
-    files_then, files_now = _files_by_step(then), _files_by_step(now)
-    distances = (
-        _distance(original / files_then[step], again / files_now[step], now[step].kimg)
-        for step in reversed(unequal)
-        if step in files_then and step in files_now
-    )
-    lines.append(next(filter(None, distances), "The run no longer has those snapshots, to measure the distance by."))
-    return False, "\n".join(lines)
-
-
-def _files_by_step(snapshots: dict[int, SnapshotEntry]) -> dict[int, str]:
-    """Returns the file that holds each step's weights. A file that several entries name holds the last of them."""
-    steps = {entry.file: step for step, entry in sorted(snapshots.items())}
-    return {step: name for name, step in steps.items() if name}
-
-
-def _differences_in_setting(manifests: Sequence[Manifest], last_step: int) -> dict[str, tuple[Any, Any]]:
-    """Returns the two runs' values of each thing that differs, under the first plan in which it does."""
-    plans = [plan for manifest in manifests for plan in manifest.plans_from_the_beginning]
-    starts = {plan.step for plan in plans if plan.step < last_step}
-    differences: dict[str, tuple[Any, Any]] = {}
-    for start in sorted(starts):
-        before, after = (_setting(manifest, start) for manifest in manifests)
-        for name in before | after:
-            if before.get(name) != after.get(name):
-                differences.setdefault(name, (before.get(name), after.get(name)))
-    return differences
-
-
-def _setting(manifest: Manifest, step: int) -> dict[str, Any]:
-    entry = [entry for entry in manifest.plans_from_the_beginning if entry.step <= step][-1]
-    ranks = entry.plan.ranks
-    return {
-        "the cards": ", ".join(rank.name for rank in ranks),
-        "the shares": ", ".join(str(rank.batch) for rank in ranks),
-        "the micro-batches": ", ".join(str(rank.micro_batch) for rank in ranks),
-        "the fakes' shares": _fakes(entry),
-        "simulated": entry.plan.simulated,
-        "the numerics": ", ".join(entry.numerics),
-        **{flag_of(name): value for name, value in entry.computing.settings.items()},
-        "the kernels": entry.kernels,
-        "the threads": entry.threads,
-        "the cpu": entry.cpu,
-        "the transport": entry.transport,
-        "the cpu's instructions": entry.cpu_instructions or "unknown",
-        **entry.versions,
-        "the source code": entry.source.digest,
-        "the dataset": entry.data.digest,
-    }
-
-
-def _fakes(entry: PlanEntry) -> str:
-    split = _recorded_split(entry.recipe, entry.plan.ranks)
-    return " + ".join("/".join(map(str, shares)) for shares in split.fakes.values() if any(shares))
-
-
-def _distance(first: Path, second: Path, kimg: float) -> str | None:
-    # This is imported late because it imports torch, which a launcher needs only to read a snapshot.
-    from training.snapshots.reader import read_snapshot
-
-    try:
-        with first.open("rb") as one, second.open("rb") as other:
-            snapshots = read_snapshot(one, str(first)), read_snapshot(other, str(second))
-    except (OSError, InputError):
-        return None
-    parts = []
-    for name in ("G", "D", "G_ema"):
-        pairs = list(zip(*(snapshot[name].parameters() for snapshot in snapshots), strict=True))
-        if any(a.shape != b.shape for a, b in pairs):
-            return "The networks differ in shape."
-        gaps = [a.double() - b.double() for a, b in pairs]
-        squares = sum(float(gap.square().sum()) for gap in gaps)
-        size = sum(gap.numel() for gap in gaps)
-        parts.append(f"{name} {max(float(gap.abs().max()) for gap in gaps):.1e} ({math.sqrt(squares / size):.1e})")
-    return f"At {kimg:g} kimg the weights are apart by at most (and root mean square): {', '.join(parts)}."
