@@ -3,6 +3,7 @@
 It gathers the evidence from the two run folders, and `verdict.py` judges that.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from dnnlib.settings import flag_of
 from dnnlib.text import counted
 from gpu_planner.plans.arithmetic import Split
 from training.config.recipe import Recipe, whole_images
+from training.config.run_config import ComputeSettings
 from training.engine.phases import split_of
 from training.rundir.codec import MISMATCH, Finite, Json
 from training.rundir.logs import STATS_NAME, TickLine, read_lines
@@ -58,7 +60,7 @@ def compare_runs(original: Path, again: Path, invariant: bool) -> tuple[bool, st
     plans = _plans_side_by_side(manifests, steps[-1])
     same_until = max((step for step in steps if step < unequal[0]), default=0)
     gaps = [gap for gap in _gaps(original, again, manifests) if gap.step > same_until]
-    evidence = Evidence(same_until, gaps, _causes(plans), _coarsest_precision(plans))
+    evidence = Evidence(unequal[0], same_until, gaps, _causes(plans), _coarsest_precision(plans))
 
     first = now[unequal[0]].kimg
     lines = [f"Not reproduced: the digests differ at {len(unequal)} of {len(steps)} snapshots, from {first:g} kimg."]
@@ -146,6 +148,8 @@ def _set_up(entry: PlanEntry) -> dict[Cause, dict[str, Any]]:
     """Returns all that a plan records of how it computed, under the kind of difference that each part can make."""
     ranks = entry.plan.ranks
     split = recorded_split(entry.recipe, ranks)
+    # An earlier release did not record the settings that came later, and a reproduction gives those their defaults.
+    settings = dataclasses.asdict(ComputeSettings()) | entry.computing.settings
     return {
         Cause.PLAN: {
             "the cards": ", ".join(rank.name for rank in ranks),
@@ -159,7 +163,7 @@ def _set_up(entry: PlanEntry) -> dict[Cause, dict[str, Any]]:
         Cause.ARITHMETIC: {
             "what computes": ", ".join(sorted({rank.name for rank in ranks})) if _is_on_cards(entry) else "the CPU",
             "the numerics": ", ".join(sorted(set(entry.numerics))),
-            **{flag_of(name): value for name, value in entry.computing.settings.items()},
+            **{flag_of(name): value for name, value in settings.items()},
             "the kernels": entry.kernels,
             **_host(entry),
             **entry.versions,
@@ -173,6 +177,10 @@ def _host(entry: PlanEntry) -> dict[str, Any]:
     """Returns what the last bits of the first weights depend on. They are drawn on the CPU, in float32."""
     instructions = entry.cpu_instructions or "unknown"
     return {"the cpu": entry.cpu, "the cpu's instructions": instructions, "torch": entry.versions.get("torch")}
+
+
+def _may_start_apart(plans: Mapping[int, Sequence[PlanEntry]]) -> bool:
+    return _host(plans[0][0]) != _host(plans[0][1])
 
 
 def _is_on_cards(entry: PlanEntry) -> bool:
@@ -207,7 +215,7 @@ def _coarsest_precision(plans: Mapping[int, Sequence[PlanEntry]]) -> str:
         used |= {numerics.partition(" ")[0] for numerics in entry.numerics}
         if "fp32" in used and _is_on_cards(entry) and entry.computing.settings.get("allow_tf32"):
             used.add("TF32")
-    if _host(plans[0][0]) != _host(plans[0][1]):
+    if _may_start_apart(plans):
         used.add("fp32")
     return max(used & LIMITS.keys(), key=list(LIMITS).index, default="fp32")
 
@@ -219,6 +227,8 @@ def _describe_set_ups(plans: Mapping[int, Sequence[PlanEntry]]) -> list[str]:
         lines.append(f"  {name}: {before} before, {now} now" + (f", after step {step:,}" if step else ""))
     if Cause.CHANCE in _causes(plans):
         lines.append("Without --deterministic, cards need not round alike twice.")
+    if _may_start_apart(plans) and plans[0][0].computing.settings.get("precision") == "fp64":
+        lines.append("The first weights are drawn in fp32, which another cpu or torch may round differently.")
     return lines
 
 
@@ -226,15 +236,16 @@ def _describe_parting(evidence: Evidence) -> list[str]:
     if (first := evidence.parting) is None:
         return []
     start = evidence.together_until + 1
-    steps = f"step {start:,}" if start == first.step else f"steps {start:,} to {first.step:,}"
+    end = min(first.step, evidence.different_at)
+    steps = f"step {start:,}" if start == end else f"steps {start:,} to {end:,}"
     limit = LIMITS[evidence.precision].rounding
     lines = [
-        f"They parted in {steps}: at {first.kimg:g} kimg the losses are apart by {first.size:.1e} of their size. "
-        f"Rounding in {evidence.precision} makes up to {limit:.0e} in a step."
+        f"They parted in {steps}: at {first.kimg:g} kimg the losses are apart by {first.size:.1e} of their size, "
+        f"where rounding in {evidence.precision} may make {limit:.0e} in a step."
     ]
     beyond = next((gap for gap in evidence.gaps if gap.size > limit), first)
     if later := [gap for gap in dict.fromkeys([beyond, evidence.gaps[-1]]) if gap != first]:
-        lines.append(f"That gap is {', and '.join(f'{gap.size:.1e} at {gap.kimg:g} kimg' for gap in later)}.")
+        lines.append(f"The gap is {', and '.join(f'{gap.size:.1e} at {gap.kimg:g} kimg' for gap in later)}.")
     return lines
 
 

@@ -56,9 +56,10 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
-    # The step of the last snapshot before the first that differs, or 0 if there is none.
+    # The steps of the first snapshot that differs, and of the one before it, or 0 if there is none.
+    different_at: int
     same_until: int
-    # These are all the later ticks that both runs recorded, in order.
+    # These are all the ticks after `same_until` that both runs recorded, in order.
     gaps: Sequence[Gap]
     # For each way in which the set-ups differ, the number of steps that were made before it applied.
     causes: dict[Cause, int]
@@ -67,13 +68,16 @@ class Evidence:
 
     @property
     def parting(self) -> Gap | None:
-        """The first tick whose losses differ."""
-        return next((gap for gap in self.gaps if gap.size), None)
+        """The first tick by whose end the runs differ. Its gap is 0 if the weights differ by too little to show."""
+        if not any(gap.size for gap in self.gaps):
+            return None
+        return next(gap for gap in self.gaps if gap.size or gap.step >= self.different_at)
 
     @property
     def together_until(self) -> int:
         """The last step at which the runs are known to agree, before they parted."""
-        return max([self.same_until, *(gap.step for gap in itertools.takewhile(lambda gap: not gap.size, self.gaps))])
+        agreeing = itertools.takewhile(lambda gap: not gap.size and gap.step < self.different_at, self.gaps)
+        return max((gap.step for gap in agreeing), default=self.same_until)
 
 
 class Answer(enum.Enum):
@@ -113,9 +117,7 @@ def judge(evidence: Evidence, invariant: bool) -> Verdict:
         return Verdict(Answer.NOT_ROUNDING, f"the runs agreed exactly until they parted widely, and {no_cause}.")
     if first.size > limits.rounding:
         if steps > 1:
-            return Verdict(
-                Answer.CANNOT_TELL, f"in {steps:,} steps, rounding can grow to that gap, and so can a fault."
-            )
+            return Verdict(Answer.CANNOT_TELL, f"in {steps:,} steps, either rounding or a fault can make that gap.")
         return Verdict(Answer.CANNOT_TELL, f"the first gap is large for rounding in {precision}, but not beyond it.")
     if not causes:
         return Verdict(Answer.CANNOT_TELL, f"the first gap is as small as rounding in {precision}, but {no_cause}.")
@@ -138,9 +140,7 @@ def _after_a_small_start(evidence: Evidence, causes: Collection[Cause], invarian
         advice = " A run that is made with --invariant has the same bits on any number of cards of one model."
     elif not invariant and Cause.CHANCE in causes:
         advice = " A run that is made with --deterministic repeats on the same plan, and with --invariant on any."
-    return Verdict(
-        Answer.ROUNDING, f"{began}, and training amplifies such a gap until runs differ as seeds do.{advice}"
-    )
+    return Verdict(Answer.ROUNDING, f"{began}, and training amplifies such gaps.{advice}")
 
 
 def _is_beyond(size: float, start: float, steps: int) -> bool:

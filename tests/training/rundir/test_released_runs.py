@@ -37,6 +37,7 @@ def test_a_run_from_before_the_fakes_had_shares_is_reproduced_on_its_own_plan_an
     its_last = (folder / "network-snapshot-000000.pkl").read_bytes()
     result = python("train.py", "--reproduce", folder, "--outdir", tmp_path / "again")
     assert "shares:" not in result.stdout and "Error" not in result.stderr, result.stdout + result.stderr
+    assert "Reproduced: " in result.stdout or "This is rounding's doing" in result.stdout, result.stdout
     (again,) = (tmp_path / "again").iterdir()
     ranks = manifest(again)["plans"][0]["plan"]["ranks"]
     assert [[rank["batch"], *rank["fakes"].values()] for rank in ranks] == [[4, 4, 2, 4], [3, 3, 2, 3], [3, 3, 1, 3]]
