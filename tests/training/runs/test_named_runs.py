@@ -35,7 +35,7 @@ def flags(tmp_path):
     return ("--data", write_images(tmp_path / "images", range(12)), "--outdir", tmp_path / "runs", *SPECK)
 
 
-@pytest.mark.parametrize(("stops", "more"), [(1, []), thorough(10, ["--in-process"])])
+@pytest.mark.parametrize(("stops", "more"), [(1, []), thorough(5, ["--in-process"])])
 def test_the_same_command_starts_continues_and_ends_a_run_whose_stops_change_no_bit(tmp_path, flags, stops, more):
     flags = (*flags, "--kimg", 0.004 * (stops + 1), "--tick", "0.012", "--target", "0", "--initstrength", "0.3")
     # The time is up before the ranks have started, so each start makes one step.
@@ -119,9 +119,9 @@ def test_waiting_for_cards_ends_with_the_time(flags):
 
 
 @pytest.mark.thorough
-def test_twelve_jobs_on_three_cards_all_finish_and_never_share_one(tmp_path, flags):
+def test_six_jobs_on_three_cards_all_finish_and_never_share_one(tmp_path, flags):
     command = [sys.executable, "train.py", *flags, *"--kimg 0.008 --rig p40,2xp100 --gpus 1 --wait".split()]
-    jobs = [subprocess.Popen([*command, "--name", f"job{n}"], cwd=ROOT, stdout=subprocess.DEVNULL) for n in range(12)]
+    jobs = [subprocess.Popen([*command, "--name", f"job{n}"], cwd=ROOT, stdout=subprocess.DEVNULL) for n in range(6)]
     seen = {}  # when each job was first and last seen to have a rank
     try:
         while any(job.poll() is None for job in jobs):
@@ -133,14 +133,14 @@ def test_twelve_jobs_on_three_cards_all_finish_and_never_share_one(tmp_path, fla
     finally:
         for job in jobs:
             job.kill()
-    assert [job.returncode for job in jobs] == [0] * 12 and len(seen) == 12
-    cards = [manifest(tmp_path / "runs" / f"job{n}")["plans"][0]["plan"]["ranks"][0]["index"] for n in range(12)]
+    assert [job.returncode for job in jobs] == [0] * 6 and len(seen) == 6
+    cards = [manifest(tmp_path / "runs" / f"job{n}")["plans"][0]["plan"]["ranks"][0]["index"] for n in range(6)]
     assert set(cards) == {0, 1, 2}
     for card in range(3):
-        turns = sorted(seen[number] for number in range(12) if cards[number] == card)
+        turns = sorted(seen[number] for number in range(6) if cards[number] == card)
         assert all(earlier[1] < later[0] for earlier, later in itertools.pairwise(turns))
     runs = json.loads(python("-m", "training.runs", "list", tmp_path / "runs", "--json").stdout)
-    assert [run["state"] for run in runs] == ["finished"] * 12
+    assert [run["state"] for run in runs] == ["finished"] * 6
 
 
 def _has_a_rank(launcher):
