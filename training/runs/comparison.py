@@ -191,7 +191,7 @@ def _differences(plans: Mapping[int, Sequence[PlanEntry]], cause: Cause) -> list
     """Returns each thing of that kind that differs, under the first plans in which it does."""
     found: dict[str, _Difference] = {}
     for step, entries in plans.items():
-        before, now = (_set_up(entry)[cause] for entry in entries)
+        before, now = (_set_up(entry).get(cause, {}) for entry in entries)
         for name in before | now:
             if before.get(name) != now.get(name):
                 found.setdefault(name, _Difference(step, name, before.get(name), now.get(name)))
@@ -200,7 +200,7 @@ def _differences(plans: Mapping[int, Sequence[PlanEntry]], cause: Cause) -> list
 
 def _causes(plans: Mapping[int, Sequence[PlanEntry]]) -> dict[Cause, int]:
     """Returns the step from which each kind of difference applies, if it ever does."""
-    steps = {cause: [each.step for each in _differences(plans, cause)] for cause in Cause if cause is not Cause.CHANCE}
+    steps = {cause: [each.step for each in _differences(plans, cause)] for cause in Cause}
     steps[Cause.CHANCE] = [step for step, entries in plans.items() if any(map(_rounds_by_chance, entries))]
     return {cause: min(some) for cause, some in steps.items() if some}
 
@@ -221,7 +221,7 @@ def _coarsest_precision(plans: Mapping[int, Sequence[PlanEntry]]) -> str:
 
 
 def _describe_set_ups(plans: Mapping[int, Sequence[PlanEntry]]) -> list[str]:
-    found = [each for cause in Cause if cause is not Cause.CHANCE for each in _differences(plans, cause)]
+    found = [each for cause in Cause for each in _differences(plans, cause)]
     lines = ["What differs in the set-up:" if found else "Nothing that is recorded differs in the set-up."]
     for step, name, before, now in found:
         lines.append(f"  {name}: {before} before, {now} now" + (f", after step {step:,}" if step else ""))

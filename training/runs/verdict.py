@@ -20,13 +20,14 @@ class Limits(NamedTuple):
     fault: float
 
 
-# The precisions are in order from the finest. TF32 has as many digits as fp16, and so is given its limits.
+# The precisions are in order from the finest. TF32 has as many digits as fp16, and so is given its limits. They are far
+# above a single rounding error, because a step has up to four updates, and each amplifies the errors of those before.
 LIMITS = {
     "fp64": Limits(1e-10, 1e-7),
-    "fp32": Limits(1e-3, 1e-2),
-    "TF32": Limits(5e-2, 2e-1),
-    "fp16": Limits(5e-2, 2e-1),
-    "bf16": Limits(2e-1, 5e-1),
+    "fp32": Limits(1e-2, 1e-1),
+    "TF32": Limits(5e-2, 3e-1),
+    "fp16": Limits(5e-2, 3e-1),
+    "bf16": Limits(1e-1, 7e-1),
 }
 # One step multiplies a gap by less than this, once the gap has passed the limit of rounding.
 MAX_GROWTH = 100
@@ -112,9 +113,9 @@ def judge(evidence: Evidence, invariant: bool) -> Verdict:
     if _is_beyond(first.size, limits.fault, steps - 1):
         code = " The source code differs." if Cause.CODE in causes else ""
         return Verdict(Answer.NOT_ROUNDING, f"the first gap is more than rounding in {precision} makes so soon.{code}")
-    # Any unrecorded difference in the arithmetic would have shown from the first step on.
-    if not causes and evidence.together_until and first.size > limits.fault:
-        return Verdict(Answer.NOT_ROUNDING, f"the runs agreed exactly until they parted widely, and {no_cause}.")
+    # A difference in the arithmetic that is not recorded would have shown in the run's first step, as a small gap.
+    if not causes and first.size > limits.rounding and (evidence.together_until or steps == 1):
+        return Verdict(Answer.NOT_ROUNDING, f"the runs parted widely, and {no_cause}.")
     if first.size > limits.rounding:
         if steps > 1:
             return Verdict(Answer.CANNOT_TELL, f"in {steps:,} steps, either rounding or a fault can make that gap.")

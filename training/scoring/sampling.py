@@ -59,7 +59,7 @@ class SavedImages:
     def pixels(self, samples: Samples) -> Tensor:
         """An unreadable picture is an error, because a copy of another in its place would change the score."""
         with ThreadPoolExecutor(_READER_THREADS) as pool:
-            images = list(pool.map(lambda sample: self._dataset.read([self._places[sample]]), samples))
+            images = list(pool.map(lambda sample: self._dataset.read([int(self._places[sample])]), samples))
         return _opaque(torch.from_numpy(np.concatenate(images)).to(self.device))
 
 

@@ -50,7 +50,7 @@ def test_a_run_reproduces_on_its_own_plan_and_says_what_differs_on_another(tmp_p
     assert 0 < float(re.search(r"At 0.054 kimg the weights are apart .*: G (\S+)", other.stdout)[1]) < 0.1
     assert "They parted in step 1:" in other.stdout and "This is rounding's doing" in other.stdout
     assert_refused(again("--gamma", "1"), "would change the run: --gamma 1")
-    plan["recipe"]["gamma"] *= 1.1
+    plan["recipe"]["gamma"] *= 2
     (folder / "manifest.json").write_text(json.dumps(record))
     doctored = again("--gpus", "cpu", "--in-process", "--kimg", "0.006")
     assert doctored.returncode == 1 and "This is not rounding's doing" in doctored.stdout, doctored.stdout

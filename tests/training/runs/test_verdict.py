@@ -30,9 +30,9 @@ def verdict(gaps, causes, precision="fp32", same_until=0, different_at=10**6, in
         ({1: 3e-7, 10**6: 0.55}, [CHANCE], {}, ROUNDING, "--deterministic"),
         ({1: 0, 126: 0.55}, [CHANCE], {"different_at": 1}, ROUNDING, "as small as rounding"),
         # The same first gap gets each answer, by the precision.
-        ({1: 5e-3}, [PLAN], {"precision": "fp16"}, ROUNDING, "fp16"),
-        ({1: 5e-3}, [PLAN], {}, CANNOT_TELL, "large for rounding"),
-        ({1: 5e-3}, [PLAN], {"precision": "fp64"}, NOT_ROUNDING, "fp64"),
+        ({1: 3e-2}, [PLAN], {"precision": "fp16"}, ROUNDING, "fp16"),
+        ({1: 3e-2}, [PLAN], {}, CANNOT_TELL, "large for rounding"),
+        ({1: 3e-2}, [PLAN], {"precision": "fp64"}, NOT_ROUNDING, "fp64"),
         ({1: 3e-7}, [PLAN, DATA], {}, NOT_ROUNDING, "dataset"),
         ({}, [PLAN], {}, CANNOT_TELL, "no tick"),
         ({1: 0, 126: 0}, [PLAN], {}, CANNOT_TELL, "no tick"),
@@ -43,7 +43,8 @@ def verdict(gaps, causes, precision="fp32", same_until=0, different_at=10**6, in
         ({1: 3e-7, 126: 0.55}, [PLAN, CODE], {}, CANNOT_TELL, "source code"),
         ({1: 3e-7, 126: 1e-5}, [CODE], {}, ROUNDING, "as small as rounding"),
         # A difference in the set-up explains only what came after it.
-        ({1: 0, 126: 0.2}, {PLAN: 126}, {}, NOT_ROUNDING, "agreed exactly"),
+        ({1: 0, 126: 0.2}, {PLAN: 126}, {}, NOT_ROUNDING, "parted widely"),
+        ({1: 3e-2}, [], {}, NOT_ROUNDING, "parted widely"),
         ({1: 0, 126: 0.2}, {PLAN: 100}, {}, CANNOT_TELL, "in 125 steps"),
         ({101: 0.2}, {PLAN: 100}, {"same_until": 100}, NOT_ROUNDING, "so soon"),
         ({1: 3e-7, 126: 0.55}, [PLAN], {"invariant": True}, CANNOT_TELL, "the same bits under any plan"),
