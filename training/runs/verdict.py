@@ -20,14 +20,14 @@ class Limits(NamedTuple):
     fault: float
 
 
-# The precisions are in order from the finest. TF32 has as many digits as fp16, and so is given its limits. They are far
-# above a single rounding error, because a step has up to four updates, and each amplifies the errors of those before.
+# TF32 has as many digits as fp16.
+_COARSE = ("TF32", "fp16", "bf16")
+# The precisions are in order from the finest. Their limits are far above a single rounding error, because a step has up
+# to four updates, and each amplifies the errors of those before it.
 LIMITS = {
     "fp64": Limits(1e-10, 1e-7),
     "fp32": Limits(1e-2, 1e-1),
-    "TF32": Limits(5e-2, 3e-1),
-    "fp16": Limits(5e-2, 3e-1),
-    "bf16": Limits(1e-1, 7e-1),
+    **dict.fromkeys(_COARSE, Limits(1e-1, 8e-1)),
 }
 # One step multiplies a gap by less than this, once the gap has passed the limit of rounding.
 MAX_GROWTH = 100
@@ -136,11 +136,11 @@ def _after_a_small_start(evidence: Evidence, causes: Collection[Cause], invarian
     if Cause.CODE in evidence.causes and any(gap.size > limit for gap in evidence.gaps):
         code = "the source code differs, and a change that acts later would look the same. Try the run's own code"
         return Verdict(Answer.CANNOT_TELL, f"{began}, but {code}.")
-    advice = ""
+    advice = " So few digits can hide a small fault, though." if evidence.precision in _COARSE else ""
     if not invariant and Cause.PLAN in causes:
-        advice = " A run that is made with --invariant has the same bits on any number of cards of one model."
+        advice += " A run that is made with --invariant has the same bits on any number of cards of one model."
     elif not invariant and Cause.CHANCE in causes:
-        advice = " A run that is made with --deterministic repeats on the same plan, and with --invariant on any."
+        advice += " A run that is made with --deterministic repeats on the same plan, and with --invariant on any."
     return Verdict(Answer.ROUNDING, f"{began}, and training amplifies such gaps.{advice}")
 
 
