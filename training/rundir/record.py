@@ -182,7 +182,7 @@ class Computing(Record, frozen=True, kw_only=True):
     @property
     def settings(self) -> dict[str, Any]:
         """The settings that can change how the result rounds, under the names of RunConfig's fields."""
-        return {**self.extra, "deterministic": self.deterministic}
+        return {"invariant": False, **self.extra, "deterministic": self.deterministic}
 
 
 class SourceCode(Record, frozen=True, kw_only=True):

@@ -47,7 +47,7 @@ class _Difference(NamedTuple):
     now: Any
 
 
-def compare_runs(original: Path, again: Path, invariant: bool) -> tuple[bool, str]:
+def compare_runs(original: Path, again: Path) -> tuple[bool, str]:
     """Returns whether the weights are the same at every snapshot that both runs have, and a report."""
     manifests = read_manifest(original), read_manifest(again)
     then, now = ({entry.step: entry for entry in manifest.snapshots} for manifest in manifests)
@@ -73,7 +73,7 @@ def compare_runs(original: Path, again: Path, invariant: bool) -> tuple[bool, st
         if step in files[0] and step in files[1]
     )
     lines.append(next(filter(None, distances), "The run no longer has those snapshots, to measure the distance by."))
-    return False, "\n".join([*lines, str(judge(evidence, invariant))])
+    return False, "\n".join([*lines, str(judge(evidence, _is_invariant(plans)))])
 
 
 def recorded_split(recipe: Recipe, ranks: Sequence[RankEntry]) -> Split:
@@ -165,6 +165,7 @@ def _set_up(entry: PlanEntry) -> dict[Cause, dict[str, Any]]:
             "the numerics": ", ".join(sorted(set(entry.numerics))),
             **{flag_of(name): value for name, value in settings.items()},
             "the kernels": entry.kernels,
+            "a trial unit's digest": ", ".join(sorted(set(entry.unit_digests or ()))) or None,
             **_host(entry),
             **entry.versions,
         },
@@ -203,6 +204,11 @@ def _causes(plans: Mapping[int, Sequence[PlanEntry]]) -> dict[Cause, int]:
     steps = {cause: [each.step for each in _differences(plans, cause)] for cause in Cause}
     steps[Cause.CHANCE] = [step for step, entries in plans.items() if any(map(_rounds_by_chance, entries))]
     return {cause: min(some) for cause, some in steps.items() if some}
+
+
+def _is_invariant(plans: Mapping[int, Sequence[PlanEntry]]) -> bool:
+    """Says whether both runs had --invariant throughout, on ranks that gave the same bits as each other."""
+    return all(len(set(entry.unit_digests or ())) == 1 for entries in plans.values() for entry in entries)
 
 
 def _rounds_by_chance(entry: PlanEntry) -> bool:

@@ -131,7 +131,7 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
             if status := supervisor.run(inputs, planner, placement, attempt, frozenset(steps)):
                 return status
         assert folder.path is not None
-        same, report = compare_runs(original, folder.path, invariant=False)
+        same, report = compare_runs(original, folder.path)
         with subscribed(folder):
             RUN_LOG.info(f"\n{report}")
     return 0 if same else 1
@@ -208,6 +208,12 @@ def _as_before(
         environment = {}
         if cards:
             choice = {"rig": rig_file, "rig_device": segment.rig_device, "gpus": "all", "master_gpu": 0}
+    elif inputs.config.invariant and (names := _cards_of_same_model(segment, claim)):
+        # The shares change no bit, so the run is planned anew on however many such cards there are.
+        planner = Planner(
+            dataclasses.replace(inputs, config=dataclasses.replace(inputs.config, gpus=names)), nodes, claim
+        )
+        return planner, planner.place()
     elif names := _same_cards(segment, claim):
         choice = {"gpus": names, "master_gpu": names[0]}
     if not segment.ranks[0].uuid:
@@ -215,7 +221,7 @@ def _as_before(
     inputs = dataclasses.replace(inputs, config=dataclasses.replace(inputs.config, **choice))
     planner = Planner(inputs, nodes, claim, environment=environment, split=segment.split if choice else None)
     placement = planner.place()
-    if placement.plan.split == segment.split:
+    if placement.plan.split == segment.split and not inputs.config.invariant:
         ranks = (
             dataclasses.replace(rank, micro_batch=min(rank.micro_batch, then.micro_batch))
             for rank, then in zip(placement.plan.ranks, segment.ranks, strict=True)
@@ -226,6 +232,19 @@ def _as_before(
         if not (placement.follows_free_cores and segment.threads == 1):
             placement = dataclasses.replace(placement, threads=segment.threads, follows_free_cores=False)
     return planner, placement
+
+
+def _cards_of_same_model(segment: _Segment, claim: Claim) -> tuple[str, ...]:
+    """Returns the UUIDs of the free cards of the segment's model, up to as many as it had, or else of one that is busy.
+
+    It returns () if there is no such card, or if the segment had several models, which may round differently.
+    """
+    if not segment.ranks[0].uuid or len({rank.name for rank in segment.ranks}) > 1:
+        return ()
+    visible = with_holders(discover(), claim).visible
+    alike = [card for card in visible if card.name == segment.ranks[0].name and not card.problem]
+    chosen = [card for card in alike if not card.obstacle][: len(segment.ranks)] or alike[:1]
+    return tuple(str(card.uuid) for card in chosen)
 
 
 def _same_cards(segment: _Segment, claim: Claim) -> tuple[str, ...]:

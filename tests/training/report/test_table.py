@@ -64,6 +64,13 @@ def study(tmp_path):
     return tmp_path
 
 
+def test_a_lucky_repeat_of_a_score_changes_no_figure(study):
+    before = table(study)
+    line = {"results": {FID: 1}, "metric": FID, "snapshot_pkl": "network-snapshot-000008.pkl", "data": None, "seed": 2}
+    files.append(study / f"gamma2-seed0/metric-{FID}.jsonl", json.dumps(line) + "\n")
+    assert table(study) == before
+
+
 def test_a_row_has_the_mean_and_the_sample_deviation_of_its_seeds(study):
     files.add_tick(study / "gamma10-seed1", 13, {"Rank0/peak_gpu_mem_gb": 7.5, "Timing/sec_per_kimg": 900})
     result = python("-m", "training.runs", "table", study)

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpu_planner.cards.discovery import discover
 from tests.support.backends import running
 from tests.support.commands import (
     MINIMAL,
@@ -25,6 +27,7 @@ from training.launch.rank import rank_environment
 from training.launch.task import Attempt
 from training.planning import trial_steps
 from training.rundir.record import SnapshotEntry
+from training.runs import reproduce
 from training.runs.reproduce import _snapshot_steps
 
 
@@ -94,3 +97,14 @@ def test_a_step_uses_no_op_that_torch_documents_as_unrepeatable_on_cards():
         Bench(small_recipe(4, augment_p=1), classes=3).run(1)
     unrepeatable = r"pool|reflection_pad|upsample|grid_sampler.*backward|nll_loss|hist|bincount|median|cumsum|^put|_bag"
     assert len(names) > 30 and [name for name in names if re.search(unrepeatable, name)] == ["grid_sampler_2d_backward"]
+
+
+@pytest.mark.parametrize(("then", "now"), [(["Tesla V100"] * 8, [1, 3]), (["Tesla V100"], [1]), (["Tesla T4"], [])])
+def test_an_invariant_run_is_made_again_on_any_number_of_cards_of_its_model(monkeypatch, tmp_path, then, now):
+    cards = [{"name": name, "memory_mib": 16384} for name in ("Tesla P40", "Tesla V100", "Tesla V100", "Tesla V100")]
+    cards[2]["used_mib"] = 16000
+    (tmp_path / "rig.json").write_text(json.dumps({"cards": cards}))
+    inventory = discover(str(tmp_path / "rig.json"), {})
+    monkeypatch.setattr(reproduce, "discover", lambda: inventory)
+    segment = mock.Mock(ranks=[reproduce._Rank(name, "GPU-gone", 16384, 4) for name in then])
+    assert reproduce._cards_of_same_model(segment, None) == tuple(inventory.cards[index].uuid for index in now)

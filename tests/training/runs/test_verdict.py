@@ -110,6 +110,7 @@ def as_if_made_again(folder, gaps, **plan):
     [
         (1e-13, {"threads": 2}, False, ROUNDING, "the threads: 1 before, 2 now"),
         (1e-13, {"threads": 2}, True, CANNOT_TELL, "under any plan"),
+        (1e-13, {"unit_digests": ["b2"]}, True, ROUNDING, "a trial unit's digest: a1 before, b2 now"),
         (1e-13, {"kernels": False}, True, ROUNDING, "the kernels: True before, False now"),
         (1e-6, {"threads": 2}, False, NOT_ROUNDING, "in step 1: at 0.01 kimg the losses are apart by 1.0e-06"),
         (1e-6, {"cpu_instructions": "AVX512"}, False, ROUNDING, "first weights are drawn in fp32"),
@@ -118,7 +119,11 @@ def as_if_made_again(folder, gaps, **plan):
     ],
 )
 def test_the_evidence_comes_from_both_folders(released, gap, plan, invariant, answer, words):
-    same, report = compare_runs(released, as_if_made_again(released, [gap, 1e-4], **plan), invariant)
+    if invariant:
+        record = manifest(released)
+        record["plans"][0]["unit_digests"] = ["a1"]
+        rewrite(released, record, statistics(released))
+    same, report = compare_runs(released, as_if_made_again(released, [gap, 1e-4], **plan))
     assert not same and report.splitlines()[-1].startswith(answer.value) and words in report, report
 
 
@@ -127,7 +132,7 @@ def test_ticks_that_cover_other_steps_are_not_compared(released):
     ticks = statistics(again)
     ticks[1]["Loss/G/loss"]["num"] -= 10
     rewrite(again, manifest(again), ticks)
-    report = compare_runs(released, again, invariant=False)[1]
+    report = compare_runs(released, again)[1]
     assert ROUNDING.value in report and "9.0e-01" not in report
 
 
@@ -138,6 +143,6 @@ def test_a_branch_has_its_first_ticks_in_its_parents_folder_while_that_holds_the
     parent = {"run": str(released), "step": 1, "kimg": 0.01, "file": None, "plans": record["plans"]}
     own = {"plans": [record["plans"][0] | {"step": 1, "kimg": 0.01}], "snapshots": record["snapshots"][1:]}
     rewrite(branch, record | own | {"parent": parent}, ticks[1:])
-    assert ROUNDING.value in compare_runs(branch, again, invariant=False)[1]
+    assert ROUNDING.value in compare_runs(branch, again)[1]
     rewrite(released, record | {"plans": [record["plans"][0] | {"started": "later"}]}, ticks)
-    assert CANNOT_TELL.value in compare_runs(branch, again, invariant=False)[1]
+    assert CANNOT_TELL.value in compare_runs(branch, again)[1]

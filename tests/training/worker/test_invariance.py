@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.commands import MINIMAL, inputs_for, manifest, placement_for, train
+from tests.support.commands import MINIMAL, inputs_for, manifest, placement_for, python, train
 from training.config.run_config import ComputeSettings
 from training.networks.numerics import Numerics
 from training.worker.invariance import describe_digests, refusing_lesser_methods, unit_digest
@@ -34,6 +34,8 @@ def test_a_run_that_goes_on_with_other_rounding_is_warned_and_can_leave_invarian
         train(tmp_path, "--resume", run, "--kimg", kimg, "--in-process", *flags)
         assert (run / "log.txt").read_text().count("now round otherwise") == (kimg > 0.016)
     assert ["unit_digests" in plan for plan in manifest(run)["plans"]] == [True, True, True, False]
+    again = python("train.py", "--reproduce", run, "--outdir", tmp_path / "again", "--in-process")
+    assert again.returncode == 0 and "Reproduced" in again.stdout, again.stdout + again.stderr
 
 
 @pytest.mark.gpu
