@@ -204,7 +204,9 @@ def test_an_invariant_run_in_16_bits_has_one_digest_on_one_card_and_on_two_that_
     machine = rig((card, replace(card, fastest_first=2)))
     flags = (*invariant_flags(tmp_path, "fp16"), "--kimg", "0.022")
     alone = train_smoothly(machine, tmp_path / "runs", *flags, "--gpus", "1", "--graphs", "0", "--in-process")
-    shared = train_smoothly(machine, tmp_path / "runs", *flags, "--batch-split", "3,8", "--graphs", "1")
+    metric = ("--metrics", "pr50k3", "--num-images", "4", "--weights", add_vgg16(tmp_path / "weights"))
+    metric = metric if EVERYTHING else ()
+    shared = train_smoothly(machine, tmp_path / "runs", *flags, *metric, "--batch-split", "3,8", "--graphs", "1")
     log = (shared / "log.txt").read_text()
     assert "Every rank gives the same bits." in log and "CUDA graphs: on ranks 0, 1" in log
     assert ranks_by_card(machine).keys() == {0, 1} and last_digest(shared) == last_digest(alone)

@@ -24,7 +24,7 @@ from gpu_planner.claims.waiting import book
 from gpu_planner.plans.arithmetic import Split
 from gpu_planner.plans.plan import Plan, Rank
 from gpu_planner.plans.request import Request, Span, request_of
-from gpu_planner.plans.selection import Shortlist, least_work
+from gpu_planner.plans.selection import Shortlist, least_work, shortlist
 from gpu_planner.plans.shares import FakesBalancer, plan_for_cpus, share_out, timing_of
 from gpu_planner.plans.simulator import Timeline
 from gpu_planner.torch_check import check_torch
@@ -47,6 +47,7 @@ class Planner:
 
     Without a `claim` it plans a dry run, which starts no trials but uses cached ones. `home_node` is the machine that
     has the run's folder, and so must have rank 0. `split` has the shares of an earlier run, if they are to be kept.
+    A dry run may plan `as_if_free`, for the cards as they will be once all other jobs have left them.
     """
 
     def __init__(
@@ -57,12 +58,14 @@ class Planner:
         home_node: int | None = None,
         environment: Mapping[str, str] = os.environ,
         split: Split | None = None,
+        as_if_free: bool = False,
     ) -> None:
         config = inputs.config
         self._inputs = inputs
         self._nodes = nodes
         self._claim = claim
         self._home_node = home_node
+        self._as_if_free = as_if_free
         self._rig = config.rig
         derived_batch = None if config.batch and not config.batch_split else inputs.recipe.batch
         self._request = dataclasses.replace(request_of(config), derived_batch=derived_batch)
@@ -130,13 +133,12 @@ class Planner:
         gone = {card: "gone" for part in self._nodes.gather(self._lost_cards(plan)) for card in part}
         if out_of_memory is not None and not gone:
             rank = ranks[out_of_memory]
-            change = ""
+            if placement.compute.invariant and rank.card and self._workload.give_second_chance(rank.card):
+                change = f"The rank on {rank.place} tries again, and spends no memory on speed."
+                return placement.with_sharing(self._placement_builder.sharing(plan)), [change]
             if rank.micro_batch > self._workload.unit_size:
                 ranks[out_of_memory] = self._workload.halved(rank, master=out_of_memory == 0)
                 change = f"The micro-batch on {rank.place} goes from {rank.micro_batch} to {rank.micro_batch // 2}."
-            elif placement.compute.invariant and out_of_memory in placement.ranks_with_spare_memory | placement.graphed:
-                change = f"The rank on {rank.place} no longer spends memory on speed."
-            if change:
                 return dataclasses.replace(
                     placement,
                     plan=dataclasses.replace(plan, ranks=tuple(ranks)),
@@ -272,8 +274,15 @@ class Planner:
 
     def _choose_cards(self) -> Shortlist:
         """Claims this machine's cards, and merges them and their cached trials with those of the other machines."""
-        # The request names no cards only after a failure, on a machine that has none left.
-        own = book(self._discover, self._request, self._workload, self._claim) if self._request.gpus else Shortlist(())
+        if self._as_if_free:
+            inventory = self._discover()
+            idle = (dataclasses.replace(card, free_mib=card.best_free_mib, utilization=0) for card in inventory.cards)
+            own = shortlist(dataclasses.replace(inventory, cards=tuple(idle)), self._request, self._workload)
+        elif self._request.gpus:
+            own = book(self._discover, self._request, self._workload, self._claim)
+        else:
+            # The request names no cards only after a failure, on a machine that has none left.
+            own = Shortlist(())
         self._check_cards(self._placement_builder.real_cards(own.cards))
         lists, trials = zip(*self._nodes.gather((own, self._trial_runner.cached(own.cards))), strict=True)
         chosen = own if self._nodes.count == 1 else _merged(lists, self._home_node, self._recovering)

@@ -177,6 +177,15 @@ class TrainingWorkload(Workload):
         need = self.need_mib(card, rank.share, size, master, rank.fakes)
         return dataclasses.replace(rank, micro_batch=size, predicted_mib=need)
 
+    def give_second_chance(self, card: Card) -> bool:
+        """Notes that a unit has run out of memory on the card, and returns whether that is the first time.
+
+        A unit cannot be halved. But from now on that card spends no memory on speed, and no card uses graphs.
+        """
+        is_first = (card.node, card.uuid) not in self._micro_batch_limits
+        self._micro_batch_limits[card.node, card.uuid] = self.unit_size
+        return is_first
+
     def compute(self, card: Card | None) -> ComputeSettings:
         """Returns the run's compute settings, with the precision that a trial has chosen for that card."""
         compute = self._compute
@@ -203,6 +212,8 @@ class TrainingWorkload(Workload):
         return bool(rank.card and self._mib_at_full_speed(rank.card, rank.share, rank.micro_batch, master, rank.fakes))
 
     def wants_graphs(self, rank: Rank) -> bool:
+        if self._compute.invariant and self._micro_batch_limits:
+            return False
         if self._compute.graphs is not None:
             return self._compute.graphs
         trial = rank.card and self.trial(rank.card)

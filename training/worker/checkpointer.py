@@ -5,6 +5,7 @@ keeps trying, and meanwhile saves a copy of the run elsewhere.
 """
 
 import dataclasses
+import functools
 import json
 import os
 import shlex
@@ -54,7 +55,7 @@ from training.rundir.record import (
 from training.snapshots.writer import write_snapshot
 from training.worker import provenance
 from training.worker.grids import Grid
-from training.worker.invariance import describe_departure
+from training.worker.invariance import apart_from_training, describe_departure
 from training.worker.setup import Worker
 
 # How long the last save is retried. Slurm and torchrun kill a job 30 s after they have told it to stop, but a run that
@@ -176,7 +177,9 @@ class Checkpointer:
             self._worker.rank.emit(SnapshotSaved(self.snapshot_path, self.kimg))
 
     def save_grid(self, name: str | None = None) -> None:
-        fakes = self._grid.fakes(self._state.G_ema, self._worker.numerics, self._worker.rank.micro_batch)
+        worker = self._worker
+        draw = functools.partial(self._grid.fakes, self._state.G_ema, worker.numerics, worker.rank.micro_batch)
+        fakes = apart_from_training(worker.device, worker.rank.compute, draw)
         with writing("the sample grid"):
             self._grid.save(fakes, self._files / (name or f"fakes{int(self.kimg):06}.png"))
 

@@ -3,22 +3,29 @@
 That holds for cards of one model under one set of software, and may or may not hold for others. So as the ranks start,
 each computes a trial unit of every phase, and takes a digest of the result. The manifest keeps the digests, so that a
 continued run can also be compared with how it began.
+
+A lack of memory could also change a unit's bits in mid-run, through cuDNN. The last two functions here prevent that.
 """
 
 import dataclasses
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 import torch
 
+from dnnlib.errors import InputError
 from dnnlib.text import first_few
 from gpu_planner.plans.plan import Plan
+from training.config.recipe import Recipe
 from training.config.run_config import ComputeSettings
 from training.engine.losses import Reals
-from training.engine.phases import unit_sizes
+from training.engine.phases import phases_of, unit_sizes
 from training.engine.trainer import build_trainer
 from training.inputs import Inputs
 from training.networks.numerics import Numerics
@@ -28,14 +35,16 @@ from training.rundir.record import PlanEntry
 _AUGMENT_P = 0.8
 _DIGEST_CHARACTERS = 16
 
+_T = TypeVar("_T")
+
 
 def unit_digest(
     inputs: Inputs, device: torch.device, numerics: Numerics, dtype: torch.dtype, beat: Callable[[], None]
 ) -> str:
     """Returns a digest of each phase's gradient for one unit of each size, with fresh networks and random images."""
     dataset = inputs.dataset
-    batch = sum(set(unit_sizes(inputs.recipe)))
-    recipe = dataclasses.replace(inputs.recipe, batch=batch, group=unit_sizes(inputs.recipe)[0], augment_p=_AUGMENT_P)
+    recipe = dataclasses.replace(_with_least_batch(inputs.recipe), augment_p=_AUGMENT_P)
+    batch = recipe.batch
     trainer = build_trainer(
         recipe, dataset.shape, dataset.labels, device=device, numerics=numerics, dtype=dtype, invariant=True
     )
@@ -51,6 +60,18 @@ def unit_digest(
             for tensor in (gradient.values, gradient.sums.values):
                 digest.update(tensor.cpu().numpy().data)
     return digest.hexdigest()[:_DIGEST_CHARACTERS]
+
+
+def _with_least_batch(recipe: Recipe) -> Recipe:
+    """Returns the recipe with the least batch at which each phase still has units of all its sizes."""
+
+    def sizes_in(one: Recipe) -> list[set[int]]:
+        return [set(unit_sizes(one, phase)) for phase in phases_of(one)]
+
+    group = unit_sizes(recipe)[0]
+    smaller = (dataclasses.replace(recipe, batch=batch, group=group) for batch in itertools.count(1))
+    wanted = sizes_in(recipe)
+    return next(one for one in smaller if sizes_in(one) == wanted)
 
 
 def describe_digests(plan: Plan, digests: Sequence[str]) -> tuple[bool, str]:
@@ -92,13 +113,26 @@ def refusing_lesser_methods(device: torch.device, compute: ComputeSettings) -> I
     When cuDNN's workspace cannot be allocated, torch silently takes the next algorithm, which rounds differently.
     """
 
+    is_watched = compute.invariant and device.type == "cuda"
+    if is_watched and (allocator := torch.cuda.get_allocator_backend()) != "native":
+        raise InputError(f"--invariant needs torch's own allocator. Remove {allocator} from PYTORCH_CUDA_ALLOC_CONF.")
+
     def refusals() -> int:
-        is_watched = compute.invariant and device.type == "cuda"
         return torch.cuda.memory_stats_as_nested_dict(device).get("num_ooms", 0) if is_watched else 0
 
     before = refusals()
     yield
     if refusals() > before:
-        raise torch.OutOfMemoryError(
-            "CUDA out of memory for a convolution's workspace, which --invariant cannot forgo."
-        )
+        raise torch.OutOfMemoryError("CUDA out of memory. --invariant cannot go on, as torch may have changed methods.")
+
+
+def apart_from_training(device: torch.device, compute: ComputeSettings, work: Callable[[], _T]) -> _T:
+    """Does other work on a deterministic run's card, such as a metric, without changing how later steps round.
+
+    Torch remembers the lesser algorithm that it has taken for a shape, and G_ema has the shapes of G. But it remembers
+    that for each thread, so the work gets a thread of its own.
+    """
+    if not compute.deterministic or device.type != "cuda":
+        return work()
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
+        return thread.submit(work).result()

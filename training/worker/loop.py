@@ -24,6 +24,7 @@ from training.worker.deadline import Deadline, TimeLimit
 from training.worker.decision import Decision, Due, Outcome, Request, Status, confirm, decide, revise, what_is_due
 from training.worker.elastic_client import ElasticClient
 from training.worker.evaluator import Evaluator
+from training.worker.invariance import apart_from_training
 from training.worker.master import Master
 from training.worker.setup import Worker, set_up_worker
 from training.worker.ticks import take_rank_figures
@@ -235,7 +236,7 @@ class Loop:
                 status = self._gather_status()
                 if not status.stop_requested:
                     with self._worker.threads.suspended():
-                        self._score(metrics)
+                        apart_from_training(self._worker.device, self._rank.compute, lambda: self._score(metrics))
         if master:
             master.after_scoring(metrics)
             master.timer.resume()

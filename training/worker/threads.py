@@ -46,7 +46,7 @@ class StepThreads:
     def __enter__(self) -> "StepThreads":
         if self._restricts_torch:
             torch.set_num_threads(1)
-            set_kernel_threads(self._most)
+            set_kernel_threads(1 if self._adapts else self._most)
         if self._adapts:
             self._last = _read_clocks()
         return self

@@ -78,11 +78,13 @@ def test_a_card_is_left_out_with_the_reason(flags, reason):
     assert card.index == 1 and why.startswith(reason)
 
 
-def test_a_card_that_runs_out_gives_up_its_early_start_and_then_leaves_but_never_divides_a_unit():
-    planner = planner_for(f"{BIG} --batch 32 --rig 2xp100")
+def test_a_card_that_runs_out_gives_up_speed_for_good_and_then_leaves_but_never_divides_a_unit():
+    planner = planner_for(f"{BIG} --batch 32 --rig 2xp100 --graphs 1")
     placement, changes = planner.plan_after_failure(planner.place(), out_of_memory=1)
-    assert placement.ranks_with_spare_memory == {0} and "no longer spends memory on speed" in changes[0]
-    assert [rank.micro_batch for rank in placement.plan.ranks] == [4, 4]
+    assert "spends no memory on speed" in changes[0]
+    for each in (placement, planner.move_to_cards(placement.plan, placement.plan.cards, 0)):
+        assert (each.ranks_with_spare_memory, each.graphed) == ({0}, set())
+        assert [rank.micro_batch for rank in each.plan.ranks] == [4, 4]
     placement, changes = planner.plan_after_failure(placement, out_of_memory=1)
     assert placement.shares == [32] and "unable to hold one unit of 4 samples" in changes[0]
 

@@ -1,12 +1,22 @@
 """What a run with --invariant checks as it starts, and while it trains."""
 
+import threading
+
 import pytest
 import torch
 
 from tests.support.commands import MINIMAL, inputs_for, manifest, placement_for, python, train
+from tests.support.ranks import small_recipe
 from training.config.run_config import ComputeSettings
+from training.engine.phases import G_REG, unit_sizes
 from training.networks.numerics import Numerics
-from training.worker.invariance import describe_digests, refusing_lesser_methods, unit_digest
+from training.worker.invariance import (
+    _with_least_batch,
+    apart_from_training,
+    describe_digests,
+    refusing_lesser_methods,
+    unit_digest,
+)
 
 CPU = torch.device("cpu")
 
@@ -17,6 +27,15 @@ def test_the_digest_of_a_unit_tells_ways_of_rounding_apart_and_nothing_else():
         return unit_digest(inputs, CPU, Numerics(**numerics), torch.float32, lambda: None)
 
     assert digest() == digest("--kimg 3 --gpus cpu") != digest(half=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("batch", "group", "units", "of_path_length"),
+    [(32, 4, [4], [2]), (6, 4, [3, 3], [2, 1]), (30, 4, [4, 3], [2, 1]), (64, 32, [32], [16]), (5, 1, [1], [1])],
+)
+def test_the_trial_has_few_units_but_every_size(batch, group, units, of_path_length):
+    recipe = _with_least_batch(small_recipe(batch, group=group))
+    assert (unit_sizes(recipe), unit_sizes(recipe, G_REG)) == (units, of_path_length)
 
 
 def test_unlike_cards_are_told_whether_they_give_the_same_bits():
@@ -47,5 +66,16 @@ def test_an_allocation_that_failed_unseen_is_an_error_only_under_invariant():
             torch.empty(1 << 40, dtype=torch.uint8, device=device)
 
     run(ComputeSettings())
-    with pytest.raises(torch.OutOfMemoryError, match="--invariant cannot forgo"):
+    with pytest.raises(torch.OutOfMemoryError, match="--invariant cannot go on"):
         run(ComputeSettings(invariant=True))
+
+
+@pytest.mark.gpu
+def test_other_work_on_a_deterministic_runs_card_has_a_thread_and_so_a_cache_of_algorithms_of_its_own():
+    def work():
+        return threading.current_thread(), torch.ones(2, device="cuda").sum().item()
+
+    device = torch.device("cuda", 0)
+    assert apart_from_training(device, ComputeSettings(), work) == (threading.current_thread(), 2)
+    thread, total = apart_from_training(device, ComputeSettings(deterministic=True), work)
+    assert thread is not threading.current_thread() and total == 2
