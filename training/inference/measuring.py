@@ -32,7 +32,8 @@ from training.launch.task import CONTEXT_MIB, Placement
 from training.planning.placement import threads_for
 from training.rundir.logs import Reals
 from training.rundir.points import snapshots_of
-from training.runs.datasets import trained_on
+from training.rundir.record import read_manifest
+from training.runs.datasets import holds_images_of, trained_on
 from training.scoring.settings import Scoring, prepare_scoring
 from training.snapshots.reader import load_file
 from training.worker.tasks import ScoringTask
@@ -135,6 +136,9 @@ def _reals_by_metric(measurement: Measurement, stored: Mapping[str, Any]) -> dic
     """Returns how each metric's reals differ from those of the snapshot's training."""
     data, own = measurement.data, stored.get("path")
     is_own = data is None or (own is not None and os.path.realpath(data) == os.path.realpath(str(own)))
+    # A copy of the run's dataset is its own too, as on a colleague's machine.
+    if not is_own and measurement.kind != "pictures" and (run := read_manifest(measurement.source.parent).settings):
+        is_own = holds_images_of(str(data), run)
     path = os.path.abspath(data) if data and not is_own else None
     mirror = None if measurement.mirror == bool(stored.get("xflip")) else measurement.mirror
     return {metric: Reals(path, mirror if metric.mirrors else None) for metric in measurement.metrics}

@@ -14,8 +14,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dnnlib.text import first_few
+from training.config.run_config import names_that_are
 from training.report.overview import Overview, compared_settings
 from training.rundir.record import CardPlan, Settings, changes_along
+
+# Runs can be kept apart by these settings, since their folders have them.
+KEPT_SETTINGS = ("gpus", "desc", *names_that_are("fixed", "retunable", "remembered"))
 
 # The parts of a run's name that are its own: the number that it begins with, and its seed.
 _OWN_PARTS = re.compile(r"^[0-9]{5}-|(?:^|[-_. ])seed[-_=]?[0-9]+(?![^-_. ])")

@@ -92,8 +92,9 @@ class _Scored:
         exact = {entry.file: entry.kimg for entry in run.manifest.snapshots}
         lines: dict[tuple[Measure, float], MetricLine] = {}
         for metric, path in metric_files(run.folder).items():
-            # A snapshot that was scored several times counts once, with the latest of those scores.
-            for line in read_metric_lines(path):
+            # A snapshot that was scored several times counts once. The run's own score, which has a kimg, comes before
+            # those of calc_metrics.py, and then the latest counts.
+            for line in sorted(read_metric_lines(path), key=lambda line: line.kimg is not None):
                 kimg = exact.get(line.snapshot, snapshot_kimg(line.snapshot)) if line.kimg is None else line.kimg
                 if kimg >= 0 and not line.replaced:
                     lines[Measure(metric, _reals_of(line)), kimg] = line
@@ -150,7 +151,7 @@ def summarise(runs: Sequence[Overview], kimg: float | None = None, by: Sequence[
     results: dict[str, dict[str, Result]] = {name: {} for name in names}
     warnings = [*_about_runs(runs, groups, everyone, kimg)]
     for measure in sorted(measures, key=Measure.name):
-        common = kimg or _common_kimg(everyone, measure)
+        common = kimg or _common_kimg(_pacemakers(scored.values(), measure), measure)
         # Without a kimg that all the runs have scored, each row has its own.
         points = {name: common or _usual_kimg(members, measure) for name, members in scored.items()}
         used = {each: each.near(measure, points[name]) for name, members in scored.items() for each in members}
@@ -176,9 +177,20 @@ def _sort_key(value: Any) -> tuple[bool, float, str]:
     return value is not None, value if isinstance(value, int | float) else 0, str(value)
 
 
+def _pacemakers(rows: Iterable[Sequence[_Scored]], measure: Measure) -> list[_Scored]:
+    """Returns the runs that decide the table's kimg: each row's finished ones, or all of its runs if it has none.
+
+    So a seed that has failed early, or has only just been added, does not take all the rows back to the start.
+    """
+    found: list[_Scored] = []
+    for members in rows:
+        scored = [each for each in members if measure in each.curves]
+        found += [each for each in scored if each.run.state == "finished"] or scored
+    return found
+
+
 def _common_kimg(runs: Sequence[_Scored], measure: Measure) -> float | None:
-    """Returns the largest kimg at which all the runs that have such scores have one."""
-    runs = [each for each in runs if measure in each.curves]
+    """Returns the largest kimg at which all the runs have a score."""
     reached = min(max(each.curves[measure]) for each in runs)
     candidates = sorted({kimg for each in runs for kimg in each.curves[measure] if kimg <= reached}, reverse=True)
     return next((kimg for kimg in candidates if all(each.near(measure, kimg) is not None for each in runs)), None)
@@ -195,8 +207,10 @@ def _least(kimgs: Iterable[float | None]) -> float | None:
 
 
 def _result(used: _Used, measure: Measure, key: str, limit: float | None) -> Result:
-    there = Sample.of(each.curves[measure][kimg][key] for each, kimg in used.items() if kimg is not None)
-    return Result(_least(used.values()), there, Sample.of(each.best(measure, limit).get(key) for each in used))
+    """Only the runs that have come that far count, for the best too. One that ended early had no fair chance at it."""
+    reached = {each: kimg for each, kimg in used.items() if kimg is not None}
+    there = Sample.of(each.curves[measure][kimg][key] for each, kimg in reached.items())
+    return Result(_least(used.values()), there, Sample.of(each.best(measure, limit).get(key) for each in reached))
 
 
 def _row(name: str, group: Group, shown: Sequence[str], results: dict[str, Result]) -> Row:
@@ -245,18 +259,23 @@ def _about_runs(
 
 
 def _about_scores(used: _Used, measure: Measure, limit: float | None) -> Iterator[str]:
-    if lacking := [each.run.name for each, kimg in used.items() if kimg is None]:
-        where = "" if limit is None else f" at {limit:g} kimg"
+    lacking = [each for each, kimg in used.items() if kimg is None]
+    if unscored := [each.run.name for each in lacking if measure not in each.curves]:
         yield (
-            f"{measure.name()} is missing{where} for {counted(len(lacking), 'run')}: {first_few(lacking)}. "
+            f"{measure.name()} is missing for {counted(len(unscored), 'run')}: {first_few(unscored)}. "
             "Scores compare only with the same metric, number of images and reals."
+        )
+    if elsewhere := [each.run.name for each in lacking if measure in each.curves]:
+        yield (
+            f"{measure.name()} is missing at {_least(used.values()) or limit or 0:g} kimg for {first_few(elsewhere)}. "
+            "Leaving out a run that has failed may flatter its row."
         )
     step = max(each.step_kimg for each in used)
     kimgs = [kimg for kimg in used.values() if kimg is not None]
     if kimgs and round(max(kimgs) - min(kimgs), 6) >= step:
         yield f"{measure.name()} is not at equal kimg, but at {min(kimgs):g} to {max(kimgs):g}."
-    ends = [max(each.curves[measure]) for each in used if measure in each.curves]
-    if limit is None and round(max(ends) - min(ends), 6) >= step:
+    ends = [max(each.curves[measure]) for each, kimg in used.items() if kimg is not None]
+    if limit is None and ends and round(max(ends) - min(ends), 6) >= step:
         yield (
             f"The runs' last scores of {measure.name()} are at {min(ends):g} to {max(ends):g} kimg, so the longer ones "
             "have had more chances at a best. --kimg sets one end for all."

@@ -44,6 +44,17 @@ def places_of_dataset(folder: Path, settings: Settings) -> list[str]:
     return [data, os.path.normpath(folder.resolve() / (settings.dataset.from_run_folder or data))]
 
 
+def holds_images_of(data: str, settings: Settings) -> bool:
+    """Says whether a dataset, which may have been moved or zipped, holds the images of the run with those settings."""
+    then = settings.options
+    try:
+        reading = RunConfig(data=data, cond=then.cond, subset=then.subset, resolution=then.resolution, alpha=then.alpha)
+        dataset = open_data(reading, settings.recipe.seed)
+    except InputError:
+        return False
+    return read_contents(dataset).digest == settings.dataset.digest
+
+
 def trained_on(snapshot: Path, stored: Mapping[str, Any]) -> Path:
     """Returns the dataset that a snapshot's `training_set_kwargs` name, or raises if it is not here."""
     path = stored.get("path")

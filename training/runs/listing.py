@@ -11,9 +11,9 @@ from dnnlib.errors import InputError
 from dnnlib.settings import setting_named
 from dnnlib.terminal import text_table
 from dnnlib.text import counted, printable
-from training.config.run_config import RunConfig, names_that_are
+from training.config.run_config import RunConfig
 from training.report.comparison import MAX_LINES, write_comparison
-from training.report.groups import Group, grouped
+from training.report.groups import KEPT_SETTINGS, Group, grouped
 from training.report.overview import Overview, differing, overview_of, setting_cells
 from training.report.summary import summarise
 from training.report.table_formats import formatted
@@ -53,9 +53,8 @@ def as_json(outdir: Path) -> str:
 
 def table(folders: Sequence[Path], format_name: str, kimg: float | None, by: Sequence[str]) -> str:
     """Returns the table for a paper, and logs its warnings. Each of `folders` is a run, or a folder of runs."""
-    names = [setting_named(RunConfig, word) for text in by for word in text.split(",")]
-    kept = ("gpus", "desc", *names_that_are("fixed", "retunable", "remembered"))
-    if unknown := [name for name in names if name not in kept]:
+    names = [setting_named(RunConfig, word) for text in by for word in text.replace(",", " ").split()]
+    if unknown := [name for name in names if name not in KEPT_SETTINGS]:
         raise InputError(f"--by {unknown[0]}: a run does not keep that setting. For its cards, give --by gpus.")
     summary = summarise(_overviews(folders), kimg, names)
     for warning in summary.warnings:

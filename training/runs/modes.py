@@ -65,15 +65,15 @@ def run_training(
         return supervisor.run(inputs, planner, placement, attempt), folder.path
 
 
-def run_dry(config: RunConfig, nodes: Nodes) -> DryRun:
-    """Plans without claiming or trying any card, and writes nothing."""
+def run_dry(config: RunConfig, nodes: Nodes, as_if_free: bool = False) -> DryRun:
+    """Plans without claiming or trying any card, and writes nothing. `as_if_free` ignores all other jobs."""
     with nodes.together():
         start = find_start(config, nodes, None)
         if not start.continues and not config.benchmark:
             check_outdir(user_path(config.outdir))
         inputs = find_inputs(config, nodes, start)
         notes = list(filter(None, [_finished_note(start, inputs, nodes)]))
-        placement = Planner(inputs, nodes, None, start.home_node).place()
+        placement = Planner(inputs, nodes, None, start.home_node, as_if_free=as_if_free).place()
     try:
         check_torch(placement.cards)
     except InputError as error:

@@ -210,16 +210,15 @@ def _as_before(
             choice = {"rig": rig_file, "rig_device": segment.rig_device, "gpus": "all", "master_gpu": 0}
     elif inputs.config.invariant and (names := _cards_of_same_model(segment, claim)):
         # The shares change no bit, so the run is planned anew on however many such cards there are.
-        planner = Planner(
-            dataclasses.replace(inputs, config=dataclasses.replace(inputs.config, gpus=names)), nodes, claim
-        )
-        return planner, planner.place()
+        choice = {"gpus": names}
     elif names := _same_cards(segment, claim):
         choice = {"gpus": names, "master_gpu": names[0]}
     if not segment.ranks[0].uuid:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     inputs = dataclasses.replace(inputs, config=dataclasses.replace(inputs.config, **choice))
-    planner = Planner(inputs, nodes, claim, environment=environment, split=segment.split if choice else None)
+    planner = Planner(
+        inputs, nodes, claim, environment=environment, split=segment.split if "master_gpu" in choice else None
+    )
     placement = planner.place()
     if placement.plan.split == segment.split and not inputs.config.invariant:
         ranks = (

@@ -16,7 +16,6 @@ from training.config.changes import departures
 from training.config.extension_file import ExtensionFile
 from training.config.recipe import Recipe
 from training.config.run_config import RunConfig
-from training.data.contents import read_contents
 from training.launch.nodes import Nodes
 from training.launch.task import OUT_OF_TIME
 from training.rundir.checkpoint import (
@@ -30,7 +29,7 @@ from training.rundir.folder import LOCK_NAME, TIME_RAN_OUT, RunFolder, last_hold
 from training.rundir.outdir import check_outdir, folders_in, latest_of, number_of, without_copies
 from training.rundir.points import SNAPSHOT_NAME, has_checkpoint, snapshots_of, split_point, state_at
 from training.rundir.record import DatasetRecord, Options, Parent, Settings, read_manifest
-from training.runs.datasets import open_data, places_of_dataset
+from training.runs.datasets import holds_images_of, places_of_dataset
 
 # The name of a folder that --reproduce makes ends in this word, so that `--resume latest` can skip it.
 REPRODUCTION = "reproduction"
@@ -288,7 +287,7 @@ def _own_runs(config: RunConfig, runs: _Runs) -> _Runs:
     if data := config.data:
         by_place = those(lambda run, saved: _lies_at(user_path(data), saved))
         # A lone run is taken as it is. If its dataset is another, the check of that says how they differ.
-        runs = by_place or (runs if len(runs) == 1 else those(lambda run, saved: _has_contents(config, saved)))
+        runs = by_place or (runs if len(runs) == 1 else those(lambda run, saved: holds_images_of(data, saved.document)))
     if not desc:
         runs = those(lambda run, saved: not saved.document.options.desc) or runs
     unchanged = those(
@@ -300,16 +299,3 @@ def _own_runs(config: RunConfig, runs: _Runs) -> _Runs:
 def _lies_at(data: Path, saved: Checkpoint) -> bool:
     places = places_of_dataset(saved.path.parent, saved.document)
     return os.path.realpath(data) in map(os.path.realpath, places)
-
-
-def _has_contents(config: RunConfig, saved: Checkpoint) -> bool:
-    """Says whether --data, which may have been moved or zipped, holds the images of that checkpoint."""
-    then = saved.document.options
-    try:
-        reading = RunConfig(
-            data=config.data, cond=then.cond, subset=then.subset, resolution=then.resolution, alpha=then.alpha
-        )
-        dataset = open_data(reading, saved.recipe.seed)
-    except InputError:
-        return False
-    return read_contents(dataset).digest == saved.contents.digest

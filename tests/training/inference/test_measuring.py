@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 import torch
 
+from metrics.catalogue import METRICS
+from tests.support import run_files as files
 from tests.support.commands import assert_refused, python, write_images
 from tests.support.datasets import photo, save, save_pictures
 from tests.support.drawn import RGB
 from tests.support.weights import add_vgg16
+from training.data.contents import read_contents
+from training.data.dataset import open_dataset
+from training.inference.measuring import Measurement, _reals_by_metric
 from training.networks.numerics import Numerics
 from training.scoring.sampling import FakeImages
 from training.snapshots.reader import read_snapshot
@@ -49,6 +54,21 @@ def test_repeats_add_to_the_seeds_that_a_run_has_and_their_spread_is_of_all(fold
     assert spread["mean"] == {"ppl2_wend_quick10": pytest.approx(np.mean(values))}
     assert spread["std"] == {"ppl2_wend_quick10": pytest.approx(np.std(values, ddof=1))}
     assert printed(calc_metrics(folder, command)) == [spread]
+
+
+def test_a_copy_of_a_runs_dataset_counts_as_its_own_and_other_images_do_not(folder, tmp_path):
+    run = tmp_path / "run"
+    files.write_run(run)
+    record = json.loads((run / "manifest.json").read_text())
+    record["dataset"]["digest"] = read_contents(open_dataset(folder / "grey")).digest
+    files.write_json(run / "manifest.json", record)
+
+    def recorded_data(data):
+        asked = Measurement(run / "a.pkl", "snapshot", [METRICS["fid50k_full"]], range(1), data, None, None)
+        (reals,) = _reals_by_metric(asked, {"path": "/elsewhere/grey"}).values()
+        return reals.data
+
+    assert recorded_data(folder / "grey") is None and recorded_data(folder / "reals") == str(folder / "reals")
 
 
 def test_pictures_are_scored_on_several_cards_and_what_is_done_to_them_is_said(folder):

@@ -66,8 +66,9 @@ def study(tmp_path):
 
 def test_a_lucky_repeat_of_a_score_changes_no_figure(study):
     before = table(study)
-    line = {"results": {FID: 1}, "metric": FID, "snapshot_pkl": "network-snapshot-000008.pkl", "data": None, "seed": 2}
-    files.append(study / f"gamma2-seed0/metric-{FID}.jsonl", json.dumps(line) + "\n")
+    line = {"results": {FID: 1}, "metric": FID, "snapshot_pkl": "network-snapshot-000008.pkl", "data": None}
+    for seed in (0, 2):
+        files.append(study / f"gamma2-seed0/metric-{FID}.jsonl", json.dumps(line | {"seed": seed}) + "\n")
     assert table(study) == before
 
 
@@ -85,16 +86,19 @@ def test_a_row_has_the_mean_and_the_sample_deviation_of_its_seeds(study):
     assert lone[f"{FID} std"] == "" and float(three[f"best {FID} std"]) == pytest.approx((28 / 3) ** 0.5)
 
 
-def test_the_run_that_is_furthest_behind_sets_the_kimg_unless_a_flag_does(study):
+def test_the_finished_run_that_is_furthest_behind_sets_the_kimg_unless_a_flag_does(study):
     behind = write(study / "gamma2-seed1", {4: 70}, gamma=2, seed=1)
-    files.write_json(behind / ".lock", {"stage": "failed"})
     document = table(study)
     assert [figures(row)[:2] for row in document["rows"]] == [(4, 60), (4, 26)]
-    assert warns(document, "gamma2-seed1 (failed") and warns(document, "4 to 8 kimg", "more chances")
+    assert warns(document, "4 to 8 kimg", "more chances")
+    assert figures(table(study, kimg=8)["rows"][0]) == (8, 20, None, 1, 20)
 
-    document = table(study, kimg=8)
-    assert figures(document["rows"][0]) == (8, 20, None, 1, 45) and warns(document, "missing at 8", "gamma2-seed1")
-    assert "20.0 (n=1)" in formatted(summarise(runs_in(study), 8), "text")
+    # A run that has failed holds nobody back, and its early score does not pass for a best.
+    files.write_json(behind / ".lock", {"stage": "failed"})
+    document = table(study)
+    assert figures(document["rows"][0]) == (8, 20, None, 1, 20) and warns(document, "missing at 8", "gamma2-seed1")
+    assert warns(document, "gamma2-seed1 (failed") and not warns(document, "more chances")
+    assert formatted(summarise(runs_in(study)), "text").count("20.0 (n=1)") == 2
     assert figures(table(study, kimg=4)["rows"][1])[-1] == 26
     with pytest.raises(InputError, match="scores at 8, 4"):
         table(study, kimg=6)

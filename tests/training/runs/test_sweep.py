@@ -5,6 +5,7 @@ import re
 import shlex
 from fractions import Fraction
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -38,6 +39,7 @@ def test_every_combination_gets_its_first_seed_before_any_gets_a_second():
         ("gamma=1.0 mirror=true", "", "gamma1-mirror1-seed0"),
         ("'--mirror= 1' gamma=1e0", "--seed 4 --name a", "a-gamma1-mirror1-seed4"),
         ("freezeD=2 pl-weight=-0 lrate=0.00001", "", "freezed2-lrate1e-05-pl_weight0-seed0"),
+        ("gamma=2,", "", "gamma2-seed0"),
         ("gamma=1.0000001", "", "gamma1.0000001-seed0"),
         ("", "", "seed0"),
     ],
@@ -82,6 +84,8 @@ def test_a_quoted_value_keeps_its_commas_and_overrules_a_file(tmp_path):
         ("", "0-2,2", "", "2 twice"),
         ("", "0-4000000000", "", "more than 1,000"),
         ("gamma=1,2", "0-500", "", "would have 1,002"),
+        ("", None, "--kimg 5 --jobs=2", "goes before the --"),
+        ("", "0", "1 2", "Lists have commas"),
         ("", None, "--benchmark", "cannot take --benchmark"),
         ("", None, "--wait 60", "--max-time"),
         ("", None, "--resume latest", "the same command continues"),
@@ -126,6 +130,21 @@ def test_a_dry_run_lists_the_runs_and_writes_nothing(tmp_path):
     assert_refused(python("-m", "training.runs", "sweep", "--outdir", "a", "--", "--outdir=b"), "takes one value")
 
 
+def test_a_dry_run_on_a_busy_machine_still_gives_the_time(tmp_path, caplog):
+    (tmp_path / "rig.json").write_text('{"cards": [{"name": "Tesla P100", "memory_mib": 16384, "used_mib": 16000}]}')
+    caplog.set_level("INFO")
+    with mock.patch("training.runs.sweep.command.exit_on_stop_signals"):
+        assert run_sweep(str(tmp_path), [], None, ["--cmax", "6", "--rig", f"{tmp_path}/rig.json"], None, True) == 0
+    assert "once it has waited" in caplog.text and "s/kimg" in caplog.text and "--wait" not in caplog.text
+
+
+def test_an_invariant_sweep_on_unlike_cards_is_warned(caplog):
+    runs_of(flags="--invariant --rig 2xp100")
+    assert not caplog.text
+    runs_of(flags="--invariant --rig p40,p100")
+    assert "Tesla P40, Tesla P100-PCIE-16GB may give different bits" in caplog.text
+
+
 @pytest.fixture
 def acted(tmp_path, monkeypatch, caplog):
     """Runs a sweep of --desc, whose values say what each run's launcher does: see tests/support/acting_launcher.py."""
@@ -149,6 +168,7 @@ def test_runs_go_side_by_side_with_one_waiter_at_a_time_and_a_failure_ends_no_ot
         *("b waits", "b has cards", "b ends", "outlast-b ends"),
     ]
     assert status == 1 and "2 finished, 1 failed." in caplog.text
+    assert "runs --by desc" in caplog.text
     assert "desc_fail-seed0 failed:\n  It diverged.\n  Try less." in caplog.text
 
 
@@ -194,6 +214,7 @@ def test_a_real_sweep_is_stopped_and_continued_and_trains_what_train_py_would(tm
     assert sweep("1,5").stdout.startswith(f"2 runs in {study}: 2 finished already.\nFor the results")
     assert re.search(r"gamma5-seed0 +0.016 of 1 +continue", sweep("5", "--kimg", "1", "--dry-run").stdout)
     assert_refused(sweep("1,5", "--glr", "0.1"), "gamma1-seed0 has other settings", "--glr is 0.0025, not 0.1")
+    assert_refused(sweep("1,5", "--invariant"), "gamma1-seed0 has other settings", "--invariant is")
     # train.py would remember a flag that is left out, and the sweep's new runs would not have it.
     del flags[flags.index("--cmax") : flags.index("--cmax") + 2]
     assert_refused(sweep("1,5"), "--cmax is 4, not 512")

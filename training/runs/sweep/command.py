@@ -15,11 +15,12 @@ from dnnlib.text import counted, printable
 from training.config.run_config import RunConfig, limit_seconds
 from training.launch.nodes import Nodes
 from training.launch.task import OUT_OF_TIME
+from training.report.groups import KEPT_SETTINGS, experiment_of
 from training.report.overview import overview_of
 from training.rundir.folder import LOG_NAME, run_state
 from training.rundir.points import is_run_folder
 from training.runs.modes import run_dry
-from training.runs.sweep.grid import read_grid
+from training.runs.sweep.grid import Grid, read_grid
 from training.runs.sweep.runs import SweepRun, checked_runs
 from training.runs.sweep.scheduler import Scheduler
 from training.worker.deadline import TimeLimit
@@ -49,7 +50,14 @@ def run_sweep(
     RUN_LOG.info(f"{title} Each writes its output to {LOG_NAME} in its folder." if pending else title)
     scheduler = Scheduler(pending, jobs, limit)
     scheduler.run()
-    return _conclude(scheduler, runs, pending)
+    return _conclude(scheduler, runs, pending, _rows_flag(grid, runs[0]))
+
+
+def _rows_flag(grid: Grid, run: SweepRun) -> str:
+    """Returns the flag that gives a table a row for each value of the varied settings that change nothing learned."""
+    learned = experiment_of(run.settings)
+    names = [name for name in grid.varied if name not in learned and name in KEPT_SETTINGS]
+    return f" --by {','.join(names)}" if names else ""
 
 
 def _has_failed(run: SweepRun) -> bool:
@@ -68,14 +76,15 @@ def _show_dry_run(title: str, runs: Sequence[SweepRun], pending: Sequence[SweepR
 
     RUN_LOG.info(text_table(title, list(map(row, runs)), words={"Run", "To do"}))
     if pending:
+        config = dataclasses.replace(pending[0].config, dry_run=True, wait=None)
         try:
-            plan = run_dry(dataclasses.replace(pending[0].config, dry_run=True, wait=None), Nodes()).text
-        except NoCardError as error:
-            plan = f"It would wait. {error}"
-        RUN_LOG.info(f"\nThe first to train would be {pending[0].name}:\n{plan.rstrip()}")
+            when, plan = "", run_dry(config, Nodes()).text
+        except NoCardError:
+            when, plan = ", once it has waited for its cards", run_dry(config, Nodes(), as_if_free=True).text
+        RUN_LOG.info(f"\nThe first to train would be {pending[0].name}{when}:\n{plan.rstrip()}")
 
 
-def _conclude(scheduler: Scheduler, runs: Sequence[SweepRun], pending: Sequence[SweepRun]) -> int:
+def _conclude(scheduler: Scheduler, runs: Sequence[SweepRun], pending: Sequence[SweepRun], rows_flag: str) -> int:
     """Says which runs have failed and why, and what to do next. Returns the exit status."""
     endings = scheduler.endings
     failed = [run for run in pending if run.name in endings and endings[run.name].error]
@@ -91,7 +100,7 @@ def _conclude(scheduler: Scheduler, runs: Sequence[SweepRun], pending: Sequence[
         RUN_LOG.info(f"The same command continues the sweep{', and tries the failed runs again' if failed else ''}.")
     if counts["finished"] and not left:
         folder = shlex.quote(str(runs[0].folder.parent))
-        RUN_LOG.info(printable(f"For the results: {as_typed('python -m training.runs table')} {folder}"))
+        RUN_LOG.info(printable(f"For the results: {as_typed('python -m training.runs table')} {folder}{rows_flag}"))
 
     if scheduler.has_failed_to_stop:
         return 1

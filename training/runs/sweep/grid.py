@@ -25,6 +25,7 @@ _MAX_SEED = 2**32 - 1
 # A run's name may have 100 bytes, of which the seed takes up to 15.
 _MAX_STEM_BYTES = 85
 _MAX_VALUE_CHARACTERS = 24
+_OWN_FLAGS = ("--vary", "--seeds", "--jobs")
 _PATHS = ("data", "extend", "resume", "weights")
 _NOT_IN_A_SWEEP = ("benchmark", "self_test", "reproduce", "json", "in_process")
 _THE_SAME_FOR_ALL = ("outdir", "name", "max_time", "wait", "dry_run", "branch", *_NOT_IN_A_SWEEP)
@@ -56,6 +57,13 @@ class Grid:
 
 def read_grid(outdir: str | None, vary: Sequence[str], seeds: str | None, flags: Sequence[str]) -> Grid:
     """Reads the sweep's flags and those of train.py. As flags do, a varied setting overrules a file of settings."""
+    if misplaced := [word for word in flags if word.partition("=")[0] in _OWN_FLAGS]:
+        raise InputError(f"{misplaced[0]} is a flag of the sweep, so it goes before the --.")
+    if flags and not flags[0].startswith("-"):
+        raise InputError(
+            f"Unexpected '{flags[0]}'. Lists have commas and no spaces, as in --seeds 0,1,2, each setting has a --vary "
+            "of its own, and only the flags of train.py follow the --."
+        )
     typed = parse_train_flags(flags)
     varied: dict[str, list[Any]] = {}
     for text in vary:
@@ -100,6 +108,9 @@ def _read_vary(text: str) -> tuple[str, list[Any]]:
         if name in _THE_SAME_FOR_ALL:
             raise InputError(f"{flag_of(name)} cannot be varied.")
         texts = [each.strip() for each in next(csv.reader([listed], skipinitialspace=True, strict=True))]
+        # A last comma is harmless, except in --gpus, where it makes a count into a card's number.
+        if not texts[-1] and name != "gpus":
+            texts.pop()
         if "" in texts:
             raise InputError(
                 'A value is empty. One that has a comma goes in double quotes, as in \'gpus="0,1","2,3"\'.'

@@ -74,8 +74,14 @@ class SweepRun:
         check_named(self.folder)
         if not (self.folder.is_dir() and (saved := next(unchecked_checkpoints(self.folder), None))):
             return False
+        manifest = read_manifest(self.folder)
         wanted = experiment_of(self.settings) | {"branch": self.parent}
-        found = experiment_of(saved.document) | {"branch": branch_point(read_manifest(self.folder).parent)}
+        found = experiment_of(saved.document) | {"branch": branch_point(manifest.parent)}
+        # These promise that a whole run can be repeated, so they cannot be added to one that has trained without them.
+        for name in ("invariant", "deterministic"):
+            if getattr(self.config, name):
+                wanted[name] = True
+                found[name] = all(plan.computing.settings[name] for plan in manifest.plans if plan.step < saved.step)
         if self.config.accept_data_change:
             found["data"] = wanted["data"]
         if differences := [_difference(name, found[name], new) for name, new in wanted.items() if found[name] != new]:
@@ -158,6 +164,13 @@ class _Checker:
             self._inventories[config.rig] = discover(config.rig, window=0)
         inventory = self._inventories[config.rig]
         request = request_of(config)
+        models = list(dict.fromkeys(card.name for card in inventory.visible))
+        if config.invariant and len(models) > 1 and not isinstance(request.gpus, tuple):
+            warning = (
+                f"Warning: each run takes whichever card is free, and {first_few(models)} may give different bits in "
+                "spite of --invariant. CUDA_VISIBLE_DEVICES confines the sweep to one model."
+            )
+            self.warnings[warning] = None
         if config.gpus is None and inventory.visible:
             config = dataclasses.replace(config, gpus=len(request.split) if request.split else 1)
             request = request_of(config)
