@@ -40,9 +40,9 @@ from training.launch.task import Placement, RankContext
 from training.networks.numerics import Numerics, device_numerics, usual_numerics, weight_dtype
 from training.planning.memory_model import MemoryModel
 from training.planning.workload import NCCL_MIB, Trial
+from training.worker.algorithms import refusing_lesser_methods
 from training.worker.device import choose_kernels, limit_memory, open_device
 from training.worker.graphs import try_graphs
-from training.worker.invariance import refusing_lesser_methods
 from training.worker.workclock import WorkClock
 
 # Float32 takes more memory, so it is chosen only if 16-bit convolutions take this many times as long.

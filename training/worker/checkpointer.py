@@ -54,8 +54,9 @@ from training.rundir.record import (
 )
 from training.snapshots.writer import write_snapshot
 from training.worker import provenance
+from training.worker.algorithms import apart_from_training
 from training.worker.grids import Grid
-from training.worker.invariance import apart_from_training, describe_departure
+from training.worker.invariance import describe_departure
 from training.worker.setup import Worker
 
 # How long the last save is retried. Slurm and torchrun kill a job 30 s after they have told it to stop, but a run that

@@ -3,39 +3,31 @@
 That holds for cards of one model under one set of software, and may or may not hold for others. So as the ranks start,
 each computes a trial unit of every phase, and takes a digest of the result. The manifest keeps the digests, so that a
 continued run can also be compared with how it began.
-
-A lack of memory could also change a unit's bits in mid-run, through cuDNN. The last two functions here prevent that.
 """
 
 import dataclasses
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import TypeVar
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from dnnlib.errors import InputError
 from dnnlib.text import first_few
 from gpu_planner.plans.plan import Plan
 from training.config.recipe import Recipe
-from training.config.run_config import ComputeSettings
 from training.engine.losses import Reals
 from training.engine.phases import phases_of, unit_sizes
 from training.engine.trainer import build_trainer
 from training.inputs import Inputs
 from training.networks.numerics import Numerics
 from training.rundir.record import PlanEntry
+from training.worker.algorithms import refusing_lesser_methods
 
 # The trial's samples are augmented with this probability, so that most of them meet every transform.
 _AUGMENT_P = 0.8
 _DIGEST_CHARACTERS = 16
-
-_T = TypeVar("_T")
 
 
 def unit_digest(
@@ -104,35 +96,3 @@ def describe_departure(plans: Sequence[PlanEntry]) -> str:
         f"a trial unit had the digest {then.unit_digests[0]} before this start, so the cards, the software or the "
         "settings of computing now round otherwise. From here on the run departs from one that had stayed as it was."
     )
-
-
-@contextmanager
-def refusing_lesser_methods(device: torch.device, compute: ComputeSettings) -> Iterator[None]:
-    """Under --invariant, raises after the block if torch has run out of memory in it and has carried on.
-
-    When cuDNN's workspace cannot be allocated, torch silently takes the next algorithm, which rounds differently.
-    """
-
-    is_watched = compute.invariant and device.type == "cuda"
-    if is_watched and (allocator := torch.cuda.get_allocator_backend()) != "native":
-        raise InputError(f"--invariant needs torch's own allocator. Remove {allocator} from PYTORCH_CUDA_ALLOC_CONF.")
-
-    def refusals() -> int:
-        return torch.cuda.memory_stats_as_nested_dict(device).get("num_ooms", 0) if is_watched else 0
-
-    before = refusals()
-    yield
-    if refusals() > before:
-        raise torch.OutOfMemoryError("CUDA out of memory. --invariant cannot go on, as torch may have changed methods.")
-
-
-def apart_from_training(device: torch.device, compute: ComputeSettings, work: Callable[[], _T]) -> _T:
-    """Does other work on a deterministic run's card, such as a metric, without changing how later steps round.
-
-    Torch remembers the lesser algorithm that it has taken for a shape, and G_ema has the shapes of G. But it remembers
-    that for each thread, so the work gets a thread of its own.
-    """
-    if not compute.deterministic or device.type != "cuda":
-        return work()
-    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
-        return thread.submit(work).result()

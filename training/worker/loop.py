@@ -20,11 +20,11 @@ from training.inputs import Inputs
 from training.launch.task import MOVED, OUT_OF_TIME, RankContext
 from training.rundir.folder import OpenFolder
 from training.rundir.progress import Diverged, Progress
+from training.worker.algorithms import apart_from_training
 from training.worker.deadline import Deadline, TimeLimit
 from training.worker.decision import Decision, Due, Outcome, Request, Status, confirm, decide, revise, what_is_due
 from training.worker.elastic_client import ElasticClient
 from training.worker.evaluator import Evaluator
-from training.worker.invariance import apart_from_training
 from training.worker.master import Master
 from training.worker.setup import Worker, set_up_worker
 from training.worker.ticks import take_rank_figures

@@ -18,11 +18,12 @@ from training.inputs import Inputs
 from training.launch.task import RankContext, Sharing
 from training.networks.numerics import Numerics, describe_numerics, device_numerics, weight_dtype
 from training.snapshots.transfer import starting_networks
+from training.worker.algorithms import refusing_lesser_methods
 from training.worker.device import choose_kernels, join_and_time_link, join_process_group, limit_memory, open_device
 from training.worker.fault_injection import fault_point
 from training.worker.feed import Feed
 from training.worker.graphs import pay_on_cpu, try_graphs
-from training.worker.invariance import describe_digests, refusing_lesser_methods, unit_digest
+from training.worker.invariance import describe_digests, unit_digest
 from training.worker.threads import StepThreads
 from training.worker.workclock import WorkClock
 

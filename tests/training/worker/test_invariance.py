@@ -10,13 +10,8 @@ from tests.support.ranks import small_recipe
 from training.config.run_config import ComputeSettings
 from training.engine.phases import G_REG, unit_sizes
 from training.networks.numerics import Numerics
-from training.worker.invariance import (
-    _with_least_batch,
-    apart_from_training,
-    describe_digests,
-    refusing_lesser_methods,
-    unit_digest,
-)
+from training.worker.algorithms import apart_from_training, refusing_lesser_methods
+from training.worker.invariance import _with_least_batch, describe_digests, unit_digest
 
 CPU = torch.device("cpu")
 
