@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support import exhaustive
 from tests.support.commands import train
 from training.launch.task import CONTEXT_MIB
 from training.planning.workload import NCCL_MIB
@@ -15,7 +16,7 @@ WARM_UP_STEPS, STEPS, ADA_INTERVAL = 18, 34, 4  # The steady ones are a whole cy
 
 @pytest.mark.parametrize(("resolution", "batch"), [(256, 32), pytest.param(1024, 8, marks=pytest.mark.exhaustive)])
 # Where a rank's passes differ in size, the allocator's gaps vary more, and the prediction allows for the widest.
-@pytest.mark.parametrize(("balance_fakes", "least_used"), [(0, 0.7), (1, 0.6)])
+@pytest.mark.parametrize(("balance_fakes", "least_used"), [exhaustive(0, 0.7), (1, 0.6)])
 def test_a_steady_step_neither_waits_nor_allocates_and_takes_the_predicted_memory(
     rig, tmp_path, resolution, batch, balance_fakes, least_used
 ):
@@ -39,7 +40,6 @@ def test_a_steady_step_neither_waits_nor_allocates_and_takes_the_predicted_memor
         assert least_used * predicted <= reserved <= predicted
 
 
-@pytest.mark.every_build
 def test_a_replayed_step_uploads_only_its_images_and_one_table(rig, tmp_path):
     machine = rig(hollow=True)
     flags = f"--resolution 32 --cmax 8 --batch 10 --kimg {STEPS / 100} --cond 1 --augpipe bgcfnc --graphs 1".split()

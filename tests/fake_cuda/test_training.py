@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import EVERYTHING
+from tests.support import EVERYTHING, exhaustive
 from tests.support.commands import (
     TINY,
     assert_refused,
@@ -141,7 +141,7 @@ def test_ranks_without_samples_in_a_pass_replay_graphs_and_give_the_cpus_weights
 
 @pytest.mark.parametrize(
     ("mistake", "symptom"),
-    [("1 1 leave_on_host", "illegal memory access"), ("1 1 skip_a_sum", "collectives differ")],
+    [exhaustive("1 1 leave_on_host", "illegal memory access"), ("1 1 skip_a_sum", "collectives differ")],
 )
 def test_that_check_fails_on_a_mistake(rig, on_cpu, tmp_path, mistake, symptom):
     with pytest.raises(AssertionError, match=symptom):
@@ -222,6 +222,7 @@ def test_an_invariant_run_has_one_digest_on_any_cards_and_when_it_grows_is_relea
     assert all(plan["kernels"] and plan["numerics"][0].startswith(precision) for plan in manifest(run)["plans"])
 
 
+@pytest.mark.exhaustive
 def test_three_uneven_cards_give_the_cpus_weights_for_tall_images_with_transparency(rig, on_cpu, tmp_path):
     small, large = served_rigs()[0]
     machine = rig((small, large, replace(small, fastest_first=2)))
