@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from tests.support import exhaustive
 from tests.support.commands import train
 from training.launch.task import CONTEXT_MIB
 from training.planning.workload import NCCL_MIB
@@ -16,13 +15,20 @@ WARM_UP_STEPS, STEPS, ADA_INTERVAL = 18, 34, 4  # The steady ones are a whole cy
 
 @pytest.mark.parametrize(("resolution", "batch"), [(256, 32), pytest.param(1024, 8, marks=pytest.mark.exhaustive)])
 # Where a rank's passes differ in size, the allocator's gaps vary more, and the prediction allows for the widest.
-@pytest.mark.parametrize(("balance_fakes", "least_used"), [exhaustive(0, 0.7), (1, 0.6)])
+@pytest.mark.parametrize(
+    ("sharing", "least_used"),
+    [
+        ("--balance-fakes 1", 0.6),
+        pytest.param("--balance-fakes 0", 0.7, marks=pytest.mark.exhaustive),
+        pytest.param("--invariant --graphs 0", 0.6, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_steady_step_neither_waits_nor_allocates_and_takes_the_predicted_memory(
-    rig, tmp_path, resolution, batch, balance_fakes, least_used
+    rig, tmp_path, resolution, batch, sharing, least_used
 ):
     machine = rig(hollow=True)
     flags = f"--resolution {resolution} --batch {batch} --kimg {STEPS * batch / 1000} --subset 48 --precision fp16"
-    folder = train(tmp_path, *flags.split(), "--balance-fakes", balance_fakes, env=machine.environment)
+    folder = train(tmp_path, *flags.split(), *sharing.split(), env=machine.environment)
 
     for rank in json.loads((folder / "plan.json").read_text())["ranks"]:
         steps = [line for line in machine.steps() if line["rank"] == rank["rank"]]

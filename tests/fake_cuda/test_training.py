@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import EVERYTHING, exhaustive
+from tests.support import EVERYTHING
 from tests.support.commands import (
     TINY,
     assert_refused,
@@ -141,7 +141,10 @@ def test_ranks_without_samples_in_a_pass_replay_graphs_and_give_the_cpus_weights
 
 @pytest.mark.parametrize(
     ("mistake", "symptom"),
-    [exhaustive("1 1 leave_on_host", "illegal memory access"), ("1 1 skip_a_sum", "collectives differ")],
+    [
+        pytest.param("1 1 leave_on_host", "illegal memory access", marks=pytest.mark.exhaustive),
+        ("1 1 skip_a_sum", "collectives differ"),
+    ],
 )
 def test_that_check_fails_on_a_mistake(rig, on_cpu, tmp_path, mistake, symptom):
     with pytest.raises(AssertionError, match=symptom):
@@ -204,7 +207,7 @@ def test_an_invariant_run_in_16_bits_has_one_digest_on_one_card_and_on_two_that_
     machine = rig((card, replace(card, fastest_first=2)))
     flags = (*invariant_flags(tmp_path, "fp16"), "--kimg", "0.022")
     alone = train_smoothly(machine, tmp_path / "runs", *flags, "--gpus", "1", "--graphs", "0", "--in-process")
-    metric = ("--metrics", "pr50k3", "--num-images", "4", "--weights", add_vgg16(tmp_path / "weights"))
+    metric = ("--metrics", "pr50k3", "--num-images", "10", "--weights", add_vgg16(tmp_path / "weights"))
     metric = metric if EVERYTHING else ()
     shared = train_smoothly(machine, tmp_path / "runs", *flags, *metric, "--batch-split", "3,8", "--graphs", "1")
     log = (shared / "log.txt").read_text()

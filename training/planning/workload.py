@@ -46,6 +46,9 @@ _ALLOCATOR_OVERHEAD_AT_FULL_SPEED = 0.3
 # A rank that takes more fakes than reals at once needs this much more, because the blocks that were cached in the
 # reals' pass are too small to be reused for the fakes.
 _UNEVEN_PASSES_OVERHEAD = 0.4
+# Under --invariant each unit's gradient passes through a vector of floats and one of integers. The allocator keeps
+# their large blocks for them, which take this many times the bytes of the integers.
+_FIXED_POINT_BLOCKS = 1.5
 
 # A deterministic run searches for its shares as if this fraction of each card's memory were free.
 _ASSUMED_FREE_FRACTION = 0.9
@@ -388,6 +391,8 @@ class TrainingWorkload(Workload):
                 tensors = max(tensors, (model.generating_bytes(1) + metric.card_bytes()) / 2**20)
             self._tensor_mib[key] = tensors
         besides_tensors = CONTEXT_MIB + _WORKSPACE_MIB + (0 if has_whole_step(recipe, share, fakes) else NCCL_MIB)
+        if self._compute.invariant:
+            besides_tensors += round(_FIXED_POINT_BLOCKS * max(model.gradient_bytes().values()) / 2**20)
         return round(self._tensor_mib[key] * (1 + overhead)) + besides_tensors
 
     def _kernels_can_index(self, micro_batch: int, master: bool) -> bool:
