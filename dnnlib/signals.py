@@ -9,6 +9,8 @@ from contextlib import contextmanager
 # These come from a scheduler, a closed terminal or `kill`. Ctrl-C's SIGINT is not among them, since Python already
 # turns it into KeyboardInterrupt.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# One Ctrl-C may arrive twice: directly, and passed on by the parent process. SIGINTs this close together count as one.
+DUPLICATE_SIGINT_SECONDS = 0.25
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -346,7 +346,7 @@ class Losses:
         units = self._schedules[phase, images].micro_batches
         if not self._in_units or len(units) < 2:
             return loss(logits).detach()
-        # Even a function of single values may round by their place in a tensor, where only some are vectorised.
+        # Torch does not vectorise the last few values of a tensor, so they round otherwise. Each unit thus goes alone.
         return torch.cat([loss(part) for part in logits.split(list(map(len, units)))]).detach()
 
     def _report(self, name: str, values: Tensor) -> None:

@@ -45,9 +45,9 @@ class Sums:
         self._send_signs(self[Mean.REAL_SIGN])
 
     def unit_complete(self, loss_scale: Tensor | None = None) -> None:
-        """Says that some whole stddev groups, or a micro-batch of a pass without any, have added all of their gradient.
+        """A loss calls this whenever a bundle's gradient is complete, or in a pass without D a micro-batch's.
 
-        Under --invariant that is one unit, whose gradient is now taken away. Otherwise nothing happens.
+        Under --invariant that is one unit, whose gradient now moves into the fixed-point sum. Usually it does nothing.
         """
 
     @staticmethod

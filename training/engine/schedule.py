@@ -141,7 +141,7 @@ def _bundle(groups: list[range], own: range, micro_batch: int) -> Bundle:
 
 @dataclass(frozen=True)
 class MicroBatchSizes:
-    """How much a rank puts through the networks at once. This decides memory and speed, and only how it rounds."""
+    """How much a rank puts through the networks at once. That changes the result only by rounding."""
 
     micro_batch: int
     regulariser_micro_batch: int

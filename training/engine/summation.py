@@ -58,7 +58,7 @@ class Summation:
     def end(self, sums: Sums, loss_scale: Tensor | None) -> Tensor:
         """Returns this rank's vector, once the loss has run."""
         vector = self._optimiser.take_gradient(sums.values, self._buffer)
-        vector[: self._size].mul_(self._factor if loss_scale is None else self._factor / loss_scale)
+        vector[: self._size].mul_(self._factor_under(loss_scale))
         return vector
 
     def signs_in(self, vector: Tensor) -> Tensor:
@@ -69,6 +69,9 @@ class Summation:
         values = vector[: self._size]
         # Unlike a sum, an extreme does not depend on the order of reduction, so all ranks come to the same verdict.
         return Gradient(values, Sums(vector[self._size :]), wait, values.aminmax)
+
+    def _factor_under(self, loss_scale: Tensor | None) -> Tensor | float:
+        return self._factor if loss_scale is None else self._factor / loss_scale
 
 
 class InvariantSummation(Summation):
@@ -117,7 +120,7 @@ class InvariantSummation(Summation):
 
     def _add_unit(self, loss_scale: Tensor | None) -> None:
         """Moves a unit's gradient out of the parameters' `.grad`, and into the vector."""
-        factor = self._factor if loss_scale is None else self._factor / loss_scale
+        factor = self._factor_under(loss_scale)
         steps, representable = self._gradient_format.encode_(self._optimiser.take_gradient(), factor)
         self._tail[-1].add_(~representable)
         if self._vector is None:

@@ -24,7 +24,7 @@ import psutil
 from dnnlib.child_process import serve_one, start_child
 from dnnlib.errors import InputError
 from dnnlib.processes import private_folder
-from dnnlib.signals import handling, stop_signals
+from dnnlib.signals import DUPLICATE_SIGINT_SECONDS, handling, stop_signals
 from dnnlib.terminal import RUN_LOG
 from dnnlib.text import duration
 from gpu_planner.cards.card import Card
@@ -47,8 +47,6 @@ _GRACE_SECONDS = 0.5
 _LINK_SECONDS = 90
 # The wait for a killed process is limited, because one that is stuck in the driver of a lost card never dies.
 _KILL_TIMEOUT_SECONDS = 30
-# One Ctrl-C may arrive twice: directly, and passed on by the parent process. SIGINTs this close together count as one.
-_DUPLICATE_SIGINT_SECONDS = 0.25
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
 _log = logging.getLogger(__name__)
@@ -226,7 +224,7 @@ class RankProcesses:
     def stop(self, number: int) -> None:
         """Asks the ranks to finish their step and save. A second Ctrl-C kills them, but no other signal does."""
         if number == signal.SIGINT:
-            self._interrupted_twice |= time.monotonic() > self._interrupted_at + _DUPLICATE_SIGINT_SECONDS
+            self._interrupted_twice |= time.monotonic() > self._interrupted_at + DUPLICATE_SIGINT_SECONDS
             self._interrupted_at = min(self._interrupted_at, time.monotonic())
         if self._interrupted_twice or not self.signal:
             self.signal = self.signal or number

@@ -19,7 +19,6 @@ def refusing_lesser_methods(device: torch.device, compute: ComputeSettings) -> I
 
     When cuDNN's workspace cannot be allocated, torch silently takes the next algorithm, which rounds differently.
     """
-
     is_watched = compute.invariant and device.type == "cuda"
     if is_watched and (allocator := torch.cuda.get_allocator_backend()) != "native":
         raise InputError(f"--invariant needs torch's own allocator. Remove {allocator} from PYTORCH_CUDA_ALLOC_CONF.")

@@ -102,7 +102,12 @@ class Worker:
         self.rank = rank = replace(self.rank, placement=self.rank.placement.with_sharing(sharing))
         shape = self.inputs.dataset.shape
         sizes = choose_micro_batch_sizes(
-            self.inputs.recipe, shape, rank.micro_batch, rank.has_spare_memory, False, rank.compute.invariant
+            self.inputs.recipe,
+            shape,
+            rank.micro_batch,
+            rank.has_spare_memory,
+            alone=False,
+            invariant=rank.compute.invariant,
         )
         self.trainer.reshare(rank.placement.plan.split, sizes)
         if self.device.type == "cuda":

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from dnnlib.child_process import serve_one, start_child
 from dnnlib.errors import InputError, NoCardError, ReportedError
-from dnnlib.signals import handling, stop_signals
+from dnnlib.signals import DUPLICATE_SIGINT_SECONDS, handling, stop_signals
 from dnnlib.terminal import AS_IT_IS, RUN_LOG, line_of
 from dnnlib.text import counted, duration, first_few, printable
 from training.events import Event, MetricComputed, Started, Tick
@@ -32,8 +32,6 @@ _USUAL_MAX_JOBS = 64
 _POLL_SECONDS = 0.2
 # A run that another process holds is looked at again after this long.
 _RETRY_SECONDS = 2
-# One Ctrl-C may arrive twice: directly, and passed on by the parent process. SIGINTs this close together count as one.
-_DUPLICATE_SIGINT_SECONDS = 0.25
 # A run reports its progress this many times at most, and no more often than once in so many seconds.
 _PROGRESS_LINES = 10
 _PROGRESS_SECONDS = 30
@@ -169,7 +167,7 @@ class Scheduler:
     def _stop(self, number: int) -> None:
         """Asks the runs to finish their step and save. A second Ctrl-C kills them, but no other signal does."""
         now = time.monotonic()
-        kills = number == self.signal == signal.SIGINT and now > self._signalled_at + _DUPLICATE_SIGINT_SECONDS
+        kills = number == self.signal == signal.SIGINT and now > self._signalled_at + DUPLICATE_SIGINT_SECONDS
         self.signal = self.signal or number
         self._signalled_at = min(self._signalled_at, now)
         for launcher in self._launchers:
