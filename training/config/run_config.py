@@ -146,6 +146,9 @@ class RunConfig(CardSettings):
         bool, "Keep transparency, and train on RGBA.", "fixed", default=False, form="optional value", metavar="[BOOL]"
     )
     subset: int | None = _data(_COUNT, "Use only N of the images, chosen by --seed.", "fixed")
+    holdout: int | None = _data(
+        _COUNT, "Keep N images out of training, and chart the discriminator's score on them.", "fixed"
+    )
     resolution: int | str | None = _data(
         _resolution, "Centre-crop and resize the images while loading. N means NxN.", "fixed", metavar="WxH"
     )

@@ -25,7 +25,7 @@ from training.rundir.record import Manifest, Parent, Settings, read_manifest
 
 # The settings outside the recipe that runs are compared by.
 _OPTIONS = (
-    *("data", "cond", "mirror", "mirror_y", "alpha", "subset", "resolution"),
+    *("data", "cond", "mirror", "mirror_y", "alpha", "subset", "holdout", "resolution"),
     *("resume_kimg", "blur_percent", "precision", "desc"),
 )
 # These apply only under some values of --aug, so a run that lacks one does not differ in it.

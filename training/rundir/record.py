@@ -49,6 +49,7 @@ class Options(Record, frozen=True, kw_only=True):
     mirror_y: bool = False
     alpha: bool = False
     subset: int | None = None
+    holdout: int | None = None
     resolution: int | str | None = None
     resume_kimg: float = 0
     desc: str | None = None
