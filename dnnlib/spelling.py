@@ -20,6 +20,7 @@ INSTALLED_NAMES = {
     "gen_video.py": "sg2-gen-video",
     "blend.py": "sg2-blend",
     "directions.py": "sg2-directions",
+    "diagnose.py": "sg2-diagnose",
     "calc_metrics.py": "sg2-metrics",
     "legacy.py": "sg2-convert",
     "-m training.runs": "sg2-runs",

@@ -8,7 +8,7 @@ from dnnlib.version import VERSION
 if TYPE_CHECKING:
     from dnnlib.errors import InputError, NoCardError, ReportedError
     from training.config.run_config import RunConfig
-    from training.events import CheckpointSaved, MetricComputed, SnapshotSaved, Started, Stop, Tick
+    from training.events import CheckpointSaved, HealthChecked, MetricComputed, SnapshotSaved, Started, Stop, Tick
     from training.extension.functions import Context
     from training.runs.api import plan, train
     from training.runs.results import Run
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointSaved",
     "Context",
+    "HealthChecked",
     "InputError",
     "MetricComputed",
     "NoCardError",

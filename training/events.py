@@ -44,6 +44,17 @@ class SnapshotSaved:
 
 
 @dataclass(frozen=True)
+class HealthChecked:
+    """A snapshot's fakes have been compared with the reals. `health` is its record in health.jsonl."""
+
+    snapshot: Path
+    kimg: float
+    # Any of "collapse", "copies" and "leak".
+    findings: tuple[str, ...]
+    health: dict[str, Any] = field(repr=False, hash=False)
+
+
+@dataclass(frozen=True)
 class MetricComputed:
     """A snapshot has been scored. `results` has the figures by name; most metrics have one, under their own name."""
 
@@ -68,5 +79,5 @@ class ProgressUpdate(NamedTuple):
 
 TRAINING = "Training"
 
-Event = Started | Tick | CheckpointSaved | SnapshotSaved | MetricComputed
+Event = Started | Tick | CheckpointSaved | SnapshotSaved | HealthChecked | MetricComputed
 Subscriber = Callable[[Event | ProgressUpdate], None]

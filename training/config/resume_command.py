@@ -20,7 +20,8 @@ def users_visible_devices() -> str | None:
     return None if any(name in os.environ for name in _JOB_VARIABLES) else os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-def resume_command(folder: Path, config: RunConfig, visible_devices: str | None) -> str:
+def flags_to_repeat(config: RunConfig) -> list[str]:
+    """Returns the flags of the config that a run does not remember, but needs to go on as it has."""
     settings = settings_of(RunConfig)
     flags = []
     for name, value in given(config).items():
@@ -30,7 +31,11 @@ def resume_command(folder: Path, config: RunConfig, visible_devices: str | None)
             flags += [flag_of(name), str(value).lower() if isinstance(value, bool) else str(value)]
         elif value:
             flags.append(flag_of(name))
-    command = f"{as_typed('python train.py')} {shlex.join([*flags, '--resume', str(folder)])}"
+    return flags
+
+
+def resume_command(folder: Path, config: RunConfig, visible_devices: str | None) -> str:
+    command = f"{as_typed('python train.py')} {shlex.join([*flags_to_repeat(config), '--resume', str(folder)])}"
     return command if visible_devices is None else f"CUDA_VISIBLE_DEVICES={shlex.quote(visible_devices)} {command}"
 
 

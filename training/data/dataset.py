@@ -59,6 +59,7 @@ class Dataset:
     unread_heic: tuple[str, ...] = field(default=(), compare=False)  # those without a readable image of their name
     has_other_sizes: bool = field(default=False, compare=False)  # whether `resize` changes any that was looked at
     flag: str = field(default="--data", compare=False)  # which messages name it by
+    held_out: "Dataset | None" = field(default=None, compare=False)  # the images that --holdout keeps from training
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -155,6 +156,7 @@ def open_dataset(
     cond: bool = False,
     mirror: bool = False,
     subset: int | None = None,
+    holdout: int | None = None,
     seed: int = 0,
     resolution: int | str | None = None,
     rgb: bool = False,
@@ -175,12 +177,9 @@ def open_dataset(
         listing = find_listing(files, names)
         labels = _label_table(archive, listing, names) if cond else LabelTable.empty(len(names))
 
-        kept = np.arange(len(names))
-        if subset is not None:
-            if subset > len(names):
-                raise InputError(f"--subset {subset} is more than its {counted(len(names), 'image')}")
-            np.random.RandomState(seed).shuffle(kept)
-            kept = np.sort(kept[:subset])
+        kept, held_out = _choose(len(names), subset, holdout or 0, seed)
+        # The held-out images come last, and are checked along with the others.
+        kept = np.concatenate([kept, held_out])
         names = [names[index] for index in kept]
 
         stride = math.ceil(len(names) / _HEADERS_CHECKED)
@@ -189,7 +188,7 @@ def open_dataset(
         channels = 4 if alpha else 1 if not rgb and all(header.grey for header in headers.values()) else 3
         width, height = _common_size(headers, _SIZE_HINTS[flag]) if resolution is None else parse_size(str(resolution))
         deep = [name for name, header in headers.items() if header.deep]
-        return Dataset(
+        dataset = Dataset(
             archive,
             tuple(names),
             labels.select(np.tile(kept, (1 + mirror) * (1 + mirror_y))),
@@ -205,6 +204,24 @@ def open_dataset(
             has_other_sizes=any((header.width, header.height) != (width, height) for header in headers.values()),
             flag=flag,
         )
+    if not holdout:
+        return dataset
+    places = range(len(names))
+    return replace(dataset.only(places[:-holdout]), held_out=dataset.only(places[-holdout:]))
+
+
+def _choose(count: int, subset: int | None, holdout: int, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Returns the places of the images to train on, and of those to hold out.
+
+    The first are those that a --subset of their number would choose, so a snapshot's count and seed identify them.
+    """
+    used = count if subset is None else subset
+    if used > count:
+        raise InputError(f"--subset {subset} is more than its {counted(count, 'image')}")
+    if holdout >= used:
+        raise InputError(f"--holdout {holdout} leaves none of {counted(used, 'image')} to train on")
+    order = np.random.RandomState(seed).permutation(count)
+    return np.sort(order[: used - holdout]), np.sort(order[used - holdout : used])
 
 
 def read_label_table(path: Path) -> LabelTable:

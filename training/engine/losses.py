@@ -310,6 +310,10 @@ class Losses:
         kimg = self._recipe.kimg_at(state.step)
         return Context(function, self._draws(phase, samples), lambda: labels(samples), state.augment_p, kimg)
 
+    def as_seen(self, images: Tensor, labels: Tensor | None, samples: Samples, purpose: str) -> Tensor:
+        """Returns images as D would see them at those places of a batch, with random values that no phase uses."""
+        return self._augment(purpose, lambda _: labels, images, samples)
+
     def begin_step(self) -> None:
         """Decides whether this step blurs, once for all its passes.
 

@@ -46,7 +46,7 @@ from training.engine.optimiser import FlatAdam
 from training.engine.phases import Mean, Phase, early_start, phases_of, split_of, step_at, unit_sizes
 from training.engine.replay import Part, Replay
 from training.engine.running_means import AdaController, ema_settings, move_means
-from training.engine.schedule import MicroBatchSizes, choose_micro_batch_sizes
+from training.engine.schedule import MicroBatchSizes, Samples, choose_micro_batch_sizes
 from training.engine.state import Networks, TrainingState, new_networks
 from training.engine.summation import Gradient, InvariantSummation, Summation
 from training.extension.functions import functions_on
@@ -147,6 +147,16 @@ class Trainer:
             self.run_phase(phase, reals, ema_settings(self.state, self._recipe) if phase is last_of_g else None)
         self.state.step += 1
         self._ada.interval_has_ended = ends_ada_interval
+
+    @property
+    def augments(self) -> bool:
+        """Whether the discriminator may see images otherwise than they are."""
+        return bool(self.state.augment_pipe or self._recipe.blur_kimg or "augment" in self._extension)
+
+    def as_seen(self, images: Tensor, labels: Tensor | None, samples: Samples, purpose: str) -> Tensor:
+        """Returns images as the discriminator would see them now. Call this between steps."""
+        self._losses.begin_step()
+        return self._losses.as_seen(images, labels, samples, purpose)
 
     def begin_step(self, reals: Reals, phases: Sequence[Phase], early: Phase | None = None) -> None:
         """Prepares the losses for the present step. With graphs, it uploads the inputs of those phases."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,11 @@ class ImageGenerator:
         self.size = G.image_shape.width, G.image_shape.height
         self.mode = _PILLOW_MODES[G.img_channels]
         self.labels = Labels(G.c_dim, contents)
+        # What the snapshot says of its training: the dataset, and ADA's probability and transforms.
+        self.training_set: dict[str, Any] = contents.get("training_set_kwargs") or {}
+        pipe = contents.get("augment_pipe")
+        self.p = float(pipe.p) if pipe else 0.0
+        self.transforms: tuple[str, ...] = tuple(pipe.transforms) if pipe else ()
         self._micro_batches = ShrinkingMicroBatches(
             batch or max(1, min(_BATCH_PIXELS[device.type] // G.image_shape.pixels, _MAX_BATCH))
         )

@@ -11,15 +11,17 @@ from dnnlib.files import append, write_text
 from dnnlib.terminal import console_on, showing, terminal_is_subscribed
 from dnnlib.text import duration
 from gpu_planner.plans.json_output import plan_json
-from training.events import TRAINING, Event, MetricComputed, ProgressUpdate, Started, Subscriber, Tick
+from training.events import TRAINING, Event, HealthChecked, MetricComputed, ProgressUpdate, Started, Subscriber, Tick
 from training.inputs import Inputs
 from training.launch.task import Attempt, Placement
+from training.logs.health import HealthLog
 from training.logs.live_report import live_report
 from training.logs.saved_config import write_config
 from training.logs.tensorboard import TensorBoard
 from training.logs.ticks import TickLog
 from training.logs.weights_and_biases import weights_and_biases
 from training.rundir.folder import OpenFolder, RunFolder, writing
+from training.rundir.health import HEALTH_NAME
 from training.rundir.logs import STATS_NAME, metric_line, record_metric, rewind
 from training.rundir.options import OPTIONS_NAME, PLAN_NAME
 from training.rundir.progress import Progress
@@ -45,6 +47,7 @@ def usual_subscribers(
         yield [
             rewind_logs,
             TickLog(recipe, placement, attempt),
+            HealthLog(),
             functools.partial(_write_records, inputs, placement, folder.handle),
             TensorBoard(folder.handle, purge_step=logged_kimg + 1 if step else 0),
             advance_bar,
@@ -72,6 +75,9 @@ def _write_records(inputs: Inputs, placement: Placement, folder: Path, event: Ev
         case Tick():
             with writing("the statistics"):
                 append(folder / STATS_NAME, f"{json.dumps(event.stats)}\n".encode())
+        case HealthChecked():
+            with writing("the snapshot's health"):
+                append(folder / HEALTH_NAME, f"{json.dumps(event.health)}\n".encode())
         case MetricComputed():
             with writing(event.metric):
                 record_metric(folder, event.metric, metric_line(event, event.snapshot.name, len(placement.plan.cards)))

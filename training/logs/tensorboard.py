@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dnnlib.files import append
-from training.events import Event, MetricComputed, ProgressUpdate, Tick
+from training.events import Event, HealthChecked, MetricComputed, ProgressUpdate, Tick
 from training.rundir.folder import writing
+from training.rundir.health import scalars_of
 
 
 class TensorBoard:
@@ -36,6 +37,8 @@ class TensorBoard:
         if isinstance(event, Tick):
             means = {name: figure["mean"] for name, figure in event.stats.items() if isinstance(figure, dict)}
             self.add(int(event.kimg), {name: math.nan if mean is None else mean for name, mean in means.items()})
+        elif isinstance(event, HealthChecked):
+            self.add(int(event.kimg), scalars_of(event.health))
         elif isinstance(event, MetricComputed):
             self.add(int(event.kimg or 0), {f"Metrics/{name}": value for name, value in event.results.items()})
 

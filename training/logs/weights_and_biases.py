@@ -12,10 +12,20 @@ from dnnlib.spelling import pip_install
 from dnnlib.terminal import RUN_LOG
 from training.config.derivation import settings_for
 from training.config.run_config import RunConfig
-from training.events import Event, MetricComputed, ProgressUpdate, SnapshotSaved, Started, Subscriber, Tick
+from training.events import (
+    Event,
+    HealthChecked,
+    MetricComputed,
+    ProgressUpdate,
+    SnapshotSaved,
+    Started,
+    Subscriber,
+    Tick,
+)
 from training.inputs import Inputs
 from training.rundir.codec import encode
 from training.rundir.folder import OpenFolder, writing
+from training.rundir.health import scalars_of
 
 # This file keeps the run's id at Weights & Biases, so that a continued run logs to the same place.
 _ID_NAME = "wandb-id.txt"
@@ -36,7 +46,7 @@ def weights_and_biases(inputs: Inputs, folder: OpenFolder) -> Iterator[Subscribe
         if isinstance(event, Started) and not run and (project := _project(inputs.config)):
             with writing("to Weights & Biases", errors=Exception):
                 run = _open(project, inputs, folder)
-        elif run and isinstance(event, Tick | MetricComputed | SnapshotSaved):
+        elif run and isinstance(event, Tick | HealthChecked | MetricComputed | SnapshotSaved):
             with writing("to Weights & Biases", errors=Exception):
                 run.log({_AXIS: event.kimg, **_figures(event)})
 
@@ -79,9 +89,11 @@ def _open(project: str, inputs: Inputs, folder: OpenFolder) -> Any:
     return run
 
 
-def _figures(event: Tick | MetricComputed | SnapshotSaved) -> dict[str, Any]:
+def _figures(event: Tick | HealthChecked | MetricComputed | SnapshotSaved) -> dict[str, Any]:
     if isinstance(event, Tick):
         return {name: figure["mean"] for name, figure in event.stats.items() if isinstance(figure, dict)}
+    if isinstance(event, HealthChecked):
+        return scalars_of(event.health)
     if isinstance(event, MetricComputed):
         return {f"Metrics/{name}": value for name, value in event.results.items()}
     import wandb

@@ -60,6 +60,17 @@ def encode(record: Record) -> Json:
     return _with_extra_keys(msgspec.to_builtins(record))
 
 
+def read_lines(path: Path, last_bytes: int | None = None) -> list[Json]:
+    """Returns the objects of a .jsonl file, or only those within its last bytes. A missing file has none."""
+    try:
+        with path.open("rb") as file:
+            if last_bytes:
+                file.seek(max(0, path.stat().st_size - last_bytes))
+            return list(filter(None, map(parse_object, file.read().splitlines())))
+    except OSError:
+        return []
+
+
 def parse_object(data: bytes) -> Json:
     """Returns a JSON object, or an empty one if `data` is anything else, as it may be after a power cut."""
     try:

@@ -5,9 +5,11 @@ from typing import Literal
 
 import msgspec
 
-from training.rundir.codec import Finite, Record
+from training.rundir.codec import Finite, Json, Record, read_lines, salvage
 
 HEALTH_NAME = "health.jsonl"
+# Some reals as the discriminator saw them at the latest snapshot.
+AUGMENTED_NAME = "reals_augmented.png"
 
 Finding = Literal["collapse", "copies", "leak"]
 
@@ -52,8 +54,20 @@ class HealthLine(Figures, frozen=True, kw_only=True):
 
 def read_health(folder: Path) -> list[HealthLine]:
     """Returns the run's lines in order of kimg. A run of an earlier release has none."""
-    from training.rundir.codec import salvage
-    from training.rundir.logs import read_lines
-
     lines = {line.kimg: line for line in (salvage(one, HealthLine) for one in read_lines(folder / HEALTH_NAME))}
     return [lines[kimg] for kimg in sorted(kimg for kimg in lines if kimg is not None)]
+
+
+def summarise(figures: Figures) -> list[str]:
+    """Returns each figure that is known, in a few words."""
+    shares = {"copies": (figures.copies, figures.copies_among_reals), "leak": (figures.leak, figures.leak_among_reals)}
+    return [
+        *([] if figures.variety is None else [f"variety {figures.variety:.2f}"]),
+        *(f"{name} {own:.0%} (reals {usual:.0%})" for name, (own, usual) in shares.items() if None not in (own, usual)),
+    ]
+
+
+def scalars_of(line: Json) -> dict[str, float]:
+    """Returns the figures of a line under the names that they have in TensorBoard and Weights & Biases."""
+    numbers = {name: value for name, value in line.items() if isinstance(value, float)}
+    return {f"Health/{name}": value for name, value in numbers.items() if name not in ("kimg", "seconds")}

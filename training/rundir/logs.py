@@ -20,8 +20,10 @@ from dnnlib.files import append, remove_unfinished, rewrite
 from metrics.catalogue import Metric, parse_metrics
 from training.events import MetricComputed
 from training.rundir.checkpoint import checkpoint_files, step_of
-from training.rundir.codec import MISMATCH, Finite, Json, Record, encode, parse_object, salvage
+from training.rundir.codec import MISMATCH, Finite, Json, Record, encode, parse_object, read_lines, salvage
 from training.rundir.folder import LOG_NAME
+from training.rundir.health import HEALTH_NAME, HealthLine, read_health
+from training.rundir.record import read_manifest
 
 STATS_NAME = "stats.jsonl"
 
@@ -131,17 +133,6 @@ class Journal:
                     yield document
 
 
-def read_lines(path: Path, last_bytes: int | None = None) -> list[Json]:
-    """Returns the objects of a .jsonl file, or only those within its last bytes. A missing file has none."""
-    try:
-        with path.open("rb") as file:
-            if last_bytes:
-                file.seek(max(0, path.stat().st_size - last_bytes))
-            return list(filter(None, map(parse_object, file.read().splitlines())))
-    except OSError:
-        return []
-
-
 def last_ticks(folder: Path) -> list[TickLine]:
     """Returns the latest lines of stats.jsonl, in a time that does not grow with the file."""
     return list(map(TickLine, read_lines(folder / STATS_NAME, _TAIL_BYTES)))
@@ -195,13 +186,24 @@ def metric_files(folder: Path) -> dict[Metric, Path]:
 
 
 def best_scores(folder: Path) -> dict[str, Score]:
-    """Returns the best score by each metric, keyed by the metric's name."""
+    """Returns the best score by each metric's name. A collapsed snapshot is the best only if all the scored ones are."""
     best = {}
-    for metric, path in metric_files(folder).items():
+    files = metric_files(folder)
+    collapsed = collapsed_snapshots(folder) if files else set()
+    for metric, path in files.items():
         if scores := _latest_scores(path, metric):
-            name = (min if metric.lower_is_better else max)(scores, key=scores.__getitem__)
+            candidates = [name for name in scores if name not in collapsed] or list(scores)
+            name = (min if metric.lower_is_better else max)(candidates, key=scores.__getitem__)
             best[metric.name] = Score(name, scores[name])
     return best
+
+
+def collapsed_snapshots(folder: Path) -> set[str]:
+    """Returns the file names of the snapshots in which the run has found a collapse."""
+    kimgs = {line.kimg for line in read_health(folder) if "collapse" in line.findings}
+    # A name may have belonged to several snapshots, and it is the last of them that has it now.
+    holders = {entry.file: entry.kimg for entry in read_manifest(folder).snapshots} if kimgs else {}
+    return {name for name, kimg in holders.items() if name and kimg in kimgs}
 
 
 def best_snapshots(folder: Path) -> dict[str, str]:
@@ -243,6 +245,7 @@ def rewind(folder: Path, step: int, tick: int, kimg: float) -> None:
             path.replace(path.with_suffix(".damaged"))
     rewrite(folder / LOG_NAME, lambda log: _LOGGED_TICK.sub(lambda hit: hit[0] if int(hit[1]) < tick else b"", log))
     _drop_lines(folder / STATS_NAME, lambda line: TickLine(line).tick >= tick)
+    _drop_lines(folder / HEALTH_NAME, lambda line: (salvage(line, HealthLine).kimg or 0) > kimg)
     for path in folder.glob(_METRIC_FILES):
         _drop_lines(path, lambda line: (salvage(line, MetricLine).kimg or 0) > kimg)
 

@@ -19,8 +19,8 @@ from gpu_planner.plans.arithmetic import Split
 from training.config.recipe import Recipe, whole_images
 from training.config.run_config import ComputeSettings
 from training.engine.phases import split_of
-from training.rundir.codec import MISMATCH, Finite, Json
-from training.rundir.logs import STATS_NAME, TickLine, read_lines
+from training.rundir.codec import MISMATCH, Finite, Json, read_lines
+from training.rundir.logs import STATS_NAME, TickLine
 from training.rundir.record import Manifest, PlanEntry, RankEntry, SnapshotEntry, read_manifest
 from training.runs.verdict import LIMITS, Cause, Evidence, Gap, judge
 

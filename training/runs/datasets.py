@@ -30,6 +30,7 @@ def open_data(config: RunConfig, seed: int) -> Dataset:
         mirror_y=bool(config.mirror_y),
         alpha=bool(config.alpha),
         subset=config.subset,
+        holdout=config.holdout,
         seed=seed,
         resolution=config.resolution,
         # With --resolution, the grey sample stands in for the user's photos, so it is given their three channels.
@@ -48,8 +49,8 @@ def holds_images_of(data: str, settings: Settings) -> bool:
     """Says whether a dataset, which may have been moved or zipped, holds the images of the run with those settings."""
     then = settings.options
     try:
-        reading = RunConfig(data=data, cond=then.cond, subset=then.subset, resolution=then.resolution, alpha=then.alpha)
-        dataset = open_data(reading, settings.recipe.seed)
+        reading = {name: getattr(then, name) for name in ("cond", "subset", "holdout", "resolution", "alpha")}
+        dataset = open_data(RunConfig(data=data, **reading), settings.recipe.seed)
     except InputError:
         return False
     return read_contents(dataset).digest == settings.dataset.digest

@@ -11,7 +11,9 @@ from dnnlib.files import user_path
 from gpu_planner.plans.plan import Plan
 from training.config.recipe import Recipe
 from training.rundir.checkpoint import unchecked_checkpoints
-from training.rundir.logs import STATS_NAME, all_metric_documents, read_lines
+from training.rundir.codec import read_lines
+from training.rundir.health import HEALTH_NAME
+from training.rundir.logs import STATS_NAME, all_metric_documents
 from training.rundir.points import is_run_folder, reached_kimg, snapshot_at, snapshots_of
 
 
@@ -60,6 +62,11 @@ class Run:
     def stats(self) -> list[dict[str, Any]]:
         """The records of stats.jsonl: one for each tick."""
         return read_lines(self.folder / STATS_NAME)
+
+    @property
+    def health(self) -> list[dict[str, Any]]:
+        """The records of health.jsonl: one for each snapshot but the first."""
+        return read_lines(self.folder / HEALTH_NAME)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

@@ -36,7 +36,7 @@ class RealImages:
         with ThreadPoolExecutor(_READER_THREADS) as pool:
             images = list(pool.map(self._read, samples))
         self._dataset.tolerate(self._unreadable)
-        return _opaque(torch.from_numpy(np.concatenate(images)).to(self._device))
+        return opaque(torch.from_numpy(np.concatenate(images)).to(self._device))
 
     def _read(self, sample: int) -> Array:
         flipped, index = divmod(sample, len(self._dataset))
@@ -60,7 +60,7 @@ class SavedImages:
         """An unreadable picture is an error, because a copy of another in its place would change the score."""
         with ThreadPoolExecutor(_READER_THREADS) as pool:
             images = list(pool.map(lambda sample: self._dataset.read([int(self._places[sample])]), samples))
-        return _opaque(torch.from_numpy(np.concatenate(images)).to(self.device))
+        return opaque(torch.from_numpy(np.concatenate(images)).to(self.device))
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class FakeImages:
     def pixels(self, samples: Samples) -> Tensor:
         draws = self._draws(samples)
         w = self.G.mapping.to_w(draws.normal("z", self.G.z_dim), self._labels(draws))
-        return _opaque((self._synthesise(w, draws, self.numerics) * 127.5 + 128).clamp(0, 255).byte())
+        return opaque((self._synthesise(w, draws, self.numerics) * 127.5 + 128).clamp(0, 255).byte())
 
     def pairs(self, walk: Walk, samples: Samples) -> tuple[Tensor, Tensor]:
         """Returns pairs of images that are `STEP` apart, with the same label and noise, as LPIPS is to see them."""
@@ -138,7 +138,7 @@ def on_white(images: Tensor) -> Tensor:
     return 1 + (images[:, :3] - 1) * (images[:, 3:].clamp(-1, 1) + 1) / 2
 
 
-def _opaque(pixels: Tensor) -> Tensor:
+def opaque(pixels: Tensor) -> Tensor:
     return pixels if pixels.shape[1] != 4 else ((on_white(pixels / 127.5 - 1) + 1) * 127.5).round().byte()
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from dnnlib.errors import RunError
 from dnnlib.processes import temporary_folder
@@ -55,6 +56,7 @@ from training.rundir.record import (
 from training.snapshots.writer import write_snapshot
 from training.worker import provenance
 from training.worker.algorithms import apart_from_training
+from training.worker.checkup import Checkup
 from training.worker.grids import Grid
 from training.worker.invariance import describe_departure
 from training.worker.setup import Worker
@@ -79,6 +81,7 @@ class Checkpointer:
         self._checksums = inputs.contents.checksums
         self._labels = {"labels": inputs.dataset.labels.facts} if inputs.dataset.labels.width else {}
         self._grid = Grid(inputs.dataset, inputs.recipe.seed, inputs.config.snap_res)
+        self._checkup = Checkup(worker, folder, loader, self._grid)
         place = os.path.relpath(inputs.dataset.archive.path, folder.path.resolve()) if inputs.config.data else None
         self._settings = Settings(
             recipe_document=inputs.recipe.to_document(),
@@ -170,19 +173,23 @@ class Checkpointer:
             self._worker.rank.emit(CheckpointSaved(self.folder.path / name, self.kimg))
 
     def save_snapshot(self) -> None:
-        self.save_grid()
+        fakes = self.save_grid()
         with writing(self._snapshot_name):
             self._free_the_name()
             self._manifest.snapshots.append(self._write_snapshot(self._files))
             self._save_manifest()
             self._worker.rank.emit(SnapshotSaved(self.snapshot_path, self.kimg))
+        if self.has_snapshot:
+            self._checkup.run(fakes, self.snapshot_path)
 
-    def save_grid(self, name: str | None = None) -> None:
+    def save_grid(self, name: str | None = None) -> NDArray[np.uint8]:
+        """Saves a sample grid of the present step, and returns its fakes."""
         worker = self._worker
         draw = functools.partial(self._grid.fakes, self._state.G_ema, worker.numerics, worker.rank.micro_batch)
         fakes = apart_from_training(worker.device, worker.rank.compute, draw)
         with writing("the sample grid"):
             self._grid.save(fakes, self._files / (name or f"fakes{int(self.kimg):06}.png"))
+        return fakes
 
     def save_what_is_missing(self, progress: Progress) -> None:
         """Tries the present step's files again, the most valuable first."""

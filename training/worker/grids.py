@@ -1,5 +1,6 @@
 """The sample grids: reals.png, and fakes from the same latents throughout a run."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from training.draws import Draws
 from training.engine.schedule import grid_micro_batch, in_micro_batches
 from training.networks.generator import Generator
 from training.networks.numerics import Numerics
+from training.report.html import cells_shown
 
 _SCREENS = {"1080p": (1920, 1080), "4k": (3840, 2160), "8k": (7680, 4320)}
 
@@ -23,7 +25,10 @@ _SCREENS = {"1080p": (1920, 1080), "4k": (3840, 2160), "8k": (7680, 4320)}
 @torch.no_grad()
 def generate(G: Generator, z: torch.Tensor, labels: torch.Tensor, numerics: Numerics) -> torch.Tensor:
     """Returns generated images as uint8, with the constant noise."""
-    images = G.synthesis.draw(G.mapping(z, labels), lambda layer, _: layer.noise_const, numerics)
+    return as_pixels(G.synthesis.draw(G.mapping(z, labels), lambda layer, _: layer.noise_const, numerics))
+
+
+def as_pixels(images: torch.Tensor) -> torch.Tensor:
     return ((images + 1) * 127.5).nan_to_num().round().clamp(0, 255).byte()
 
 
@@ -56,20 +61,32 @@ class Grid:
         else:
             self.indices = np.resize(order, rows * self._columns)
 
-    def fakes(self, G: Generator, numerics: Numerics, micro_batch: int) -> NDArray[np.uint8]:
-        like = G.mapping.w_avg
-        labels = self._dataset.labels
-        parts = []
-        for cells in in_micro_batches(range(len(self.indices)), grid_micro_batch(self._dataset.shape, micro_batch)):
-            z = Draws(self._seed, 0, "grid", cells, like.device, like.dtype).normal("z", G.z_dim)
-            c = upload(labels.rows(self.indices[list(cells)]), like.device, like.dtype)
-            parts.append(generate(G, z, c, numerics).cpu().numpy())
-        return np.concatenate(parts)
+    @property
+    def corner(self) -> NDArray[np.int64]:
+        """The indices of the reals that the report shows, as [rows, columns]."""
+        columns, rows = cells_shown((self._dataset.shape.width, self._dataset.shape.height))
+        return self.indices.reshape(-1, self._columns)[:rows, :columns]
 
-    def save(self, pixels: NDArray[np.uint8], path: Path) -> None:
+    def labelled_as(self, cells: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Returns the indices of the reals whose labels those cells have. Cells past the end begin the grid again."""
+        return self.indices[cells % len(self.indices)]
+
+    def fakes(self, G: Generator, numerics: Numerics, micro_batch: int) -> NDArray[np.uint8]:
+        return np.concatenate(list(self.draw(range(len(self.indices)), G, numerics, micro_batch)))
+
+    def draw(self, cells: range, G: Generator, numerics: Numerics, micro_batch: int) -> Iterator[NDArray[np.uint8]]:
+        """Yields the fakes of those cells, a micro-batch at a time."""
+        like = G.mapping.w_avg
+        for part in in_micro_batches(cells, grid_micro_batch(self._dataset.shape, micro_batch)):
+            z = Draws(self._seed, 0, "grid", part, like.device, like.dtype).normal("z", G.z_dim)
+            c = upload(self._dataset.labels.rows(self.labelled_as(np.array(part))), like.device, like.dtype)
+            yield generate(G, z, c, numerics).cpu().numpy()
+
+    def save(self, pixels: NDArray[np.uint8], path: Path, columns: int | None = None) -> None:
+        columns = columns or self._columns
         _, channels, height, width = pixels.shape
-        cells = pixels.reshape(-1, self._columns, channels, height, width)
-        grid = cells.transpose(0, 3, 1, 4, 2).reshape(-1, self._columns * width, channels)
+        cells = pixels.reshape(-1, columns, channels, height, width)
+        grid = cells.transpose(0, 3, 1, 4, 2).reshape(-1, columns * width, channels)
         with atomic_write(path) as file:
             # The other ranks wait meanwhile, so speed matters more than size.
             Image.fromarray(grid[:, :, 0] if channels == 1 else grid).save(file, "PNG", compress_level=1)
