@@ -10,6 +10,7 @@ def load_network_pkl(f: BinaryIO, force_fp16: bool = False) -> dict[str, Any]:
 
     Nothing in the file is executed. One that is no StyleGAN2 snapshot raises a ValueError that says why.
     Whatever cannot be used beside the generator is left out, with a logged warning.
+    In a `.pkl` that `--only` wrote, `G` and `G_ema` are one network, and the other three are None.
     `force_fp16` makes the four largest blocks of each network run in 16 bits on a card.
     """
     # This brings torch with it, which `--help` should not wait for.

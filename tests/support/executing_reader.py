@@ -66,7 +66,7 @@ def outputs(snapshot, z, c, real):
         "ws_psi07_cutoff3": ws,
         "img_const": G(z, c if G.c_dim else None, noise_mode="const", force_fp32=True, update_emas=False),
         "img_none": G.synthesis(G.mapping(z, c), noise_mode="none", fused_modconv=False),
-        "logits": D(real, c, force_fp32=True),
+        **({} if real is None else {"logits": D(real, c, force_fp32=True)}),
     }
 
 
@@ -77,6 +77,7 @@ def main(path, inputs, folder):
     sys.modules.update(dnnlib=None, training=None, legacy=None)  # importing these now fails
 
     opened = pickle.loads(path.read_bytes())
+    assert all(isinstance(opened[key], torch.nn.Module) for key in ("G", "D", "G_ema"))
     changes = {"G": {"num_fp16_res": 1}, "D": {"num_fp16_res": 1}, "G_ema": {}}
     remade = {**opened, **{key: rebuilt(opened[key], **changes[key]) for key in changes}}
     (folder / "again.pkl").write_bytes(pickle.dumps(copy.deepcopy(opened)))

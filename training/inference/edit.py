@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from dnnlib.errors import InputError
 from dnnlib.spelling import as_typed
 from dnnlib.text import counted, first_few, printable
-from training.inference.convert import save_as
+from training.inference.convert import report_written, save_as
 from training.inference.generator import ImageGenerator
 from training.inference.latents import Floats, write_ws
 from training.inference.media import ImageGrid, save_png
@@ -70,7 +70,8 @@ def write_blend(first_path: Path, second_path: Path, dest: Path, blend: Blend) -
         contents |= {key: first[key] for key in ("labels", "training_set_kwargs") if key in first}
     save_as(dest, contents)
     shares = [f"mapping {blend.share(None):.0%}", *(f"{side} {blend.share(side):.0%}" for side in sides)]
-    click.echo(f"From the second network: {', '.join(shares)}.\nWrote {printable(str(dest))}")
+    click.echo(f"From the second network: {', '.join(shares)}.")
+    report_written(dest, contents)
 
 
 def find_directions(

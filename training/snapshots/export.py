@@ -16,7 +16,7 @@ from dnnlib.spelling import pip_install
 from training.data.dataset import SAMPLE
 from training.snapshots.reader import generator_of, label_facts
 from training.snapshots.rosinality import to_rosinality
-from training.snapshots.writer import dump_snapshot, own_tensors, portable_twin
+from training.snapshots.writer import dump_completed, own_tensors, portable_twin
 
 _ONNX_OPSET = 18
 # Only these strings of `training_set_kwargs` are exported. Any other may be a path, which is private.
@@ -28,7 +28,17 @@ _log = logging.getLogger(__name__)
 def export(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
     """Writes to `file`, in the format that the extension of its `path` names."""
     writers = {".pkl": _snapshot, ".safetensors": _safetensors, ".pt": _rosinality, ".onnx": _onnx}
+    if contents.get("D") is None and contents.get("G") is contents.get("G_ema"):
+        # A lone generator is written once, although it goes by two names.
+        contents = {key: value for key, value in contents.items() if key != "G"}
     writers[path.suffix.lower()](file, path, _for_sharing(contents))
+
+
+def generator_alone(contents: dict[str, Any], key: str) -> dict[str, Any]:
+    """Returns only what drawing needs: the generator `key` as G_ema, which tools draw with, and its labels' facts."""
+    G = contents[key]
+    facts = label_facts(G.c_dim, contents)
+    return {"training_set_kwargs": None, "G_ema": G, "augment_pipe": None} | ({"labels": facts} if facts else {})
 
 
 def _for_sharing(contents: dict[str, Any]) -> dict[str, Any]:
@@ -44,9 +54,7 @@ def _for_sharing(contents: dict[str, Any]) -> dict[str, Any]:
 
 
 def _snapshot(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:
-    if contents.get("D") is None:
-        _log.warning("there is no discriminator to write, and NVIDIA's own loader expects one.")
-    dump_snapshot(file, contents | {"G": contents.get("G") or contents.get("G_ema")})
+    dump_completed(file, contents)
 
 
 def _safetensors(file: BinaryIO, path: Path, contents: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ other part that cannot be used is left out with a note, so that a fork's extra o
 """
 
 import collections
+import functools
 import logging
 import re
 from collections.abc import Callable, Iterable
@@ -84,7 +85,9 @@ def load_snapshot(file: BinaryIO, name: str, force_fp16: bool = False) -> dict[s
     """Reads a snapshot and logs what is left out. With `force_fp16`, the four largest blocks use 16 bits on a card."""
     contents = read_snapshot(file, name, _log.warning)
     changed = [key for key in ("G", "D", "G_ema") if force_fp16 and contents.get(key) is not None]
-    return contents | {key: with_fp16(contents[key]) for key in changed}
+    # A generator that is both G and G_ema stays one object.
+    converted = functools.cache(with_fp16)
+    return contents | {key: converted(contents[key]) for key in changed}
 
 
 def load_file(path: Path, force_fp16: bool = False) -> dict[str, Any]:
@@ -186,6 +189,8 @@ def _contents_of(stored: Any) -> _Found:
             return _plain_options(value)
         if unknown := unknowns.get(id(value)):
             raise InputError(unknown.reason)
+        if key == "G" and needed == "G_ema" and value is parts["G_ema"]:
+            return contents["G_ema"]
         if key in _CLASSES and value is not None:
             return _network(key, value, parts.get("latent_avg"))
         if isinstance(value, StoredModule):

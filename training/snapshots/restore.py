@@ -26,7 +26,14 @@ from training.snapshots.loading import (
     with_stated_base,
 )
 from training.snapshots.rosinality import from_rosinality
-from training.snapshots.stored import STYLEGAN3_REFUSAL, TENSORFLOW_NETWORK, DamageError, StoredModule, StoredWeights
+from training.snapshots.stored import (
+    NO_DISCRIMINATOR,
+    STYLEGAN3_REFUSAL,
+    TENSORFLOW_NETWORK,
+    DamageError,
+    StoredModule,
+    StoredWeights,
+)
 from training.snapshots.tensorflow import from_tensorflow
 
 # A user may have edited these attributes of a layer, and our networks have no option that would keep the edit.
@@ -51,9 +58,11 @@ class _ExportedPipe(msgspec.Struct):
     transforms: list[str]
 
 
-def from_record(record: dict[str, Any]) -> nn.Module | StoredModule:
+def from_record(record: dict[str, Any]) -> nn.Module | StoredModule | None:
     """Rebuilds one module for plain `pickle.load`. A mere layer stays as it is stored, until its network is reached."""
     stored = StoredModule(record["class_name"], record["state"])
+    if stored.class_name == NO_DISCRIMINATOR:
+        return None
     return _BUILDERS[stored.class_name](stored) if stored.class_name in _BUILDERS else stored
 
 

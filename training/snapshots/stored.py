@@ -16,6 +16,8 @@ from dnnlib.text import printable
 STYLEGAN3_REFUSAL = "it holds a StyleGAN3 generator, and only StyleGAN2 is supported"
 # Every network of NVIDIA's TensorFlow releases is stored under this class name.
 TENSORFLOW_NETWORK = "TensorFlow network"
+# A snapshot of a generator alone has a module of this class under "D". It is read as None.
+NO_DISCRIMINATOR = "NoDiscriminator"
 
 # The dicts in which `nn.Module` keeps its children and its tensors.
 _TABLES = ("_modules", "_parameters", "_buffers")

@@ -89,6 +89,8 @@ def starting_networks(recipe: Recipe, dataset: Dataset, snapshot: Path | None) -
     for name, network in vars(networks).items():
         if stored.get(name) is None:
             notes.append("Warning: the snapshot has no discriminator, so that starts afresh.")
+            if layers := recipe.frozen_layers:
+                notes.append(f"Warning: --freezed {layers} therefore freezes layers that have random weights. Drop it.")
             continue
         ours = network.state_dict()
         theirs = _adapted(stored[name], network)

@@ -21,7 +21,14 @@ from torch import Tensor
 from dnnlib.easydict import EasyDict
 from dnnlib.errors import InputError
 from dnnlib.text import printable
-from training.snapshots.stored import STYLEGAN3_REFUSAL, TENSORFLOW_NETWORK, StoredArray, StoredModule, Unknown
+from training.snapshots.stored import (
+    NO_DISCRIMINATOR,
+    STYLEGAN3_REFUSAL,
+    TENSORFLOW_NETWORK,
+    StoredArray,
+    StoredModule,
+    Unknown,
+)
 
 # A 1024 px snapshot takes 67,000 steps.
 _MAX_STEPS = 500_000
@@ -360,6 +367,8 @@ def _empty_dict() -> dict[Any, Any]:
     return {}
 
 
-def _stored_module(record: dict[str, Any]) -> StoredModule | Unknown:
+def _stored_module(record: dict[str, Any]) -> StoredModule | Unknown | None:
     module = StoredModule(record["class_name"], record["state"])
+    if module.class_name == NO_DISCRIMINATOR:
+        return None
     return Unknown(STYLEGAN3_REFUSAL) if module.class_name == "SynthesisInput" else module

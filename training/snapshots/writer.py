@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from dnnlib.files import atomic_write
 from torch_utils.persistence import _reconstruct_persistent_obj
-from torch_utils.snapshots import portable_networks
+from torch_utils.snapshots import no_discriminator, portable_networks
+from torch_utils.snapshots.no_discriminator import NoDiscriminator
 from training.networks.skeletons import holding, skeleton
 
-# The source is read on import, because the checkout may change while a run is going.
+# The sources are read on import, because the checkout may change while a run is going.
 _PORTABLE_SOURCE = inspect.getsource(portable_networks)
+_NO_DISCRIMINATOR_SOURCE = inspect.getsource(no_discriminator)
 
 
 def write_snapshot(path: Path, contents: Mapping[str, Any]) -> None:
@@ -27,7 +29,15 @@ def write_snapshot(path: Path, contents: Mapping[str, Any]) -> None:
 
 
 def dump_snapshot(file: BinaryIO, contents: Mapping[str, Any]) -> None:
-    portable = {key: portable_twin(value) if isinstance(value, nn.Module) else value for key, value in contents.items()}
+    _SnapshotPickler(file, protocol=4).dump(_with_twins(contents))
+
+
+def dump_completed(file: BinaryIO, contents: Mapping[str, Any]) -> None:
+    """Writes a snapshot that has all three networks, as NVIDIA's reader demands, without making it any larger."""
+    portable = _with_twins(contents)
+    # A pickle stores an object once, however many keys name it.
+    stand_ins = {"G": portable.get("G_ema"), "D": NoDiscriminator()}
+    portable |= {key: stand_in for key, stand_in in stand_ins.items() if portable.get(key) is None}
     _SnapshotPickler(file, protocol=4).dump(portable)
 
 
@@ -42,8 +52,13 @@ def portable_twin(network: Any) -> nn.Module:
     return holding(twin, own_tensors(network))
 
 
+def _with_twins(contents: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: portable_twin(value) if isinstance(value, nn.Module) else value for key, value in contents.items()}
+
+
 class _SnapshotPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, nn.Module):
             return NotImplemented
-        return _reconstruct_persistent_obj, (portable_networks.stored_form(value, _PORTABLE_SOURCE),)
+        source = _NO_DISCRIMINATOR_SOURCE if isinstance(value, NoDiscriminator) else _PORTABLE_SOURCE
+        return _reconstruct_persistent_obj, (portable_networks.stored_form(value, source),)
