@@ -11,10 +11,12 @@ import numpy as np
 from dnnlib.text import printable
 from training.report.charts import Column, Scores, TickCharts, Ticks, changes_of, packed, snapshot_kimg
 from training.report.groups import Group, Sample, names_of
-from training.report.html import REALS, Grids, grid_kimg, write_page
+from training.report.health import findings_by_grid
+from training.report.html import Grids, grid_kimg, write_page
 from training.report.overview import Overview, setting_cells
 from training.rundir.codec import Json
-from training.rundir.logs import STATS_NAME
+from training.rundir.health import read_health
+from training.rundir.logs import STATS_NAME, Score, collapsed_snapshots
 from training.rundir.options import read_training_options
 
 # The charts have this many distinct line styles.
@@ -104,18 +106,33 @@ def _training_charts(folder: Path) -> list[Json]:
     return found
 
 
+def _sound_best(run: Overview) -> dict[str, Score]:
+    """Returns the run's best scores, but none by a metric whose scored snapshots have all collapsed."""
+    collapsed = collapsed_snapshots(run.folder)
+    return {metric: score for metric, score in run.best.items() if score.snapshot not in collapsed}
+
+
 def _thumbnails(run: Overview, most: int) -> dict[str, bytes]:
     size = read_training_options(run.folder).training_set.size
-    best = {snapshot_kimg(score.snapshot) for score in run.best.values()}
+    best = {snapshot_kimg(score.snapshot) for score in _sound_best(run).values()}
     grids = Grids(run.folder, most).thumbnails(os.listdir(run.folder), size, best)
-    return {name: url for name, url in grids.items() if name != REALS}
+    return {name: url for name, url in grids.items() if grid_kimg(name) >= 0}
 
 
 def _row(group: Group, name: str, grids: list[tuple[str, str]]) -> Json:
     runs = group.runs
     states = Counter(printable(run.state) for run in runs)
     metrics = dict.fromkeys(metric for run in runs for metric in run.best)
-    best = {metric: Sample.of(run.best[metric].value for run in runs if metric in run.best) for metric in metrics}
+    sound = list(map(_sound_best, runs))
+    best = {metric: Sample.of(each[metric].value for each in sound if metric in each) for metric in metrics}
+    collapsed = Counter(metric for run, each in zip(runs, sound, strict=True) for metric in run.best.keys() - each)
+    findings = findings_by_grid(read_health(group.first.folder))
+
+    def sheet(key: str, file: str) -> Json:
+        if file == "fakes_init.png":
+            return {"id": key, "kimg": None, "findings": []}
+        return {"id": key, "kimg": grid_kimg(file), "findings": findings.get(grid_kimg(file), [])}
+
     return {
         "name": name,
         "label": _label(name),
@@ -123,9 +140,9 @@ def _row(group: Group, name: str, grids: list[tuple[str, str]]) -> Json:
         "state": ", ".join(f"{count} {state}" if len(runs) > 1 else state for state, count in states.items()),
         "kimg": sorted({min(run.kimg for run in runs), max(run.kimg for run in runs)}),
         "pace": Sample.of(run.sec_per_kimg for run in runs).mean,
-        "best": {metric: sample._asdict() for metric, sample in best.items()},
+        "best": {metric: sample._asdict() | {"collapsed": collapsed[metric]} for metric, sample in best.items()},
         "changes": changes_of(group.first.manifest),
-        "sheets": [{"id": key, "kimg": None if "init" in file else grid_kimg(file)} for key, file in grids],
+        "sheets": [sheet(key, file) for key, file in grids],
         "sampledSeed": group.first.settings["seed"] if len(runs) > 1 else None,
     }
 

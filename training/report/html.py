@@ -1,4 +1,4 @@
-"""Writes a page as one self-contained HTML file, and makes the thumbnails of sample grids that go into it."""
+"""Writes a page as one self-contained HTML file, and makes the pictures that go into it."""
 
 import base64
 import functools
@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
+from typing import BinaryIO
 
 from PIL import Image
 
@@ -19,32 +20,42 @@ from dnnlib.files import atomic_write
 from training.rundir.codec import Json
 
 REALS = "reals.png"
+AUGMENTED_REALS = "reals_augmented.png"
 
 # An image's width and height.
 Size = tuple[int, int]
 
-_SHARED_SCRIPTS = ("elements.js", "scales.js", "chart.js")
+_SHARED_SCRIPTS = ("elements.js", "scales.js", "chart.js", "findings.js")
 
-# These two limits keep a page's pictures under 9 MB in base64.
+# These two limits keep a page's pictures, with the two of reals, under 9.1 MB in base64.
 _MAX_FAKE_GRIDS = 32
 _MAX_THUMBNAIL_BYTES = 200_000
 
 _MAX_SIDE = 768
 # Up to this side, even a picture of noise fits the limit as a PNG.
 _MAX_LOSSLESS_SIDE = 256
+# The sides and JPEG qualities that a single image goes through until it fits. Even noise fits 3 kB at the last.
+_REDUCTIONS = ((256, 88), (256, 70), (192, 70), (128, 70), (96, 60), (64, 50))
 
 
 def write_page(path: Path, template: str, scripts: tuple[str, ...], data: Json, pictures: Mapping[str, bytes]) -> None:
+    """Replaces the file in one step, so that a browser never loads half a page."""
+    with atomic_write(path) as file:
+        stream_page(file, template, scripts, data, pictures)
+
+
+def stream_page(
+    file: BinaryIO, template: str, scripts: tuple[str, ...], data: Json, pictures: Mapping[str, bytes]
+) -> None:
     """Writes the page. `pictures` maps element ids to data URLs. The ids are not escaped, so they must be safe."""
     head, tail = _frame(template, scripts)
     # With every "<" escaped, a name from the user cannot close the script element that holds the JSON.
     text = json.dumps(data, allow_nan=False).replace("<", "\\u003c")
-    with atomic_write(path) as file:
-        file.writelines((head, b'<script type="application/json" id="run">', text.encode(), b"</script>\n"))
-        # The pictures stay out of the JSON, since encoding them there would take longer than the rest of the page.
-        for name, url in pictures.items():
-            file.writelines((f'<template id="{name}"><img src="'.encode(), url, b'"></template>\n'))
-        file.write(tail)
+    file.writelines((head, b'<script type="application/json" id="run">', text.encode(), b"</script>\n"))
+    # The pictures stay out of the JSON, since encoding them there would take longer than the rest of the page.
+    for name, url in pictures.items():
+        file.writelines((f'<template id="{name}"><img src="'.encode(), url, b'"></template>\n'))
+    file.write(tail)
 
 
 @functools.cache
@@ -81,7 +92,7 @@ class Grids:
         """Returns data URLs by file name, the fakes in order. Grids at a kimg in `favourites` are never thinned out."""
         fakes = sorted((kimg, name != "fakes_init.png", name) for name in files if (kimg := grid_kimg(name)) >= 0)
         candidates = [(kimg, name) for kimg, _, name in fakes if name not in self._dropped or kimg in favourites]
-        names = [*self._thin(candidates, favourites), REALS]
+        names = [*self._thin(candidates, favourites), REALS, AUGMENTED_REALS]
         versions = {name: version for name in names if (version := self._version(name, size))}
         self._cache = {name: entry for name, entry in self._cache.items() if entry[0] == versions.get(name)}
         new = [name for name in versions if name not in self._cache]
@@ -105,11 +116,34 @@ class Grids:
 
     def _version(self, name: str, size: Size) -> tuple[int, ...] | None:
         """Returns numbers that change whenever the thumbnail would."""
-        try:
-            status = (self._folder / name).stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_mtime_ns, status.st_size, *size
+        version = file_version(self._folder / name)
+        return version and (*version, *size)
+
+
+class Album:
+    """A page's single images. Equal ones are stored once, however often they are shown."""
+
+    def __init__(self) -> None:
+        self._pictures: dict[str, Image.Image] = {}
+
+    def add(self, picture: Image.Image) -> Json:
+        """Returns the id and the size by which a script shows the picture."""
+        digest = hashlib.sha256(f"{picture.mode} {picture.size}".encode() + picture.tobytes()).hexdigest()[:16]
+        self._pictures[digest] = picture
+        return {"id": digest, "width": picture.width, "height": picture.height}
+
+    def urls(self, total_bytes: int) -> dict[str, bytes]:
+        """Returns data URLs by id. Each picture is reduced as far as it takes to fit an equal share of the bytes."""
+        return {name: _fitted(each, total_bytes // len(self._pictures)) for name, each in self._pictures.items()}
+
+
+def file_version(path: Path) -> tuple[int, ...] | None:
+    """Returns numbers that change whenever the file does, or None if it is missing."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def grid_kimg(name: str) -> float:
@@ -122,20 +156,32 @@ def _thumbnail(path: Path, size: Size) -> bytes:
     """Returns a thumbnail as a data URL, or b"" if the file is not a picture."""
     try:
         with Image.open(path, formats=["PNG"]) as grid:
-            picture = _corner(grid, size)
-            picture = (
-                _on_checks(picture) if grid.mode == "RGBA" else picture.convert("L" if grid.mode == "L" else "RGB")
-            )
+            picture = _opaque(_corner(grid, size))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return b""
     if max(picture.size) <= _MAX_LOSSLESS_SIDE:
-        return b"data:image/png;base64," + base64.b64encode(_encode(picture, "PNG"))
+        return _url("png", _encode(picture, "PNG"))
     picture.thumbnail((_MAX_SIDE, _MAX_SIDE), Image.Resampling.LANCZOS)
     for quality in (85, 70, 50, 30, 10):
         data = _encode(picture, "JPEG", quality=quality)
         if len(data) <= _MAX_THUMBNAIL_BYTES:
             break
-    return b"data:image/jpeg;base64," + base64.b64encode(data)
+    return _url("jpeg", data)
+
+
+def _fitted(picture: Image.Image, limit: int) -> bytes:
+    """Returns a data URL of a picture in at most `limit` bytes, without loss if that fits."""
+    picture = _opaque(picture)
+    # PNG is slow and seldom halves a photograph, so it is not tried on a picture that is far too large.
+    raw_bytes = picture.width * picture.height * len(picture.getbands())
+    if raw_bytes <= 2 * limit and len(data := _encode(picture, "PNG")) <= limit:
+        return _url("png", data)
+    for side, quality in _REDUCTIONS:
+        reduced = picture.copy()
+        reduced.thumbnail((side, side), Image.Resampling.LANCZOS)
+        if len(data := _encode(reduced, "JPEG", quality=quality, optimize=True)) <= limit:
+            break
+    return _url("jpeg", data)
 
 
 def _corner(grid: Image.Image, size: Size) -> Image.Image:
@@ -148,6 +194,10 @@ def _corner(grid: Image.Image, size: Size) -> Image.Image:
     return grid.crop((0, 0, min(width, grid.width), min(height, grid.height)))
 
 
+def _opaque(picture: Image.Image) -> Image.Image:
+    return _on_checks(picture) if picture.mode == "RGBA" else picture.convert("L" if picture.mode == "L" else "RGB")
+
+
 def _on_checks(picture: Image.Image) -> Image.Image:
     """Lays a picture with transparency on a chequerboard, as image editors show it."""
     squares = Image.frombytes("L", (2, 2), bytes([255, 204, 204, 255]))
@@ -158,6 +208,10 @@ def _on_checks(picture: Image.Image) -> Image.Image:
         board.paste(tile, (left, top))
     board.paste(picture, mask=picture)
     return board
+
+
+def _url(kind: str, data: bytes) -> bytes:
+    return f"data:image/{kind};base64,".encode() + base64.b64encode(data)
 
 
 def _encode(picture: Image.Image, kind: str, **options: int) -> bytes:

@@ -1,9 +1,9 @@
-"""A run's report.html: gathers its progress, charts, cards, samples and settings for the scripts in assets/."""
+"""A run's report.html: gathers its progress, health, charts, cards, samples and settings for assets/page.js."""
 
 import math
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -11,10 +11,12 @@ import numpy as np
 
 from dnnlib.text import counted, duration, printable, rough_duration
 from training.report.charts import Column, Scores, TickCharts, Ticks, changes_of, recent, snapshot_kimg, training_charts
-from training.report.html import REALS, Grids, grid_kimg, write_page
+from training.report.health import findings_by_grid, findings_of, health_charts
+from training.report.html import AUGMENTED_REALS, REALS, Grids, file_version, grid_kimg, write_page
 from training.rundir.codec import Json
 from training.rundir.folder import SILENCE_SECONDS, run_state
-from training.rundir.logs import STATS_NAME
+from training.rundir.health import HEALTH_NAME, HealthLine, read_health
+from training.rundir.logs import STATS_NAME, collapsed_snapshots
 from training.rundir.options import TrainingOptions, read_plan, read_training_options
 from training.rundir.record import CardEntry, CardPlan, Manifest, RankEntry, read_manifest
 
@@ -33,16 +35,24 @@ class Report:
         self._ticks = Ticks(folder / STATS_NAME)
         self._scores = Scores(folder)
         self._grids = Grids(folder)
+        self._health = _Health(folder)
 
     def update(self, best: Mapping[str, str]) -> None:
         """Rewrites the page. `best` maps a metric's name to the file name of its best snapshot."""
         files = set(os.listdir(self._folder))
         options = read_training_options(self._folder)
-        best_kimg = {metric: snapshot_kimg(name) for metric, name in best.items()}
+        health = self._health
+        health.catch_up()
+        # A collapsed snapshot is the best only where all the scored ones have collapsed, and it gets no badge.
+        badged = {metric: name for metric, name in best.items() if name not in health.collapsed}
+        best_kimg = {metric: snapshot_kimg(name) for metric, name in badged.items()}
         pictures = self._grids.thumbnails(files, options.training_set.size, set(best_kimg.values()))
         run = self._figures(options) | {
-            "metrics": self._scores.charts(files, best),
-            "samples": _samples(pictures, files, best_kimg),
+            "metrics": self._scores.charts(files, badged),
+            "samples": _samples(pictures, files, best_kimg, health.lines),
+            "health": health.shown,
+            "anyCollapsed": bool(health.collapsed),
+            "withoutBest": [printable(metric) for metric in best if metric not in badged],
         }
         write_page(self._folder / REPORT_NAME, "page.html", _SCRIPTS, run, pictures)
 
@@ -65,6 +75,31 @@ class Report:
             "plan": cards.plan(),
             "cards": cards.charts(charts),
             "settings": _settings(options.document),
+        }
+
+
+class _Health:
+    """The run's health.jsonl, which is read again only when it has changed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._version = file_version(folder / HEALTH_NAME)
+        self._read()
+
+    def catch_up(self) -> None:
+        version = file_version(self._folder / HEALTH_NAME)
+        if version != self._version:
+            self._version = version
+            self._read()
+
+    def _read(self) -> None:
+        self.lines = read_health(self._folder)
+        self.collapsed = collapsed_snapshots(self._folder)
+        latest = self.lines[-1] if self.lines else HealthLine()
+        self.shown = {
+            "kimg": latest.kimg,
+            "findings": findings_of(latest, latest.cures),
+            "charts": health_charts(self.lines),
         }
 
 
@@ -272,15 +307,21 @@ def _settings(document: Json, prefix: str = "") -> list[tuple[str, str]]:
     return rows
 
 
-def _samples(pictures: Collection[str], files: Collection[str], best_kimg: Mapping[str, float]) -> Json:
+def _samples(
+    pictures: Collection[str], files: Collection[str], best_kimg: Mapping[str, float], health: Sequence[HealthLine]
+) -> Json:
+    findings = findings_by_grid(health)
+
     def describe(name: str) -> Json:
         kimg = grid_kimg(name)
         trained = name != "fakes_init.png"
         best_in = [printable(metric) for metric, best in best_kimg.items() if trained and best == kimg]
-        return {"file": name, "kimg": kimg if trained else None, "bestIn": best_in}
+        found = findings.get(kimg, []) if trained else []
+        return {"file": name, "kimg": kimg if trained else None, "bestIn": best_in, "findings": found}
 
     return {
-        "fakes": [describe(name) for name in pictures if name != REALS],
+        "fakes": [describe(name) for name in pictures if grid_kimg(name) >= 0],
         "total": sum(grid_kimg(name) >= 0 for name in files),
         "reals": REALS if REALS in pictures else None,
+        "augmented": AUGMENTED_REALS if AUGMENTED_REALS in pictures else None,
     }

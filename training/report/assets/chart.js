@@ -9,6 +9,7 @@
 //   levels: [y, ...]                            horizontal rules
 //   changes                                     vertical rules where the plan changed
 //   best: {place, snapshot, kept}               the point to mark
+//   alarms: [place, ...]                        the points of the first line at which there was a finding
 
 const HEIGHT = 200;
 const MARGIN = { top: 10, right: 14, bottom: 36 };
@@ -37,7 +38,7 @@ class Chart {
   }
 
   mount(parent) {
-    const { title, hint, best } = this.spec;
+    const { title, hint, best, alarms } = this.spec;
     this.moment = html("span", { class: "moment" });
     // To a screen reader the plot is a slider over time, whose value is the read-out.
     this.plot = html("div", {
@@ -50,7 +51,8 @@ class Chart {
     });
     const caption = html("figcaption", {}, html("h3", {}, title), this.moment, hint && html("p", {}, hint));
     const legend = html("div", { class: "legend" }, ...this.series.map((line) => this.legendEntry(line)));
-    parent.append(html("figure", { class: "panel chart" }, caption, this.plot, legend, best && this.bestNote()));
+    const alarm = alarms?.length && html("p", { class: "best-note" }, html("span", { class: "diamond" }), "A finding");
+    parent.append(html("figure", { class: "panel chart" }, caption, this.plot, legend, best && this.bestNote(), alarm));
     this.listen();
     new ResizeObserver(() => this.draw()).observe(this.plot);
   }
@@ -92,7 +94,7 @@ class Chart {
   }
 
   draw() {
-    const { span = [], log, levels = [], best } = this.spec;
+    const { span = [], log, levels = [], best, alarms = [] } = this.spec;
     const width = this.plot.clientWidth;
     const shown = this.series.filter((line) => line.shown);
     const scale = scaleFor([...span, ...shown.flatMap((line) => [...line.y, ...line.low, ...line.high])], log);
@@ -119,6 +121,7 @@ class Chart {
         .filter(({ colour }) => colour === undefined || shown.some((line) => line.colour === colour))
         .map(({ kimg, colour }) => mark(px(kimg), colour)),
       shown.map((line) => this.trace(line)),
+      this.diamonds(alarms),
       best && this.dots(best.place, 7, "best"),
       (this.cursor = svg("g")),
     ];
@@ -146,6 +149,14 @@ class Chart {
       path("line", long, (run) => run.map(at(line.y)).join(" ")),
       path("dots", dotted, (place) => `${at(line.y)(place)}h0`),
     );
+  }
+
+  diamonds(places) {
+    const [{ y, shown }] = this.series;
+    return places
+      .filter((place) => shown && Number.isFinite(y[place]))
+      .map((place) => `M${this.px(this.x[place])},${this.py(y[place]) - 5}l5,5l-5,5l-5,-5z`)
+      .map((d) => svg("path", { class: "alarm", d }));
   }
 
   dots(place, r, kind) {

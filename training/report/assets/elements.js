@@ -45,11 +45,13 @@ function meter(part) {
   return html("span", { class: "meter", "aria-hidden": true }, bar);
 }
 
-// Shows one of the pictures that the page holds, by its id.
+// Returns one of the pictures that the page holds, by its id.
+const pictureUrl = (id) => byId(id).content.firstChild.getAttribute("src");
+
 function showPicture(image, id) {
   // Small samples are enlarged, and should show their pixels rather than a blur.
   image.onload = () => image.classList.toggle("crisp", image.naturalWidth <= 256);
-  image.src = byId(id).content.firstChild.getAttribute("src");
+  image.src = pictureUrl(id);
 }
 
 // Lists changes of settings: [{kimg, text}], with a `colour` and `name` where there are several runs.

@@ -3,8 +3,10 @@
 // The mean of a group's runs, with their deviation if there are several, and their number if some have no score.
 function spread(sample, count) {
   if (!sample) return measure(NaN);
+  if (!sample.n) return "collapsed";
   const deviation = sample.std === null ? "" : ` ± ${number(sample.std, 2)}`;
-  return `${measure(sample.mean)}${deviation}${sample.n < count ? ` (n=${sample.n})` : ""}`;
+  const collapsed = sample.collapsed ? `, ${sample.collapsed} collapsed` : "";
+  return `${measure(sample.mean)}${deviation}${sample.n < count ? ` (n=${sample.n}${collapsed})` : ""}`;
 }
 
 function showTable(runs, settings) {
@@ -27,6 +29,7 @@ function showTable(runs, settings) {
   byId("runs").append(html("table", {}, html("thead", {}, html("tr", {}, ...head)), html("tbody", {}, ...runs.map(row))));
   byId("alike").hidden = settings.length > 0 || runs.length < 2;
   byId("bands").hidden = runs.every((run) => run.count === 1);
+  byId("collapsed").hidden = !runs.some((run) => Object.values(run.best).some((sample) => sample.collapsed));
 }
 
 function showSideBySide(runs) {
@@ -36,20 +39,21 @@ function showSideBySide(runs) {
   if (!stops.length) return;
   const words = (value) => (value < 0 ? "before training" : `at ${kimg(value)}`);
   const panes = runs.map((run, place) => {
-    const [image, when] = [html("img"), html("span", { class: "aside" })];
+    const [image, when, marks] = [html("img"), html("span", { class: "aside" }), html("span", { class: "marks" })];
     const title = html("h3", { title: run.name }, swatch(place), run.label);
-    byId("side-by-side").append(html("figure", {}, html("figcaption", {}, title, when), image));
-    return { run, image, when };
+    byId("side-by-side").append(html("figure", {}, html("figcaption", {}, title, when), image, marks));
+    return { run, image, when, marks };
   });
 
   function show(place) {
     byId("slider").value = place;
     byId("moment").textContent = stops[place] < 0 ? "Before training" : kimg(stops[place]);
     byId("slider").setAttribute("aria-valuetext", byId("moment").textContent);
-    for (const { run, image, when } of panes) {
+    for (const { run, image, when, marks } of panes) {
       const sheet = run.sheets.findLast((each) => at(each) <= stops[place]);
       const whose = run.sampledSeed === null ? "" : `, seed ${run.sampledSeed}`;
       when.textContent = (sheet ? words(at(sheet)) : "no sheet yet") + whose;
+      marks.replaceChildren(...(sheet?.findings ?? []).map(findingBadge));
       image.hidden = !sheet;
       image.alt = `Images of ${run.name} ${when.textContent}`;
       if (sheet) showPicture(image, sheet.id);

@@ -20,6 +20,19 @@ function showTiles(progress, metrics) {
   );
 }
 
+function showHealth({ health, anyCollapsed, withoutBest }) {
+  if (health.findings.length) {
+    byId("findings").hidden = false;
+    byId("findings-title").textContent = `Found in the latest snapshot, at ${kimg(health.kimg)}`;
+    byId("findings").append(...health.findings.map(findingNotice));
+  }
+  byId("passed-over").textContent = withoutBest.length
+    ? `No snapshot is the best by ${withoutBest.join(" or ")}, since all that were scored have collapsed.`
+    : anyCollapsed
+      ? "A collapsed snapshot does not count as the best, whatever its score."
+      : "";
+}
+
 function showRun(run) {
   document.title = `${run.name} · Training report`;
   byId("name").textContent = run.name;
@@ -29,14 +42,17 @@ function showRun(run) {
   byId("warning").hidden = !run.warning;
 
   const changes = run.plan.history.slice(1).map((plan) => plan.kimg);
-  const ends = [...run.changes.map((change) => change.kimg), ...run.metrics.map((spec) => unpack(spec.x).at(-1))];
+  const bySnapshot = [...run.metrics, ...run.health.charts];
+  const ends = [...run.changes.map((change) => change.kimg), ...bySnapshot.map((spec) => unpack(spec.x).at(-1))];
   const end = Math.max(run.progress.kimg ?? 0, ...changes, ...ends) || 1;
   const charts = (specs) => specs.map((spec) => new Chart(spec, end, changes, run.changes));
   const metrics = charts(run.metrics);
   showTiles(run.progress, metrics);
+  showHealth(run);
   showSamples(run.samples);
   showPlan(run.plan);
   showCharts("metrics", metrics);
+  showCharts("health", charts(run.health.charts));
   showCharts("training", charts(run.training));
   showCharts("cards", charts(run.cards));
   if (run.ticksPerPoint > 1) {

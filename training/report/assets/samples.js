@@ -7,15 +7,18 @@ function showSheet(figure, file) {
   figure.querySelector("a").href = file;
 }
 
-function showSamples({ fakes, total, reals }) {
-  byId("samples").hidden = !fakes.length && !reals;
+function showSamples({ fakes, total, reals, augmented }) {
+  byId("samples").hidden = !fakes.length && !reals && !augmented;
   byId("reals").hidden = !reals;
   byId("fakes").hidden = !fakes.length;
   byId("player").hidden = fakes.length < 2;
+  byId("augmented").hidden = !augmented;
   if (reals) showSheet(byId("reals"), reals);
+  if (augmented) showSheet(byId("augmented"), augmented);
   if (!fakes.length) return;
   const kept = total > fakes.length ? ` The slider holds ${fakes.length} of the ${number(total)} sheets.` : "";
-  byId("samples-note").textContent = `The same latents throughout the run.${kept}`;
+  const seen = augmented ? " The augmented reals are as the discriminator saw them at the latest snapshot." : "";
+  byId("samples-note").textContent = `The same latents throughout the run.${kept}${seen}`;
 
   const [slider, play] = [byId("slider"), byId("play")];
   let timer = null;
@@ -25,9 +28,10 @@ function showSamples({ fakes, total, reals }) {
     const moment = sheet.kimg === null ? "before training" : `at ${kimg(sheet.kimg)}`;
     const best = sheet.bestIn.length ? `Best ${sheet.bestIn.join(", ")}` : "";
     slider.value = place;
-    slider.setAttribute("aria-valuetext", `${moment} ${best}`.trim());
+    slider.setAttribute("aria-valuetext", [moment, best, ...sheet.findings].filter(Boolean).join(", "));
     byId("moment").textContent = moment;
-    byId("best-in").replaceChildren(best && html("span", { class: "badge", title: best }, best));
+    const badge = best && html("span", { class: "badge", title: best }, best);
+    byId("marks").replaceChildren(badge, ...sheet.findings.map(findingBadge));
     byId("fakes").querySelector("img").alt = `Generated images ${moment}`;
     showSheet(byId("fakes"), sheet.file);
   }
