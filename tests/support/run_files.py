@@ -78,6 +78,10 @@ def add_score(folder, metric, kimg, results):
     append(folder / f"metric-{metric}.jsonl", json.dumps(line) + "\n")
 
 
+def add_health(folder, kimg, *findings, **figures):
+    append(folder / "health.jsonl", json.dumps({"kimg": kimg, "findings": findings, **figures}) + "\n")
+
+
 def write_grid(folder, name, grey):
     Image.new("L", (768, 512), grey).save(folder / name)
 

@@ -33,7 +33,8 @@ def health_charts(history: Sequence[HealthLine]) -> list[Json]:
         # The reals' level means nothing by itself, so there is no chart unless the first column has a value.
         if all(map(math.isnan, next(iter(columns.values())))):
             return []
-        series = [{"name": name, "colour": colour, "y": packed(y)} for colour, (name, y) in enumerate(columns.items())]
+        # The second column is the yardstick, and gets the colour that the reals have in the other charts.
+        series = [{"name": name, "colour": 1 - n, "y": packed(y)} for n, (name, y) in enumerate(columns.items())]
         return [{"title": title, "hint": hint, "x": packed(column("kimg"), 9), "series": series, **options}]
 
     def alarms(finding: Finding) -> list[int]:

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from tests.support import run_files as files
-from tests.support.run_files import add_score, add_tick, card, plan, snapshot_name, write_grid, write_json
+from tests.support.run_files import add_health, add_score, add_tick, card, plan, snapshot_name, write_grid, write_json
 from training.report.page import Report
 
 
@@ -33,7 +33,8 @@ def numbers(text):
 
 
 def lines(run, title, key="y"):
-    (chart,) = (chart for part in ("training", "cards", "metrics") for chart in run[part] if chart["title"] == title)
+    charts = [*run["training"], *run["cards"], *run["metrics"], *run["health"]["charts"]]
+    (chart,) = (chart for chart in charts if chart["title"] == title)
     return {line["name"]: numbers(line[key]) for line in chart["series"]}
 
 
@@ -61,7 +62,9 @@ def test_a_half_written_line_waits_for_its_end_and_a_broken_one_is_passed_over(t
 def test_an_update_reads_only_what_is_new(tmp_path, updated, monkeypatch):
     add_tick(tmp_path, 4, {"Loss/G/loss": 1})
     write_grid(tmp_path, "fakes000004.png", 50)
+    add_health(tmp_path, 4, variety=1)
     updated()
+    monkeypatch.setattr("training.report.page.read_health", lambda _: pytest.fail("health.jsonl was read again"))
     (tmp_path / "stats.jsonl").write_text(files.tick_line(4, {"Loss/G/loss": 9}))  # as long as the line was
     add_tick(tmp_path, 8, {"Loss/G/loss": 2})
     monkeypatch.setattr(Image, "open", lambda *_, **__: pytest.fail("a sheet was read again"))
@@ -137,6 +140,32 @@ def test_scores_are_put_in_order_and_the_best_is_marked_even_when_deleted(tmp_pa
     assert run["metrics"][0]["best"] == {"place": 1, "snapshot": snapshot_name(8), "kept": False}
 
 
+def test_health_is_charted_against_the_reals_and_only_the_latest_findings_are_announced(tmp_path, updated):
+    assert updated()["health"] == {"kimg": None, "findings": [], "charts": []}
+    add_health(tmp_path, 4, variety=0.9, copies=0, copies_among_reals=0.01, leak_among_reals=0)
+    files.append(tmp_path / "health.jsonl", '{"kimg": 6, "vari\n')
+    add_health(tmp_path, 8, "copies", variety="damaged", copies=0.25, copies_among_reals=0.01)
+    run = updated()
+    assert [chart["title"] for chart in run["health"]["charts"]] == ["Variety", "Copies"]
+    assert lines(run, "Variety") == {"Generated": [0.9, None], "Real": [1, 1]}
+    assert lines(run, "Copies") == {"Generated": [0, 25], "Real": [1, 1]}
+    assert run["health"]["findings"] == [{"name": "copies", "cures": []}]
+    add_health(tmp_path, 12, score_trained=2, score_held_out=-1)
+    run = updated()
+    assert lines(run, "Held-out images") == {"Trained on": [None, None, 2], "Held out": [None, None, -1]}
+    assert not run["health"]["findings"]
+
+
+def test_a_grid_has_the_findings_of_the_latest_snapshot_within_its_kimg(tmp_path, updated):
+    for name in ("fakes_init.png", "fakes000000.png", "fakes000004.png", "fakes000008.png"):
+        write_grid(tmp_path, name, 0)
+    for kimg, *findings in [(0.032, "leak"), (4.1, "collapse"), (4.9,), (8.1,), (8.9, "collapse")]:
+        add_health(tmp_path, kimg, *findings)
+    fakes = updated(fid=snapshot_name(4), kid=snapshot_name(8))["samples"]["fakes"]
+    assert [grid["findings"] for grid in fakes] == [[], ["leak"], [], ["collapse"]]
+    assert [grid["bestIn"] for grid in fakes] == [[], [], ["fid"], []]
+
+
 def test_small_samples_keep_their_pixels(tmp_path, updated):
     files.write_options(tmp_path, resolution=32)
     pixels = np.random.default_rng(0).integers(256, size=(512, 768, 3), dtype=np.uint8)
@@ -161,7 +190,10 @@ def test_a_long_run_of_noise_fits_ten_megabytes_with_its_first_best_and_last_she
     files.write_options(tmp_path, resolution=128)
     noise = np.random.default_rng(0).integers(2, size=(768, 768, 3), dtype=np.uint8) * 255
     Image.fromarray(noise).save(tmp_path / "fakes_init.png", compress_level=0)
+    for name in ("reals.png", "reals_augmented.png"):
+        os.link(tmp_path / "fakes_init.png", tmp_path / name)
     for kimg in range(200, 25001, 200):
+        add_health(tmp_path, kimg, variety=0.1234, copies=0.1234, leak=0.1234)
         os.link(tmp_path / "fakes_init.png", tmp_path / f"fakes{kimg:06}.png")
     write_json(tmp_path / "plan.json", plan(*map(card, range(8))))
     figures = rank_figures(*[(12.345, 1.2345)] * 8)
@@ -175,6 +207,7 @@ def test_a_long_run_of_noise_fits_ten_megabytes_with_its_first_best_and_last_she
 
 
 FULL_PLAN = plan(card(0)) | {"skipped": [card(1) | {"reason": "busy"}], "notes": [""]}
+CURE = {"finding": "leak", "advice": "", "command": ""}
 
 
 def spoilt(value):
@@ -194,6 +227,7 @@ def spoilt(value):
         ("training_options.json", {"recipe": {"kimg": 1}, "training_set_kwargs": {"resolution": 32, "max_size": 9}}),
         ("stats.jsonl", {"Progress/kimg": {"mean": 1}, "Timing/total_sec": {"mean": 1}, "timestamp": 1}),
         ("metric-fid.jsonl", {"results": {"fid": 1}, "kimg": 1, "snapshot_pkl": "other.pkl"}),
+        ("health.jsonl", {"kimg": 1, "copies": 1, "findings": ["leak"], "cures": [CURE]}),
     ],
 )
 def test_a_value_of_the_wrong_kind_does_not_cost_the_rest_of_the_page(tmp_path, name, document):

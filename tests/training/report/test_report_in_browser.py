@@ -1,4 +1,4 @@
-"""The report and the comparison of runs in Chromium, which is found on the PATH or named by CHROMIUM."""
+"""The report, the comparison of runs and the diagnosis in Chromium, which is found on the PATH or named by CHROMIUM."""
 
 import io
 import json
@@ -12,9 +12,15 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import run_files as files
 from tests.support.commands import python
-from tests.support.run_files import add_score, add_tick, card, plan, snapshot_name, write_grid, write_json
+from tests.support.diagnoses import diagnosis, grey
+from tests.support.run_files import add_health, add_score, add_tick, card, plan, snapshot_name, write_grid, write_json
+from training.report.comparison import write_comparison
+from training.report.diagnosis import LeakExample, Match, Neighbour, write_diagnosis
+from training.report.groups import grouped
+from training.report.overview import overview_of
 from training.report.page import DEATH_MARK, Report
 from training.rundir.folder import RunFolder
+from training.rundir.health import Cure, Figures, HealthLine
 
 _OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 PHONE = {"viewport": {"width": 375, "height": 667}, "has_touch": True}
@@ -51,6 +57,12 @@ def show(browser, tmp_path):
         page.evaluate("new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
         return page
 
+    def open_diagnosis(found, **device):
+        with (tmp_path / "diagnosis.html").open("wb") as file:
+            write_diagnosis(file, found)
+        return open_file(tmp_path / "diagnosis.html", **device)
+
+    open_report.diagnosis = open_diagnosis
     open_report.trouble, open_report.file, open_report.copy = trouble, open_file, copy
     yield open_report
     for page in pages:
@@ -174,7 +186,7 @@ def test_names_stay_text(show, run):
     expect(page.locator("#subtitle")).to_contain_text("<b>&amp;.zip")
     expect(page.get_by_role("rowheader")).to_have_text(f"\\udcff{name}")
     expect(chart(page, "<i>")).to_contain_text(name)
-    assert page.locator("img").count() == 2
+    assert page.locator("img").count() == 3
     assert page.evaluate("document.documentElement.scrollWidth") == 375
 
 
@@ -305,3 +317,108 @@ def test_runs_that_differ_only_in_the_seed_are_one_line_in_a_band(show, tmp_path
 
     assert python("-m", "training.runs", "compare", study, "--each", "--out", tmp_path / "each.html").returncode == 0
     expect(chart(show.file(tmp_path / "each.html"), "Generator's loss").locator(".line")).to_have_count(4)
+
+
+def test_findings_are_announced_with_their_cure_and_marked_on_their_grid_and_chart(show, run):
+    command = "python train.py --resume '<b>two  spaces</b>@20'"
+    add_health(run, 20.032, variety=1)
+    add_health(
+        run, 40.032, "collapse", variety=0.25, cures=[{"finding": "collapse", "advice": "Go back.", "command": command}]
+    )
+    write_grid(run, "reals_augmented.png", 120)
+    page = show(run, {"fid": snapshot_name(20)}, permissions=["clipboard-read"])
+    expect(page.locator("#findings")).to_contain_text(re.compile(r"at 40\.03.kimg.*Collapse.*Go back\."))
+    page.get_by_role("button", name="Copy command").click()
+    assert page.evaluate("navigator.clipboard.readText()") == command
+    assert [grey_on_screen(page.locator(f"#{name} img")) for name in ("reals", "augmented")] == [250, 120]
+    variety = chart(page, "Variety")
+    expected = label(variety, "40")[0], label(variety, "0.25")[1]
+    assert centre(variety.locator(".alarm")) == pytest.approx(expected, abs=2)
+    expect(page.locator("#fakes .badge")).to_have_text(["Collapse"])
+    for _ in range(2):
+        page.get_by_role("slider", name="Point in training").press("ArrowLeft")
+    expect(page.locator("#fakes .badge")).to_have_text(["Best fid"])
+
+
+def test_a_collapsed_snapshot_gets_no_badge_ring_or_headline(show, run):
+    add_health(run, 40.032, "collapse", variety=0.1)
+    page = show(run, {"fid": snapshot_name(40)}, **PHONE)
+    expect(page.locator("body")).not_to_contain_text("Best", use_inner_text=True)
+    expect(page.locator(".best, .ring")).to_have_count(0)
+    expect(page.locator("#metrics")).to_contain_text("No snapshot is the best by fid, since all that were scored have")
+    expect(page.locator("#augmented")).to_be_hidden()
+
+
+def test_a_collapsed_run_has_no_best_score_in_a_comparison(show, tmp_path):
+    runs = []
+    for gamma, seed, fid, *findings in [(1, 0, 5, "collapse"), (2, 0, 40), (2, 1, 6, "collapse")]:
+        folder = files.write_run(tmp_path / f"gamma{gamma}-seed{seed}", gamma=gamma, seed=seed)
+        add_score(folder, "fid50k_full", 12, {"fid50k_full": fid})
+        add_health(folder, 12, *findings)
+        write_grid(folder, "reals_augmented.png", 250)
+        runs.append(overview_of(folder))
+    write_comparison(grouped(runs, ()), tmp_path / "all.html")
+    page = show.file(tmp_path / "all.html")
+    expect(page.locator("[data-heading='Best fid50k_full']")).to_have_text(["collapsed", "40 (n=1, 1 collapsed)"])
+    expect(page.locator("#collapsed")).to_be_visible()
+    expect(page.locator("#side-by-side .marks")).to_have_text(["Collapse", ""])
+
+
+@pytest.mark.parametrize(
+    ("figures", "verdict"),
+    [
+        (Figures(variety=1, copies=0, leak=0), "No sign of collapse, copies or leak That is no proof of quality"),
+        (Figures(variety=1), "No sign of collapse That is no proof.*Not checked: copies and leak"),
+        (Figures(), "Nothing could be checked Not checked: collapse, copies and leak"),
+    ],
+)
+def test_a_diagnosis_without_findings_clears_only_what_it_has_checked(show, figures, verdict):
+    page = show.diagnosis(diagnosis(figures=figures, kimg=None))
+    assert re.match(verdict, " ".join(page.locator("#verdict").inner_text().split()))
+    expect(page.get_by_role("heading", level=2)).to_have_count(1)
+    expect(page.locator("body")).not_to_contain_text(re.compile("undefined|null|NaN|false"), use_inner_text=True)
+
+
+def test_a_diagnosis_shows_each_fake_beside_its_nearest_reals_and_names_the_copies(show):
+    near = [Neighbour("a.png", grey(100), False, 0.123), Neighbour("b.png", grey(200), True, 0.9)]
+    found = diagnosis(
+        figures=Figures(variety=0.9, copies=0.25, copies_among_reals=0.004, findings=["copies"]),
+        cures=[Cure(finding="copies", advice="Go back.", command="train.py --resume run@10")],
+        matches=[Match(70 + n, None, grey(10 + n), n == 0, near) for n in range(20)],
+        history=[HealthLine(kimg=10, copies=0), HealthLine(kimg=20, copies=0.25)],
+    )
+    page = show.diagnosis(found)
+    expect(page.locator("#verdict")).to_contain_text(
+        re.compile("Found: copies.*Go back.train.py --resume run@10", re.S)
+    )
+    expect(page.locator("#figures .bars")).to_have_text(["Generated0.90Real1.00", "Generated25%Real0.4%"])
+    first = page.get_by_role("article").first
+    expect(first.locator("figcaption")).to_have_text(["Fake", "0.12a.png", "0.90 flippedb.png"])
+    assert list(map(grey_on_screen, first.locator("img").all())) == [10, 100, 200]
+    expect(first.locator("img").first).to_have_css("image-rendering", "pixelated")
+    assert first.locator("img").first.bounding_box()["width"] == 6 * 16
+    page.get_by_role("button", name="Show all 20").click()
+    expect(page.locator("article h3")).to_have_text([f"Seed {seed}" for seed in range(70, 90)])
+    expect(page.locator("article", has=page.get_by_text("Copy", exact=True)).locator("h3")).to_have_text(["Seed 70"])
+    expect(chart(page, "Copies").locator(".legend b")).to_have_text(["25.0%"])
+
+
+def test_names_stay_text_in_a_diagnosis_and_do_not_widen_a_phone(show):
+    markup = """<script>console.log(1)<\\/script><img src=x onerror="console.log('1')"><!--{{policy}}""" + "W" * 160
+    name, shown = f"</script>{markup}\u202e\x1b\udcff", f"</script>{markup}\\u202e\\x1b\\udcff"
+    wide = grey(0, (256, 64))
+    found = diagnosis(
+        **dict.fromkeys(("network", "data", "features"), name),
+        figures=Figures(leak=0.5, leak_kind=name, findings=["leak"]),
+        cures=[Cure(finding="leak", advice=name, command=name)],
+        matches=[Match(0, name, wide, False, [Neighbour(name, wide, False, 1)] * 4)],
+        leaks=[LeakExample(0, wide, name, name, wide)],
+        notes=[name],
+    )
+    page = show.diagnosis(found, **PHONE)
+    expect(page.locator(".finding p, code, .change, .name, #notes li, #sources bdi")).to_have_text([shown] * 12)
+    assert page.locator("img").count() == 7 and page.locator("script").count() == 2
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+    page.locator("#matches").get_by_role("button", name="Enlarge").click()
+    assert page.locator("#matches .name").last.evaluate("(name) => name.scrollWidth == name.clientWidth")
+    assert page.evaluate("document.documentElement.scrollWidth") == 375

@@ -9,7 +9,9 @@ const percent = (share) => `${number(100 * share, share < 0.1 ? 2 : 3)}%`;
 const listed = (words, type = "conjunction") => new Intl.ListFormat("en-GB", { type }).format(words);
 
 // A name in a script that runs from right to left must not reorder the words around it.
-const isolated = (text, attributes = {}) => html("bdi", attributes, text);
+const isolated = (text) => html("bdi", {}, text);
+
+const clipped = (text) => html("span", { class: "name", title: text }, isolated(text));
 
 function showVerdict(findings, figures, hasNotes) {
   const values = { collapse: figures.variety, copies: figures.copies, leak: figures.leak };
@@ -20,8 +22,8 @@ function showVerdict(findings, figures, hasNotes) {
   byId("verdict-title").textContent = found ? `Found: ${found}` : clear;
   const caveats = [
     !found && checked.length && "That is no proof of quality: blurred or malformed images pass these checks too. ",
-    unchecked.length && `There are too few distinct training images to check for ${listed(unchecked, "disjunction")}. `,
-    hasNotes && html("a", { href: "#notes" }, "See the notes."),
+    unchecked.length && `Not checked: ${listed(unchecked)}. `,
+    hasNotes && html("a", { href: "#notes" }, "See also the notes below."),
   ];
   fill(byId("caveat"), {}, caveats);
   byId("verdict").classList.toggle("panel", !found);
@@ -42,7 +44,7 @@ function showFigures(figures, findings) {
       html("dt", {}, title, badge),
       html("dd", { class: "figure" }, fakes === null ? "Not checked" : spell(fakes)),
       html("dd", { class: "aside" }, meaning),
-      fakes !== null && html("dd", { class: "bars" }, ...bar("Generated", fakes, 0), ...bar("Real", reals, 1)),
+      fakes !== null && html("dd", { class: "bars" }, ...bar("Generated", fakes, 1), ...bar("Real", reals, 0)),
     );
   }
 
@@ -62,10 +64,10 @@ function picture({ id, width, height }, alt) {
 
 const captioned = (image, ...lines) => html("figure", {}, image, html("figcaption", {}, ...lines));
 
-const generated = (fake, seed) => captioned(picture(fake, `The image of seed ${seed}`), html("b", {}, "Generated"));
+const generated = (fake, seed) => captioned(picture(fake, `The image of seed ${seed}`), html("b", {}, "Fake"));
 
 const trainedOn = (real, name, ...lines) =>
-  captioned(picture(real, "A training image"), ...lines, isolated(name, { class: "name", title: name }));
+  captioned(picture(real, "A training image"), ...lines, clipped(name));
 
 // A generated image with training images beside it. Enlarging it also shows long names in full.
 function strip(heading, figures) {
@@ -86,7 +88,7 @@ function stripsOf(id, first, columns) {
   const strips = byId(id).querySelector(".strips");
   // Both sides are multiples of 32, so that the pixels of a small image all come out the same size.
   const side = Math.max(first.width, first.height) <= 32 ? 96 : 192;
-  strips.style.setProperty("--side", `${side * Math.min(first.width / first.height, 1)}px`);
+  strips.style.setProperty("--side", `${Math.max(side * Math.min(first.width / first.height, 1), 64)}px`);
   strips.style.setProperty("--columns", columns);
   byId(id).hidden = false;
   return strips;
@@ -105,7 +107,7 @@ function matchStrip({ seed, label, fake, isCopy, neighbours }) {
   const heading = [
     html("h3", {}, `Seed ${seed}`),
     isCopy && html("span", { class: "badge caution" }, "Copy"),
-    label !== null && isolated(label, { class: "aside name", title: label }),
+    label !== null && clipped(label),
   ];
   const reals = neighbours.map(({ name, real, flipped, distance }) => {
     const away = html("b", { title: "Distance" }, distance?.toFixed(2) ?? "–");
@@ -157,7 +159,8 @@ function showDiagnosis(found) {
   showHistory(found.history, found.kimg);
   byId("notes").hidden = !found.notes.length;
   byId("notes").querySelector("ul").append(...found.notes.map((note) => html("li", {}, note)));
-  byId("sources").append(html("p", {}, "Network: ", isolated(found.network)), html("p", {}, "Data: ", isolated(found.data)));
+  const source = (name, path) => html("p", {}, `${name}: `, isolated(path));
+  byId("sources").append(source("Network", found.network), source("Data", found.data));
 }
 
 showDiagnosis(JSON.parse(byId("run").textContent));

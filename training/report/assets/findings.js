@@ -9,13 +9,14 @@ const FINDINGS = {
 const findingBadge = (name) => html("span", { class: "badge caution" }, FINDINGS[name].label);
 
 function commandBox(command) {
-  const [code, button] = [html("code", {}, command), html("button", { type: "button", class: "push" }, "Copy")];
+  const code = html("code", {}, command);
+  const button = html("button", { type: "button", class: "push" }, "Copy command");
   button.onclick = () => {
     getSelection().selectAllChildren(code);
     // Unlike navigator.clipboard, this also works in a page that a rig serves over plain HTTP.
     if (document.execCommand("copy")) button.textContent = "Copied";
   };
-  button.onblur = () => (button.textContent = "Copy");
+  button.onblur = () => (button.textContent = "Copy command");
   return html("div", { class: "command" }, code, button);
 }
 
