@@ -45,8 +45,8 @@ def provenance_of(snapshot: Path, generator: ImageGenerator, data: Path | None) 
     notes = []
     if not run and is_own and isinstance(count := stored.get("max_size"), int) and count < len(dataset.names):
         notes.append(
-            f"It was trained on {count:,} of these {counted(len(dataset.names), 'image')}. Its run's folder says which, "
-            "and copies of those show more clearly from there."
+            f"It was trained on {count:,} of these {counted(len(dataset.names), 'image')}. Copies show more clearly "
+            "in its run's folder, which says which ones."
         )
     if run and not is_own:
         notes.append("These are not the images that it was trained on, so a copy of one of those is not found.")

@@ -184,13 +184,19 @@ def _fitted(picture: Image.Image, limit: int) -> bytes:
     return _url("jpeg", data)
 
 
-def _corner(grid: Image.Image, size: Size) -> Image.Image:
-    """Crops a grid to a few samples, from 8 by 8 at 64 px to 2 by 2 at 1024 px. If their size is unknown, all stay."""
-    if not all(size):
-        return grid
+def cells_shown(size: Size) -> tuple[int, int]:
+    """Returns the columns and rows of a grid that a page shows: from 8 by 8 at 64 px to 2 by 2 at 1024 px."""
     mean = math.sqrt(math.prod(size))
     extent = mean * min(max(round(68 / math.sqrt(mean)), 1), 8)
-    width, height = (side * max(round(extent / side), 1) for side in size)
+    columns, rows = (max(round(extent / side), 1) for side in size)
+    return columns, rows
+
+
+def _corner(grid: Image.Image, size: Size) -> Image.Image:
+    """Crops a grid to a few samples. If their size is unknown, all stay."""
+    if not all(size):
+        return grid
+    width, height = (side * cells for side, cells in zip(size, cells_shown(size), strict=True))
     return grid.crop((0, 0, min(width, grid.width), min(height, grid.height)))
 
 

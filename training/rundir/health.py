@@ -8,8 +8,6 @@ import msgspec
 from training.rundir.codec import Finite, Json, Record, read_lines, salvage
 
 HEALTH_NAME = "health.jsonl"
-# Some reals as the discriminator saw them at the latest snapshot.
-AUGMENTED_NAME = "reals_augmented.png"
 
 Finding = Literal["collapse", "copies", "leak"]
 

@@ -186,7 +186,7 @@ def metric_files(folder: Path) -> dict[Metric, Path]:
 
 
 def best_scores(folder: Path) -> dict[str, Score]:
-    """Returns the best score by each metric's name. A collapsed snapshot is the best only if all the scored ones are."""
+    """Returns the best score by each metric's name. A collapsed snapshot is best only if all scored ones are."""
     best = {}
     files = metric_files(folder)
     collapsed = collapsed_snapshots(folder) if files else set()

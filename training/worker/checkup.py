@@ -23,9 +23,10 @@ from training.diagnosis.examiner import Described, Examiner, Pixels, in_parts
 from training.diagnosis.leaks import LEAKING_P
 from training.engine.schedule import in_micro_batches
 from training.events import HealthChecked
+from training.report.html import AUGMENTED_REALS
 from training.rundir.codec import encode
 from training.rundir.folder import OpenFolder, writing
-from training.rundir.health import AUGMENTED_NAME, Figures, HealthLine, read_health
+from training.rundir.health import Figures, HealthLine, read_health
 from training.worker.algorithms import apart_from_training
 from training.worker.grids import Grid, as_pixels
 from training.worker.setup import Worker
@@ -127,8 +128,8 @@ class Checkup:
             yield dataset.read_or_replace(part.tolist())[0] if dataset and is_held_out else self._loader.read(part)
 
     def _save_augmented_reals(self) -> None:
-        path = self._folder.handle / AUGMENTED_NAME
-        with writing(AUGMENTED_NAME):
+        path = self._folder.handle / AUGMENTED_REALS
+        with writing(AUGMENTED_REALS):
             if not self._worker.trainer.augments:
                 path.unlink(missing_ok=True)
                 return
