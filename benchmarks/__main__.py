@@ -2,9 +2,11 @@ import click
 
 from benchmarks.balance import balance
 from benchmarks.bandwidth import bandwidth
+from benchmarks.batch_start import batch_start
 from benchmarks.conversion import conversion
 from benchmarks.convolutions import convolutions
 from benchmarks.counts import counts
+from benchmarks.diagnosis import diagnosis
 from benchmarks.estimates import estimates
 from benchmarks.fakes import fakes
 from benchmarks.first_run import first_run
@@ -23,9 +25,11 @@ click.Group(
     commands=[
         balance,
         bandwidth,
+        batch_start,
         conversion,
         convolutions,
         counts,
+        diagnosis,
         estimates,
         fakes,
         first_run,

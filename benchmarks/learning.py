@@ -57,9 +57,11 @@ def learning(outdir: Path, pictures: Path | None) -> None:
     if not all(map(importlib.util.find_spec, ("matplotlib", "scipy"))):
         raise click.ClickException(f"This needs two more libraries: {sys.executable} -m pip install matplotlib scipy")
     dataset = open_dataset(SAMPLE)
-    reals = _pixel_moments(torch.from_numpy(dataset.read(range(len(dataset)))) / 127.5 - 1)
+    reals = pixel_moments(torch.from_numpy(dataset.read(range(len(dataset)))) / 127.5 - 1)
     snapshots = {seed: _train(seed, outdir / f"seed{seed}") for seed in _SEEDS}
-    curves = {seed: {kimg: _score(path, reals) for kimg, path in paths.items()} for seed, paths in snapshots.items()}
+    curves = {
+        seed: {kimg: pixel_score(path, reals) for kimg, path in paths.items()} for seed, paths in snapshots.items()
+    }
     scores = {kimg: [curve[kimg] for curve in curves.values()] for kimg in _UPSTREAM}
 
     rows = [
@@ -99,15 +101,15 @@ def _train(seed: int, outdir: Path) -> dict[int, Path]:
     return {int(path.stem[-6:]): path for path in sorted(outdir.glob(f"*/network-snapshot-{'[0-9]' * 6}.pkl"))}
 
 
-def _score(snapshot: Path, reals: Array) -> float:
+def pixel_score(snapshot: Path, reals: Array) -> float:
     G = load_file(snapshot)["G_ema"]
     torch.manual_seed(0)
     with torch.no_grad():
         fakes = torch.cat([G(z, None, noise_mode="random") for z in torch.randn(_FAKES, G.z_dim).split(_MICRO_BATCH)])
-    return frechet_distance(reals, _pixel_moments(fakes.clamp(-1, 1)))
+    return frechet_distance(reals, pixel_moments(fakes.clamp(-1, 1)))
 
 
-def _pixel_moments(images: torch.Tensor) -> Array:
+def pixel_moments(images: torch.Tensor) -> Array:
     moments = FeatureMoments()
     moments.add(torch.nn.functional.adaptive_avg_pool2d(images, 16).flatten(1))
     return moments.sums()

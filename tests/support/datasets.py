@@ -47,3 +47,15 @@ def save_pictures(folder, pixels):
     for place, image in enumerate(pixels):
         save(image.transpose(1, 2, 0).squeeze(), folder / f"{place:02}.png")
     return folder
+
+
+def landscapes(count):
+    """[count, 3, 16, 16]: a blue sky over dark green ground, with a sun on the left, each a little different."""
+    random = np.random.default_rng(0)
+    y, x = np.mgrid[:16, :16]
+    images = []
+    for horizon, sun_x, sun_y in random.uniform([7, 2, 2], [11, 6, 5], (count, 3)):
+        sky, ground, sun = random.normal([[130, 170, 230], [30, 90, 30], [240, 220, 90]], 12)[:, :, None, None]
+        image = np.where(np.hypot(x - sun_x, y - sun_y) < 2.5, sun, np.where(y < horizon, sky, ground))
+        images.append(image + random.normal(0, 10, (16, 16)))
+    return np.array(images).clip(0, 255).astype(np.uint8)

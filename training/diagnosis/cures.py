@@ -8,7 +8,6 @@ from pathlib import Path
 from dnnlib.spelling import as_typed
 from training.config.augpipe import spell_augpipe
 from training.config.recipe import Recipe
-from training.diagnosis.leaks import LEAKING_P
 from training.rundir.checkpoint import unchecked_checkpoints
 from training.rundir.health import Cure, Figures, Finding, HealthLine
 from training.rundir.points import snapshots_of
@@ -18,6 +17,8 @@ _YOUNG_STEPS = 200
 _GAMMA_FACTOR = 4
 # Karras et al. saw no leaks below a p of 0.8, and this leaves a margin.
 _SAFE_P = 0.6
+# Below this p, whatever looks like a leak has another cause.
+HARMLESS_P = 0.5
 _STRICT_TARGET = 0.4
 # ADA adapts this fast, in kimg, in transfer learning.
 _QUICK_ADA_KIMG = 100
@@ -128,19 +129,20 @@ def _against_copies(figures: Figures, training: Training) -> tuple[dict[str, str
 def _against_leak(figures: Figures, training: Training) -> tuple[dict[str, str], str]:
     recipe = training.recipe
     if training.p > _SAFE_P:
+        effect = f"keeps p at {_SAFE_P:g} or less."
         if recipe.ada_target is None:
             return {
                 "--aug": "ada",
                 "--initstrength": "0",
                 "--max-p": f"{_SAFE_P:g}",
-            }, f"lets ADA set p, to {_SAFE_P:g}."
+            }, effect
         lowered = {"--initstrength": "0"} if recipe.augment_p > _SAFE_P else {}
-        return {**lowered, "--max-p": f"{_SAFE_P:g}"}, f"keeps p to {_SAFE_P:g}."
+        return {**lowered, "--max-p": f"{_SAFE_P:g}"}, effect
     culprits = _LEAKING_TRANSFORMS[figures.leak_kind or ""]
     others = [name for name in recipe.transforms if name not in culprits]
     settings = {"--augpipe": spell_augpipe(tuple(others))} if others else {"--aug": "noaug"}
     doubt = f" At a p of {training.p:.2f} a leak is rare, so check that these are the images that it was trained on."
-    return settings, f"leaves out the transforms that do that.{doubt if training.p < LEAKING_P else ''}"
+    return settings, f"leaves out the transforms that do that.{doubt if training.p < HARMLESS_P else ''}"
 
 
 def _stronger_gamma(training: Training) -> str:

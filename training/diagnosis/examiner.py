@@ -42,7 +42,7 @@ _COLLAPSED_VARIETY = 0.35
 _COPY_DISTANCE = 0.7
 # A finding needs this share of the fakes, beyond the share of the reals that look the same.
 _EXCESS_OF_COPIES = 0.15
-_EXCESS_OF_LEAKS = 0.35
+_EXCESS_OF_LEAKS = 0.25
 
 
 class Described(NamedTuple):
@@ -91,10 +91,10 @@ class Examiner:
         self._kept = Described.joined(map(self.describe, read(self._order[: _kept_of(count)])))
         self._sample = Described(*(each[:_SAMPLE] for each in self._kept))
         self._real_distances: Tensor | None = None
-        self._leak_search = (
-            LeakSearch(self._kept.thumbnails, dataset.mirror, dataset.mirror_y) if count >= MIN_REALS else None
-        )
         self._real_pairs = torch.cdist(self._sample.features, self._sample.features)
+        self._leak_search = None
+        if count >= MIN_REALS and self._real_pairs.max() > self._twin_distance:
+            self._leak_search = LeakSearch(self._kept.thumbnails, dataset.mirror, dataset.mirror_y)
 
     def describe(self, pixels: Pixels) -> Described:
         small = thumbnails(pixels)
@@ -144,7 +144,7 @@ class Examiner:
     def _variety(self, fakes: Tensor, labelled_as: Indices) -> float | None:
         """Compares pairs of one class where there are enough, so that the classes cannot hide a collapse of each."""
         labels = self._dataset.labels.values
-        sides = labelled_as, self._order[:_SAMPLE]
+        sides = labelled_as, self._order[: len(self._real_pairs)]
         pairs = [torch.ones(len(side), len(side), dtype=torch.bool).triu(1) for side in sides]
         classes = 1
         if labels.ndim == 1:

@@ -38,10 +38,11 @@ _JUDGED_REALS = 128
 # An image has leaked if the evidence is above this, in nats, and above that against all but this share of the reals.
 _LEAST_EVIDENCE = 6.0
 _SUSPECTED_REALS = 0.1
-# Below this p a leak is unlikely, and the smudges of a young generator are likelier upside down as often as not. So
-# there a fake counts only if, once restored, it is likelier than the oddest reals, and less blank than the blankest.
-LEAKING_P = 0.5
-_ODD_REALS = 0.25
+# Karras et al. saw no leak below this p, and the smudges of a young generator are likelier upside down as often as not.
+# So there a fake counts only if the change explains this share of how unlikely it is beside the usual real, and if it
+# has more contrast than this share of the reals.
+LEAKING_P = 0.8
+_EXPLAINED = 0.6
 _BLANK_REALS = 0.05
 
 
@@ -73,8 +74,9 @@ class Suspicions(NamedTuple):
     changes: list[Change]
     # How much likelier the image is with that change undone than as it is, in nats, less the price of the change.
     evidence: Tensor
-    # With the change undone: the image's log-likelihood, and its brightness on the rings.
+    # The log-likelihood of the image as it is.
     likelihood: Tensor
+    # Its brightness on the rings, with the change undone.
     restored: Tensor
 
 
@@ -124,8 +126,7 @@ class Layout:
             Change(*_POSES[number], bool(is_inverted), bool(is_tinted))
             for number, is_inverted, is_tinted in torch.stack([named_poses, inverted, tinted], 1).tolist()
         ]
-        likelihood = of_brightness[pose, inverted, each] + of_colours[pose, tinted, each]
-        return Suspicions(changes, best - as_it_is, likelihood, restored=posed[pose, each, 0] * signs[inverted, 0])
+        return Suspicions(changes, best - as_it_is, as_it_is, restored=posed[pose, each, 0] * signs[inverted, 0])
 
     def _colour_likelihoods(self, posed: Tensor) -> Tensor:
         """A tint is either a turn of an image's hues, or one cast over all the images."""
@@ -161,7 +162,7 @@ class LeakSearch:
         ]
         evidence = torch.cat([each.evidence for each in self._of_reals])
         self._least_evidence = max(float(evidence.quantile(1 - _SUSPECTED_REALS)), _LEAST_EVIDENCE)
-        self._least_likelihood = float(torch.cat([each.likelihood for each in self._of_reals]).quantile(_ODD_REALS))
+        self._usual_likelihood = float(torch.cat([each.likelihood for each in self._of_reals]).median())
         self._least_contrast = float(self._brightness.std(1).quantile(_BLANK_REALS))
 
     def share_of_reals(self, p: float) -> float:
@@ -180,7 +181,8 @@ class LeakSearch:
         if p >= LEAKING_P:
             return is_suspect
         has_contrast = suspicions.restored.std(1) >= self._least_contrast
-        return is_suspect & has_contrast & (suspicions.likelihood >= self._least_likelihood)
+        is_explained = suspicions.evidence >= _EXPLAINED * (self._usual_likelihood - suspicions.likelihood)
+        return is_suspect & has_contrast & is_explained
 
 
 def _on_rings(images: Tensor) -> Tensor:

@@ -55,7 +55,8 @@ def provenance_of(snapshot: Path, generator: ImageGenerator, data: Path | None) 
         # The settings may have changed since the snapshot, and a branch from before it takes those of that time.
         earlier = [plan for plan in manifest.plans if kimg is not None and plan.kimg < kimg]
         recipe = earlier[-1].recipe if earlier else run.recipe
-        flags = ["--extend", "FILE"] if recipe.extension else []
+        # A run keeps only the digest of its extension, so the user must name the file.
+        flags = ["--extend", "YOUR_EXTENSION.py"] if recipe.extension else []
     else:
         recipe = make_recipe(RunConfig(), dataset.shape)
         recipe = dataclasses.replace(recipe, transforms=generator.transforms or recipe.transforms)

@@ -23,7 +23,6 @@ from training.rundir.checkpoint import checkpoint_files, step_of
 from training.rundir.codec import MISMATCH, Finite, Json, Record, encode, parse_object, read_lines, salvage
 from training.rundir.folder import LOG_NAME
 from training.rundir.health import HEALTH_NAME, HealthLine, read_health
-from training.rundir.record import read_manifest
 
 STATS_NAME = "stats.jsonl"
 
@@ -133,6 +132,16 @@ class Journal:
                     yield document
 
 
+def snapshot_name(kimg: float) -> str:
+    """Returns the plain name, which belongs to the latest snapshot within that whole kimg."""
+    return f"network-snapshot-{int(kimg):06}.pkl"
+
+
+def exact_snapshot_name(kimg: float) -> str:
+    """Returns the name that a snapshot gets if it must be kept when a later one takes its plain name."""
+    return f"network-snapshot-{kimg:010.3f}.pkl"
+
+
 def last_ticks(folder: Path) -> list[TickLine]:
     """Returns the latest lines of stats.jsonl, in a time that does not grow with the file."""
     return list(map(TickLine, read_lines(folder / STATS_NAME, _TAIL_BYTES)))
@@ -199,11 +208,10 @@ def best_scores(folder: Path) -> dict[str, Score]:
 
 
 def collapsed_snapshots(folder: Path) -> set[str]:
-    """Returns the file names of the snapshots in which the run has found a collapse."""
-    kimgs = {line.kimg for line in read_health(folder) if "collapse" in line.findings}
-    # A name may have belonged to several snapshots, and it is the last of them that has it now.
-    holders = {entry.file: entry.kimg for entry in read_manifest(folder).snapshots} if kimgs else {}
-    return {name for name, kimg in holders.items() if name and kimg in kimgs}
+    """Returns the file names that the snapshots may have in which the run has found a collapse."""
+    namings = snapshot_name, exact_snapshot_name
+    holders = {name(line.kimg or 0): line for line in read_health(folder) for name in namings}
+    return {name for name, line in holders.items() if "collapse" in line.findings}
 
 
 def best_snapshots(folder: Path) -> dict[str, str]:

@@ -23,7 +23,14 @@ from training.rundir.checkpoint import (
     unchecked_checkpoints,
     write_checkpoint,
 )
-from training.rundir.logs import best_snapshots, has_score, last_ticks, rename_scores, retire_scores
+from training.rundir.logs import (
+    best_snapshots,
+    exact_snapshot_name,
+    has_score,
+    last_ticks,
+    rename_scores,
+    retire_scores,
+)
 from training.rundir.options import OPTIONS_NAME
 from training.rundir.record import SnapshotEntry, history, read_manifest, steps_of_changes
 
@@ -35,11 +42,6 @@ _MAX_POINTS_IN_A_MESSAGE = 20
 _SETTLING_STEPS = 256
 
 
-def snapshot_name(kimg: float) -> str:
-    """Returns the plain name, which belongs to the latest snapshot within that whole kimg."""
-    return f"network-snapshot-{int(kimg):06}.pkl"
-
-
 def move_aside(folder: Path, entry: SnapshotEntry, ended_a_run: bool) -> SnapshotEntry:
     """Saves a snapshot from being overwritten, if it ended a run or has a score, by naming it after its exact kimg.
 
@@ -47,7 +49,7 @@ def move_aside(folder: Path, entry: SnapshotEntry, ended_a_run: bool) -> Snapsho
     """
     assert entry.file is not None
     plain = folder / entry.file
-    exact = folder / f"network-snapshot-{entry.kimg:010.3f}.pkl"
+    exact = folder / exact_snapshot_name(entry.kimg)
     if plain.exists():
         if not (ended_a_run or has_score(folder, plain.name)):
             return entry

@@ -36,8 +36,8 @@ from training.rundir.checkpoint import (
 )
 from training.rundir.codec import decode
 from training.rundir.folder import PARENT_COPY, RESCUED, OpenFolder, writing
-from training.rundir.logs import retire_scores
-from training.rundir.points import move_aside, prune_snapshots, snapshot_name
+from training.rundir.logs import retire_scores, snapshot_name
+from training.rundir.points import move_aside, prune_snapshots
 from training.rundir.progress import Progress, diverged
 from training.rundir.record import (
     CardPlan,

@@ -18,9 +18,8 @@ from training.config.resume_command import flags_to_repeat
 from training.config.sizes import group_sizes
 from training.data.dataset import Dataset
 from training.data.loader import Indices, Loader, shuffled
-from training.diagnosis.cures import Training, cures_for, is_young
+from training.diagnosis.cures import HARMLESS_P, Training, cures_for, is_young
 from training.diagnosis.examiner import Described, Examiner, Pixels, in_parts
-from training.diagnosis.leaks import LEAKING_P
 from training.engine.schedule import in_micro_batches
 from training.events import HealthChecked
 from training.report.html import AUGMENTED_REALS
@@ -108,7 +107,7 @@ class Checkup:
         fakes = Described.joined([examiner.describe(grid_fakes[drawn]), *map(examiner.describe, more)])
         p = self._state.augment_p
         figures = examiner.examine(fakes, self._grid.labelled_as(cells), p).figures
-        if p >= LEAKING_P or was_leaking:
+        if p >= HARMLESS_P or was_leaking:
             return figures
         # No leak begins at so low a p. Soon after a transfer, the fakes are merely of something else.
         return replace(figures, leak_kind=None, findings=[each for each in figures.findings if each != "leak"])

@@ -23,5 +23,7 @@ function commandBox(command) {
 function findingNotice({ name, cures }) {
   const { label, words } = FINDINGS[name];
   const parts = cures.flatMap(({ advice, command }) => [html("p", {}, advice), command && commandBox(command)]);
+  // A run gives no cure for what it finds in its first steps.
+  if (!cures.length) parts.push(html("p", {}, "That is common this early, and often passes with more training."));
   return html("div", { class: "notice finding" }, html("h3", {}, `${label}: ${words}`), ...parts);
 }
