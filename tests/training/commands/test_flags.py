@@ -29,6 +29,7 @@ def test_a_missing_or_bad_flag_is_named(run, command, words):
         "generate.py --network absent.pkl --outdir out --seeds 1",
         "gen_video.py --network absent.pkl --output a.mp4 --seeds 1,2",
         "style_mixing.py --network absent.pkl --outdir out --rows 1 --cols 2",
+        "diagnose.py --network absent.pkl --outdir out",
         "directions.py --network absent.pkl --outdir out",
         "projector.py --network {snapshot} --outdir out --target absent.png",
         "blend.py --network {snapshot} --network absent.pkl --dest a.pkl",
