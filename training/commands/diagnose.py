@@ -30,7 +30,7 @@ class DiagnoseSettings(flags.Settings):
 
     features: str = _comparison(
         ("pixels", "dinov2"),
-        "Compare thumbnails (the default), or what DINOv2 sees in the images, which needs a download.",
+        "Compare thumbnails (the default), or also what DINOv2 sees in the images, which needs a download.",
         value="pixels",
     )
     num_images: int = _comparison(

@@ -4,6 +4,8 @@ docs/reference/diagnosis.md says how the limits here were chosen, and `python -m
 """
 
 import collections
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -20,6 +22,8 @@ from training.diagnosis.thumbnails import thumbnails
 from training.rundir.health import Figures, Finding
 
 Pixels = NDArray[np.uint8]
+# The axes along which an image is flipped.
+Flip = tuple[int, ...]
 
 # A dataset of up to this many images is kept whole, as thumbnails. Of a larger one, fewer are kept.
 MAX_KEPT_REALS = 2048
@@ -46,7 +50,7 @@ _EXCESS_OF_LEAKS = 0.25
 
 
 class Described(NamedTuple):
-    """Images in the forms in which they are compared."""
+    """Images in the forms in which they are compared. Without an extractor, the features have a width of 0."""
 
     thumbnails: Tensor
     features: Tensor
@@ -55,16 +59,47 @@ class Described(NamedTuple):
     def joined(cls, parts: Iterable["Described"]) -> "Described":
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
+    def part(self, start: int, stop: int) -> "Described":
+        return Described(self.thumbnails[start:stop], self.features[start:stop])
 
-class Examination(NamedTuple):
-    figures: Figures
-    # The dataset's indices of each fake's nearest reals, and their relative distances. There are none if no copies were
-    # looked for.
-    nearest: Indices
+
+class Copies(NamedTuple):
+    """Each fake's nearest reals as [fakes, neighbours], with their relative distances, and whether it is a copy."""
+
+    reals: Indices
     distances: NDArray[np.float32]
     is_copy: NDArray[np.bool_]
-    # The clearest comes first. Their reals are given by their indices in the dataset.
+    share_of_reals: float
+
+
+class Examination(NamedTuple):
+    """The reals in it are given by their indices in the dataset."""
+
+    figures: Figures
+    # This is None if copies could not be looked for.
+    copies: Copies | None
+    # The clearest comes first.
     leaks: list[Leak]
+
+
+class _Space:
+    """One way of measuring the distance between two images, with what a sample of the reals shows in it."""
+
+    def __init__(self, vectors: Callable[[Described, Flip], Tensor], flips: list[Flip], sample: Described) -> None:
+        self._vectors = vectors
+        self._flips = flips
+        reals = self.vectors(sample)
+        self.real_pairs = torch.cdist(reals, reals)
+        # The second term is above the rounding of a distance between equal images.
+        self.twin_distance = float(_TWIN_DISTANCE * self.real_pairs.median() + 1e-3 * reals.norm(dim=1).max())
+        # The first examination finds each of the sample's nearest other reals, in the pass that it makes for the fakes.
+        self.nearest_of_reals = self.search(sample, ignored_within=self.twin_distance)
+
+    def vectors(self, images: Described) -> Tensor:
+        return self._vectors(images, ())
+
+    def search(self, images: Described, ignored_within: float = -1) -> Nearest:
+        return Nearest(torch.stack([self._vectors(images, flip) for flip in self._flips]), ignored_within)
 
 
 class Examiner:
@@ -77,7 +112,10 @@ class Examiner:
         extract: Callable[[Pixels], Tensor] | None = None,
         reads_all: bool = False,
     ) -> None:
-        """`read` yields the pixels of those images, in order. `extract` gives features, in place of the thumbnails.
+        """`read` yields the pixels of those images, in order.
+
+        Images are always compared as thumbnails, and with `extract` by its features too. Those see more of what an
+        image shows, but are so moved by a generator's flaws that they miss copies that the thumbnails find.
 
         Copies can be found only among all the reals. With `reads_all`, each examination reads those that are not kept.
         """
@@ -85,66 +123,62 @@ class Examiner:
         self._dataset = dataset
         self._read = read
         self._extract = extract
-        self._finds_copies = count >= MIN_REALS and (reads_all or count <= MAX_KEPT_REALS)
         # Each image comes once, in a random order, and where training flips the images, so are some of these.
         self._order = shuffled(0, 0, count) + count * (np.arange(count) % (len(dataset) // count))
-        self._kept = Described.joined(map(self.describe, read(self._order[: _kept_of(count)])))
-        self._sample = Described(*(each[:_SAMPLE] for each in self._kept))
-        self._real_distances: Tensor | None = None
-        self._real_pairs = torch.cdist(self._sample.features, self._sample.features)
-        self._leak_search = None
-        if count >= MIN_REALS and self._real_pairs.max() > self._twin_distance:
-            self._leak_search = LeakSearch(self._kept.thumbnails, dataset.mirror, dataset.mirror_y)
+        self._kept_count = count if count <= MAX_KEPT_REALS else _KEPT_OF_MANY
+        self._kept = Described.joined(map(self.describe, read(self._order[: self._kept_count])))
+        sample = self._kept.part(0, _SAMPLE)
+        self._spaces = [_Space(lambda images, flip: images.thumbnails.flip(flip).flatten(1), flips_of(dataset), sample)]
+        if extract:
+            # An extractor's features hardly change with a flip.
+            self._spaces.append(_Space(lambda images, _: images.features, [()], sample))
+        self._can_judge = count >= MIN_REALS and self._spaces[0].real_pairs.max() > self._spaces[0].twin_distance
+        self._finds_copies = reads_all or self._kept_count == count
+        self._has_searched = False
 
     def describe(self, pixels: Pixels) -> Described:
-        small = thumbnails(pixels)
-        return Described(small, self._extract(pixels) if self._extract else small.flatten(1))
+        return Described(thumbnails(pixels), self._extract(pixels) if self._extract else torch.empty(len(pixels), 0))
 
     def examine(self, fakes: Described, labelled_as: Indices, p: float) -> Examination:
         """`labelled_as` has for each fake the index of a real with its label. `p` is that of ADA, or 0."""
-        variety = self._variety(fakes.features[:_SAMPLE], labelled_as[:_SAMPLE])
-
-        copies = copies_among_reals = None
-        distances, places = torch.empty(len(fakes.features), 0), torch.empty(len(fakes.features), 0, dtype=torch.int64)
-        is_copy = torch.zeros(len(fakes.features), dtype=torch.bool)
-        if self._finds_copies:
-            nearest, of_reals = self._search(fakes)
-            distances, places = nearest.relative_distances(), nearest.places
-            if len(of_reals) >= MIN_REALS:
-                limit = _COPY_DISTANCE * of_reals.median()
-                is_copy = distances[:, 0] < limit
-                copies, copies_among_reals = _share(is_copy), _share(of_reals < limit)
-
-        leak = leak_among_reals = None
-        leaks = []
-        if self._leak_search:
-            judged = fakes.thumbnails[:_SAMPLE]
-            leaks = [each._replace(real=int(self._order[each.real])) for each in self._leak_search.leaks(judged, p)]
-            leak, leak_among_reals = len(leaks) / len(judged), self._leak_search.share_of_reals(p)
-
+        if not self._can_judge:
+            return Examination(Figures(), None, [])
+        sample = fakes.part(0, _SAMPLE)
+        variety = min(self._varieties(sample, labelled_as[:_SAMPLE]), default=None)
         has_collapsed = variety is not None and variety < _COLLAPSED_VARIETY
-        found: dict[Finding, bool] = {
-            "collapse": has_collapsed,
-            "copies": _excess(copies, copies_among_reals) >= _EXCESS_OF_COPIES,
-            # Collapsed fakes are all one piece of evidence, which is too little where a leak is unlikely.
-            "leak": _excess(leak, leak_among_reals) >= _EXCESS_OF_LEAKS and (p >= LEAKING_P or not has_collapsed),
-        }
-        kinds = collections.Counter(kind for each in leaks for kind in each.change.kinds)
+
+        copies = self._copies(fakes) if self._finds_copies else None
+        has_copied = copies and _excess(copies.is_copy.mean(), copies.share_of_reals) >= _EXCESS_OF_COPIES
+
+        leaks = [one._replace(real=int(self._order[one.real])) for one in self._leak_search.leaks(sample.thumbnails, p)]
+        leak, leak_among_reals = len(leaks) / len(sample.thumbnails), self._leak_search.share_of_reals(p)
+        # Collapsed fakes are all one piece of evidence, which is too little where a leak is unlikely.
+        has_leaked = _excess(leak, leak_among_reals) >= _EXCESS_OF_LEAKS and (p >= LEAKING_P or not has_collapsed)
+        kinds = collections.Counter(kind for one in leaks for kind in one.change.kinds)
+
+        found: dict[Finding, object] = {"collapse": has_collapsed, "copies": has_copied, "leak": has_leaked}
         figures = Figures(
             variety=variety,
-            copies=copies,
-            copies_among_reals=copies_among_reals,
+            copies=float(copies.is_copy.mean()) if copies else None,
+            copies_among_reals=copies.share_of_reals if copies else None,
             leak=leak,
             leak_among_reals=leak_among_reals,
-            leak_kind=kinds.most_common(1)[0][0] if found["leak"] else None,
+            leak_kind=kinds.most_common(1)[0][0] if has_leaked else None,
             findings=[finding for finding, is_found in found.items() if is_found],
         )
-        return Examination(figures, self._order[places.numpy()], distances.numpy(), is_copy.numpy(), leaks)
+        return Examination(figures, copies, leaks)
 
-    def _variety(self, fakes: Tensor, labelled_as: Indices) -> float | None:
-        """Compares pairs of one class where there are enough, so that the classes cannot hide a collapse of each."""
+    @functools.cached_property
+    def _leak_search(self) -> LeakSearch:
+        return LeakSearch(self._kept.thumbnails, self._dataset.mirror, self._dataset.mirror_y)
+
+    def _varieties(self, fakes: Described, labelled_as: Indices) -> Iterator[float]:
+        """Yields the variety in each space in which the reals have some.
+
+        It compares pairs of one class where there are enough, so that the classes cannot hide a collapse of each.
+        """
         labels = self._dataset.labels.values
-        sides = labelled_as, self._order[: len(self._real_pairs)]
+        sides = labelled_as, self._order[: min(self._kept_count, _SAMPLE)]
         pairs = [torch.ones(len(side), len(side), dtype=torch.bool).triu(1) for side in sides]
         classes = 1
         if labels.ndim == 1:
@@ -152,46 +186,45 @@ class Examiner:
             if min((mask & same).sum() for mask, same in zip(pairs, alike, strict=True)) >= _MIN_PAIRS:
                 pairs = [mask & same for mask, same in zip(pairs, alike, strict=True)]
                 classes = len(np.unique(labels))
-        if len(self._order) < MIN_REALS:
-            return None
         # Even a generator that draws every real equally often draws the same one twice now and then.
         share = min(max(_CLOSE_PAIRS, 4 * classes / len(self._order)), 0.5)
-        of_reals = self._real_pairs[pairs[1]].quantile(share)
-        if of_reals <= self._twin_distance:
+        for space in self._spaces:
+            if (of_reals := space.real_pairs[pairs[1]].quantile(share)) > space.twin_distance:
+                vectors = space.vectors(fakes)
+                yield float(torch.cdist(vectors, vectors)[pairs[0]].quantile(share) / of_reals)
+
+    def _copies(self, fakes: Described) -> Copies | None:
+        """A fake is a copy if it is one in any space. Its neighbours are from that space, or else from the last."""
+        searches = self._search(fakes)
+        # These are [space, real], [space, fake, neighbour] and [space, 1].
+        of_reals = torch.stack([space.nearest_of_reals.relative_distances()[:, 0] for space in self._spaces])
+        distances = torch.stack([search.relative_distances() for search in searches])
+        of_reals = of_reals[:, of_reals.isfinite().all(0)]
+        if of_reals.shape[1] < MIN_REALS:
             return None
-        return float(torch.cdist(fakes, fakes)[pairs[0]].quantile(share) / of_reals)
+        limits = _COPY_DISTANCE * of_reals.median(1, keepdim=True).values
+        is_copy = distances[:, :, 0] < limits
+        chosen = torch.where(is_copy[0], 0, len(searches) - 1), torch.arange(distances.shape[1])
+        places = torch.stack([search.places for search in searches])[chosen]
+        share_of_reals = float((of_reals < limits).any(0).double().mean())
+        # If nine reals are the very picture that a fake is, its distances are 0 / 0.
+        shown = distances[chosen].nan_to_num(1)
+        return Copies(self._order[places.numpy()], shown.numpy(), is_copy.any(0).numpy(), share_of_reals)
 
-    @property
-    def _twin_distance(self) -> float:
-        # The second term is above the rounding of a distance between equal images.
-        return float(_TWIN_DISTANCE * self._real_pairs.median() + 1e-3 * self._sample.features.norm(dim=1).max())
-
-    def _search(self, fakes: Described) -> tuple[Nearest, Tensor]:
-        """Returns the fakes' nearest reals, and the relative distances of some reals to their nearest other ones."""
-        searches = [Nearest(self._views(fakes))]
-        if self._real_distances is None:
-            searches.append(Nearest(self._views(self._sample), ignored_within=self._twin_distance))
-        for features in self._all_features():
-            for search in searches:
-                search.add(features)
-        if self._real_distances is None:
-            distances = searches[1].relative_distances()[:, 0]
-            self._real_distances = distances[distances.isfinite()]
-        return searches[0], self._real_distances
-
-    def _all_features(self) -> Iterator[Tensor]:
-        yield from self._kept.features.split(_REALS_AT_ONCE)
-        if len(others := self._order[len(self._kept.features) :]):
-            yield from (self.describe(pixels).features for pixels in self._read(others))
-
-    def _views(self, images: Described) -> Tensor:
-        """A flipped copy is a copy. An extractor's features hardly change with a flip, so they need no second view."""
-        if self._extract:
-            return images.features[None]
-        return torch.stack([images.thumbnails.flip(axes).flatten(1) for axes in flips_of(self._dataset)])
+    def _search(self, fakes: Described) -> list[Nearest]:
+        """Returns the fakes' nearest reals in each space, from one pass over the reals."""
+        searches = [space.search(fakes) for space in self._spaces]
+        kept = (self._kept.part(start, start + _REALS_AT_ONCE) for start in range(0, self._kept_count, _REALS_AT_ONCE))
+        for reals in itertools.chain(kept, map(self.describe, self._read(self._order[self._kept_count :]))):
+            for space, search in zip(self._spaces, searches, strict=True):
+                search.add(space.vectors(reals))
+                if not self._has_searched:
+                    space.nearest_of_reals.add(space.vectors(reals))
+        self._has_searched = True
+        return searches
 
 
-def flips_of(dataset: Dataset) -> list[tuple[int, ...]]:
+def flips_of(dataset: Dataset) -> list[Flip]:
     """Returns the axes of each flip under which an image still counts as the same one."""
     return [(), (-1,), *([(-2,), (-2, -1)] if dataset.mirror_y else [])]
 
@@ -202,16 +235,6 @@ def in_parts(indices: Indices, dataset: Dataset) -> list[Indices]:
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
-def _kept_of(count: int) -> int:
-    return count if count <= MAX_KEPT_REALS else _KEPT_OF_MANY
-
-
-def _share(flags: Tensor) -> float:
-    return float(flags.double().mean())
-
-
-def _excess(of_fakes: float | None, of_reals: float | None) -> float:
+def _excess(of_fakes: float, of_reals: float) -> float:
     """Returns the share of the fakes that have some trait, among those that would not have had it if they were real."""
-    if of_fakes is None or of_reals is None or of_reals == 1:
-        return 0
-    return (of_fakes - of_reals) / (1 - of_reals)
+    return (of_fakes - of_reals) / (1 - of_reals) if of_reals < 1 else 0

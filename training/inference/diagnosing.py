@@ -20,7 +20,17 @@ from metrics.weights import Weights
 from training.data.dataset import Dataset
 from training.data.loader import Indices, shuffled
 from training.diagnosis.cures import cures_for, is_young
-from training.diagnosis.examiner import MIN_REALS, Described, Examination, Examiner, Pixels, flips_of, in_parts
+from training.diagnosis.examiner import (
+    MIN_REALS,
+    Copies,
+    Described,
+    Examination,
+    Examiner,
+    Flip,
+    Pixels,
+    flips_of,
+    in_parts,
+)
 from training.diagnosis.thumbnails import thumbnails
 from training.inference.generator import ImageGenerator, as_picture
 from training.inference.provenance import Provenance, provenance_of
@@ -45,7 +55,7 @@ _READER_THREADS = 4
 def diagnose(
     snapshot: Path, data: Path | None, weights: Weights | None, count: int, device: torch.device, batch: int | None
 ) -> Diagnosis:
-    """Examines `count` fakes. With `weights`, images are compared by that extractor's features."""
+    """Examines `count` fakes. With `weights`, images are compared by that extractor's features too."""
     generator = ImageGenerator(snapshot, device, batch)
     provenance = provenance_of(snapshot, generator, data)
     reals = _Reals(provenance.dataset)
@@ -69,7 +79,7 @@ def diagnose(
         reals=len(provenance.dataset.names),
         figures=figures,
         cures=cures_for(figures, history, provenance.training),
-        matches=list(_matches(examination, fakes, reals)),
+        matches=list(_matches(examination.copies, fakes, reals)) if examination.copies else [],
         leaks=list(_leak_examples(examination, fakes, reals)) if "leak" in figures.findings else [],
         some_fakes=list(map(_small, fakes.pictures(range(_SIDE_BY_SIDE)))),
         some_reals=[reals.picture(index) for index in shuffled(0, 0, len(reals.names))[:_SIDE_BY_SIDE].tolist()],
@@ -126,7 +136,7 @@ class _Reals:
         self.unreadable.update(unreadable)
         return pixels
 
-    def _picture(self, index: int, flip: tuple[int, ...] = ()) -> Image.Image:
+    def _picture(self, index: int, flip: Flip = ()) -> Image.Image:
         return _small(as_picture(np.flip(self._pixels([index])[0], flip).transpose(1, 2, 0)))
 
 
@@ -205,14 +215,13 @@ def _history(
     return [*(lines[at] for at in sorted(lines)), present]
 
 
-def _matches(examination: Examination, fakes: _Fakes, reals: _Reals) -> Iterator[Match]:
-    distances = examination.distances
-    seeds = distances[:, 0].argsort(kind="stable")[:_MATCHES].tolist() if distances.size else []
+def _matches(copies: Copies, fakes: _Fakes, reals: _Reals) -> Iterator[Match]:
+    seeds = np.lexsort([copies.distances[:, 0], ~copies.is_copy])[:_MATCHES].tolist()
     for seed, picture in zip(seeds, fakes.pictures(seeds), strict=True):
         thumbnail = thumbnails(_as_pixels([picture]))
-        nearest = zip(examination.nearest[seed].tolist(), distances[seed, :_NEIGHBOURS].tolist(), strict=False)
+        nearest = zip(copies.reals[seed].tolist(), copies.distances[seed, :_NEIGHBOURS].tolist(), strict=False)
         neighbours = [_neighbour(thumbnail, index, distance, reals) for index, distance in nearest]
-        yield Match(seed, fakes.class_of(seed), _small(picture), bool(examination.is_copy[seed]), neighbours)
+        yield Match(seed, fakes.class_of(seed), _small(picture), bool(copies.is_copy[seed]), neighbours)
 
 
 def _neighbour(fake: torch.Tensor, index: int, distance: float, reals: _Reals) -> Neighbour:

@@ -87,14 +87,24 @@ def test_noisy_and_flipped_copies_are_found_with_their_originals_and_are_no_coll
     found = examined(examiner, fakes)
     assert found.figures.findings == ["copies"]
     assert found.figures.copies > 0.95
-    assert found.nearest[:, 0].tolist() == originals.tolist()
+    assert found.copies.reals[:, 0].tolist() == originals.tolist()
 
 
 def test_the_rate_of_copies_is_the_share_that_was_planted():
     examiner, trained, unseen = clothes()
     found = examined(examiner, np.concatenate([noisy(trained[:32]), unseen[32:]]))
-    assert found.is_copy[:32].all()
+    assert found.copies.is_copy[:32].all()
     assert found.figures.copies == pytest.approx(0.25 + 0.75 * found.figures.copies_among_reals, abs=0.05)
+
+
+def test_an_extractor_adds_to_what_the_thumbnails_find_and_takes_nothing_away():
+    """These features see only the outline, so they find negatives of reals, and lose noisy copies."""
+    dataset = open_dataset(SAMPLE, subset=300)
+    trained = dataset.read(range(64))
+    examiner = examiner_of(dataset, extract=lambda pixels: torch.from_numpy(pixels % 255 == 0).flatten(1).float())
+    found = examined(examiner, np.concatenate([noisy(trained[:32]), 255 - trained[32:]]))
+    assert found.copies.is_copy.all()
+    assert found.copies.reals[:, 0].tolist() == list(range(64))
 
 
 def test_a_dataset_with_every_picture_twice_neither_hides_copies_nor_invents_them(tmp_path):
@@ -111,7 +121,7 @@ def test_copies_in_a_large_dataset_are_found_by_reading_it_all_and_are_not_guess
     fakes = noisy(dataset.read(range(300)))
     assert examined(examiner_of(dataset), fakes).figures.copies is None
     found = examined(examiner_of(dataset, reads_all=True), fakes)
-    assert (found.nearest[:, 0] % 300).tolist() == list(range(300))
+    assert (found.copies.reals[:, 0] % 300).tolist() == list(range(300))
 
 
 @pytest.mark.parametrize("p", [0, 1])
