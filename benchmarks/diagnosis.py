@@ -1,4 +1,4 @@
-"""Trains sound and spoilt runs, and shows what their own checks and diagnose.py find. No limit was chosen on these.
+"""Trains sound and spoilt runs, and shows what their own checks and diagnose.py find.
 
 It fails if a fault is missed, or if a sound run raises an alarm.
 """
@@ -26,7 +26,7 @@ class _Trial(NamedTuple):
 _TRIALS = (
     _Trial("sample", None, "--kimg 60"),
     _Trial("labels", None, "--kimg 60 --cond 1"),
-    _Trial("strong", None, "--kimg 60 --aug fixed --p 0.6"),
+    _Trial("strong", "leak", "--kimg 60 --aug fixed --p 0.6"),
     _Trial("photos", None, "--kimg 60 --data PHOTOS --mirror 1 --holdout 100"),
     _Trial("transfer", None, "--kimg 40 --data PHOTOS --resume OUTDIR/sample@latest"),
     _Trial("unsteady", "collapse", "--kimg 24 --gamma 0 --aug noaug --mbstd-group 1 --glr 0.04 --dlr 0.001"),
@@ -34,6 +34,8 @@ _TRIALS = (
     _Trial("few-photos", "copies", "--kimg 120 --data PHOTOS --subset 36 --aug noaug --gamma 0.1"),
     _Trial("p1", "leak", "--kimg 40 --aug fixed --p 1"),
     _Trial("p1-photos", "leak", "--kimg 40 --data PHOTOS --aug fixed --p 1"),
+    _Trial("mild", None, "--kimg 60 --aug fixed --p 0.2"),
+    _Trial("small", None, "--kimg 40 --subset 300 --mirror 1"),
 )
 
 

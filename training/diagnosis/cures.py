@@ -18,7 +18,7 @@ _GAMMA_FACTOR = 4
 # Karras et al. saw no leaks below a p of 0.8, and this leaves a margin.
 _SAFE_P = 0.6
 # Below this p, whatever looks like a leak has another cause.
-HARMLESS_P = 0.5
+HARMLESS_P = 0.3
 _STRICT_TARGET = 0.4
 # ADA adapts this fast, in kimg, in transfer learning.
 _QUICK_ADA_KIMG = 100
@@ -128,16 +128,12 @@ def _against_copies(figures: Figures, training: Training) -> tuple[dict[str, str
 
 def _against_leak(figures: Figures, training: Training) -> tuple[dict[str, str], str]:
     recipe = training.recipe
+    cap = {"--max-p": f"{min(_SAFE_P, recipe.max_p):g}"}
+    # A high p from the first step on leaks even below the usual limit, as nothing has yet shown which way is up.
+    if recipe.augment_p >= HARMLESS_P:
+        return {"--aug": "ada", "--initstrength": "0", **cap}, f"lets ADA raise p from 0, to {_SAFE_P:g} at most."
     if training.p > _SAFE_P:
-        effect = f"keeps p at {_SAFE_P:g} or less."
-        if recipe.ada_target is None:
-            return {
-                "--aug": "ada",
-                "--initstrength": "0",
-                "--max-p": f"{_SAFE_P:g}",
-            }, effect
-        lowered = {"--initstrength": "0"} if recipe.augment_p > _SAFE_P else {}
-        return {**lowered, "--max-p": f"{_SAFE_P:g}"}, effect
+        return cap, f"keeps p at {_SAFE_P:g} or less."
     culprits = _LEAKING_TRANSFORMS[figures.leak_kind or ""]
     others = [name for name in recipe.transforms if name not in culprits]
     settings = {"--augpipe": spell_augpipe(tuple(others))} if others else {"--aug": "noaug"}

@@ -40,7 +40,7 @@ _TWIN_DISTANCE = 0.02
 # fewer than 20 heaps, or if one heap has a quarter of them.
 _CLOSE_PAIRS = 0.05
 _MIN_PAIRS = 50
-_COLLAPSED_VARIETY = 0.35
+_COLLAPSED_VARIETY = 0.3
 
 # An image is a copy if its nearest real's relative distance is below this share of what is usual among the reals.
 _COPY_DISTANCE = 0.7

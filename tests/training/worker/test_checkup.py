@@ -1,5 +1,6 @@
 """A run's checks of its own snapshots, --holdout, and the commands that the findings come with."""
 
+import dataclasses
 import json
 import shlex
 import shutil
@@ -92,17 +93,20 @@ def test_other_images_are_refused_under_holdout_since_it_would_choose_anew(check
         ("collapse", 1, lambda before, after: after.gamma > 3 * before.gamma),
         ("copies", 1, lambda before, after: after.ada_target == 0.4 and after.gamma > before.gamma),
         ("leak", 1, lambda before, after: (after.max_p, after.augment_p, after.ada_target) == (0.6, 0, 0.6)),
+        ("leak", 0.9, lambda before, after: after.max_p == 0.6),
         ("leak", 0.6, lambda before, after: set(before.transforms) - set(after.transforms) == {"rotate", "rotate90"}),
     ],
 )
 def test_a_cure_branches_from_the_last_sound_snapshot_with_settings_that_help(checked, finding, p, holds):
     recipe = read_manifest(checked).settings.recipe
+    # Below 1, p is taken to be ADA's own choice.
+    known = recipe if p == 1 else dataclasses.replace(recipe, augment_p=0, ada_target=0.6)
     usual = base_recipe("auto", ImageShape(1, 8, 8), 16)
     shares = {"copies": 0.5, "copies_among_reals": 0, "leak": 0.5, "leak_among_reals": 0}
     figures = Figures(variety=0.1, **shares, leak_kind="turned", findings=[finding])
     history = [HealthLine(kimg=0.032), *(HealthLine(kimg=kimg, findings=[finding]) for kimg in (0.048, 0.064))]
-    (cure,) = cures_for(figures, history, Training(recipe=recipe, usual=usual, p=p, folder=checked, flags=()))
-    start, inputs = going_on(*shlex.split(cure.command)[2:])
+    (cure,) = cures_for(figures, history, Training(recipe=known, usual=usual, p=p, folder=checked, flags=()))
+    start, inputs = going_on(*shlex.split(cure.command)[2:], *([] if p == 1 else ["--aug", "ada"]))
     assert (cure.since_kimg, start.point.kimg, start.continues) == (0.048, 0.032, False)
     assert holds(recipe, inputs.recipe)
     assert not [note for note in inputs.notes if "Warning" in note]
