@@ -8,7 +8,7 @@ from typing import Any
 
 from gpu_planner.cards.card import HIDDEN, Card, Inventory, Waiter
 from gpu_planner.cards.links import Link
-from gpu_planner.plans.plan import Estimate, Plan, Price
+from gpu_planner.plans.plan import Estimate, Forecast, Plan, Price
 
 
 def capability_text(card: Card) -> str | None:
@@ -87,6 +87,7 @@ def plan_json(plan: Plan) -> str:
         "skipped": skipped,
         "notes": plan.notes,
         **_if_known(estimate=plan.estimate and _estimate(plan.estimate)),
+        **_if_known(forecast=plan.forecast and _forecast(plan.forecast)),
     }
     return json.dumps(document, indent=2)
 
@@ -106,6 +107,11 @@ def _estimate(estimate: Estimate) -> dict[str, Any]:
         nodes, price = estimate.fewer_machines
         document["fewer_machines"] = {"nodes": nodes, **figures(price)}
     return document
+
+
+def _forecast(forecast: Forecast) -> dict[str, Any]:
+    fields = forecast._asdict() | {"metrics_share": forecast.metrics_share}
+    return {name: round(value, 3) if isinstance(value, float) else value for name, value in fields.items()}
 
 
 def link_document(link: Link) -> dict[str, Any]:

@@ -60,6 +60,29 @@ class Estimate:
     without_invariant: float | None = None
 
 
+class Forecast(NamedTuple):
+    """How far a job is estimated to get within its time limit, once it has paid for saving and scoring its work."""
+
+    # This is the job's count where it stops, which includes any that it began with.
+    kimg: float
+    # This is true if the job's end comes before the limit.
+    finishes: bool
+    seconds: float
+    snapshots: int
+    # So many of those get their scores.
+    scored: int
+    # The metrics take this long for one snapshot, and this long in all.
+    scoring_seconds: float
+    metrics_seconds: float
+    metrics: tuple[str, ...] = ()
+    # This is true if the job has run on such cards before, and its times from then were used.
+    from_own_times: bool = False
+
+    @property
+    def metrics_share(self) -> float:
+        return self.metrics_seconds / self.seconds
+
+
 @dataclass(frozen=True)
 class Plan:
     ranks: tuple[Rank, ...]
@@ -70,6 +93,8 @@ class Plan:
     notes: tuple[str, ...] = ()
     # Only a job whose times are known has an estimate.
     estimate: Estimate | None = None
+    # Only a job with a time limit has a forecast.
+    forecast: Forecast | None = None
 
     @property
     def batch(self) -> int:

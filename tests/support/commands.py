@@ -34,6 +34,8 @@ TINY = ("--cfg", "auto", "--cbase", "128", "--cmax", "8", "--subset", "48", "--w
 MINIMAL = (*TINY, "--resolution", "8", "--z-dim", "8", "--w-dim", "8")
 # As small, for the images of `write_images`. A step is 0.004 kimg.
 SPECK = tuple("--cbase 32 --cmax 4 --batch 4 --workers 1 --metrics none".split())
+# As small, on the sample, as keywords of `training.train`.
+SPECK_HERE = {"resolution": 8, "cbase": 32, "cmax": 4, "subset": 8, "batch": 4, "workers": 1, "in_process": True}
 # A suite that kills whatever a test has started turns this off, since the fork server must outlive the test.
 USE_FORKS = True
 

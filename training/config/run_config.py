@@ -51,7 +51,7 @@ _PROBABILITY = Real(0, 1)
 _MAX_KIMG = 4_000_000
 _KIMG = Real(0, _MAX_KIMG, min_open=True)
 _MAX_WORD_BYTES = 100
-_ONLY_IN_A_RUN = ("name", "max_time", "branch", "accept_data_change", "wandb")
+_ONLY_IN_A_RUN = ("name", "max_time", "branch", "accept_data_change", "wandb", "patience")
 
 
 def _dataset_path(text: str) -> str:
@@ -325,7 +325,9 @@ class RunConfig(CardSettings):
 
     tick: float | None = _output(_KIMG, "The kimg between log lines; 4 by default.", "remembered")
     snap: int | None = _output(_COUNT, "The ticks between snapshots; 50 by default, and 1 for demo.", "remembered")
-    img_snap: int | None = _output(_COUNT, "The ticks between sample grids. Every snapshot has one too.", "remembered")
+    img_snap: int | None = _output(
+        _COUNT, "The ticks between sample grids; by default, half an hour. Every snapshot has one too.", "remembered"
+    )
     snap_res: str | None = _output(("1080p", "4k", "8k"), "Fill a screen of that size with each grid.", "fixed")
     keep: int | None = _output(
         _WHOLE, "Keep only the last N snapshots, and the best by each metric. 0 keeps all.", "remembered"
@@ -351,6 +353,12 @@ class RunConfig(CardSettings):
         form="list",
     )
     num_images: int | None = _metrics(INT, "Quick metrics on N images, under other names.", "remembered", metavar="N")
+    patience: int | None = _metrics(
+        _WHOLE,
+        "Finish after N snapshots in a row without a better score by the first metric. 0 never does.",
+        "remembered",
+        metavar="N",
+    )
     weights: str | None = _metrics(
         str, "Take the metrics' networks from here; download none.", "remembered", metavar="DIR"
     )

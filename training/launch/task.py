@@ -143,6 +143,8 @@ class Attempt:
     reason: str = "Started."
     # Whether the attempt before this one failed.
     restarted: bool = False
+    # When --max-time ends the work at the latest, by time.monotonic.
+    end: float = math.inf
     # Whether rank 0 reports the ranks' times, and may be given new shares.
     rebalances: bool = False
     # Whether rank 0 asks if the ranks should save and exit, so that the run can go on with other cards.

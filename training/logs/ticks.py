@@ -2,6 +2,7 @@
 
 import collections
 import statistics
+import time
 from collections.abc import Iterator, Sequence
 
 from dnnlib.spelling import as_typed
@@ -71,13 +72,14 @@ class TickLog:
         )
 
     def _time_left(self, tick: Tick) -> str:
-        """Estimates the time left from the latest ticks. Tick 0 gives no estimate, as it is mostly start-up."""
+        """Estimates the time until --kimg or --max-time. Tick 0 gives no estimate, as it is mostly start-up."""
         self._recent.append((tick.stats["Timing/total_sec"]["mean"], tick.kimg))
         if not tick.tick:
             return "-"
         (began, first), (now, last) = self._recent[0], self._recent[-1]
         pace = (now - began) / (last - first) if last > first else tick.stats["Timing/sec_per_kimg"]["mean"]
-        return rough_duration(max(self._recipe.kimg - tick.kimg, 0) * pace)
+        seconds = min((self._recipe.kimg - tick.kimg) * pace, self._attempt.end - time.monotonic())
+        return rough_duration(max(seconds, 0))
 
     def _warnings(self, tick: Tick) -> Iterator[str]:
         # The first tick of a process is spent on building and tuning. A run that rebalances names slow cards itself.

@@ -54,6 +54,11 @@ def cpu_cost(
     return StepCost((in_g + in_d) / _SAMPLES, fixed + overhead, in_g=in_g / (in_g + in_d))
 
 
+def cpu_flops(threads: int) -> float:
+    """Returns the operations a second of large convolutions and products."""
+    return _CPU_FLOPS * threads**_SCALING
+
+
 def _seconds(launches: Launches) -> float:
     total = 0.0
     for count, launch in launches:

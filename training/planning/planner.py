@@ -11,6 +11,7 @@ other shares, and when the run gains or releases cards.
 import copy
 import dataclasses
 import os
+import time
 from collections.abc import Mapping, Sequence
 
 from dnnlib.errors import InputError, NoCardError, ReportedError
@@ -32,9 +33,11 @@ from training.inputs import Inputs
 from training.launch.nodes import Nodes, torchrun_setting
 from training.launch.task import Placement, Sharing
 from training.planning.fingerprint import shared_settings
+from training.planning.forecast import forecast_of
 from training.planning.placement import PlacementBuilder
 from training.planning.trials import TrialRunner
 from training.planning.workload import TrainingWorkload, Trial
+from training.worker.deadline import TimeLimit
 
 # A run takes more cards only if its busiest card's work would grow by at most 2%, and its whole step by at most 10%.
 # The step gets more leeway, because its waits depend on a link to the new cards that has not been timed.
@@ -116,6 +119,15 @@ class Planner:
             self._nodes.agree(shared_settings(self._inputs) | planning | modes)
             self._network = self._trial_runner.time_network()
         return self._plan_and_try()
+
+    def with_forecast(self, placement: Placement, limit: TimeLimit) -> Placement:
+        """Adds to the first placement how far the run gets within --max-time, if it has one."""
+        if not self._inputs.config.max_time:
+            return placement
+        # A run has used some of its time already, perhaps by waiting for cards.
+        spent = limit.seconds - (limit.end - time.monotonic()) if self._claim else 0
+        forecast = forecast_of(self._inputs, placement, self._workload, limit, spent)
+        return dataclasses.replace(placement, plan=dataclasses.replace(placement.plan, forecast=forecast))
 
     def place_without_trials(self) -> Placement:
         """Places the run by estimates alone, after a trial has crashed. The cards are claimed all the same."""

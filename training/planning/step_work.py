@@ -126,9 +126,8 @@ def step_work(
             work[network] += _discriminator(blocks, shape.channels, passes)
             if recipe.transforms:
                 work[network] += _augmentation(size * shape.values, passes)
-    widths = list(recipe.widths_for(shape).values())
-    weights = 2 * 9 * sum(width * (width + below) for below, width in zip([0, *widths], widths, strict=False))
-    small_launches: float = len(widths) * _SMALL_LAUNCHES_PER_BLOCK
+    weights = weight_count(recipe, shape)
+    small_launches: float = len(recipe.widths_for(shape)) * _SMALL_LAUNCHES_PER_BLOCK
     if compute.kernels == "off":
         small_launches *= _PLAIN_LAUNCHES
         work = {network: [(count, _plain(launch)) for count, launch in each] for network, each in work.items()}
@@ -139,6 +138,12 @@ def step_work(
             # A phase trains one of the two networks, which are about equally large.
             fixed.append((1 / phase.interval, Kernel("other", weights // 2 * each)))
     return StepWork(work["G"], work["D"], fixed)
+
+
+def weight_count(recipe: Recipe, shape: ImageShape) -> int:
+    """Returns the weights of both networks' 3x3 convolutions, which are most of all their weights."""
+    widths = list(recipe.widths_for(shape).values())
+    return 2 * 9 * sum(width * (width + below) for below, width in zip([0, *widths], widths, strict=False))
 
 
 def _plain(launch: Launch) -> Launch:

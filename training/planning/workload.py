@@ -30,7 +30,7 @@ from training.inputs import Inputs, asked_metrics
 from training.launch.task import CONTEXT_MIB
 from training.planning.cpu_time import cpu_cost
 from training.planning.memory_model import MemoryModel
-from training.planning.time_model import RECOMPUTE_OVERHEAD, RankCost, StepCost, card_cost, step_timeline
+from training.planning.time_model import RECOMPUTE_OVERHEAD, RankCost, StepCost, card_cost, mean_passes, step_timeline
 
 # A rank needs memory besides its tensors. The figures here are allowances and not measurements, so a trial checks the
 # result.
@@ -118,7 +118,7 @@ class TrainingWorkload(Workload):
         self.network: Link | None = None
         self._timed_link: tuple[frozenset[Card], Link] | None = None
         self.set_steps_done(inputs.checkpoint.step if inputs.checkpoint else 0)
-        self._metrics = _expected_metrics(inputs.config)
+        self._metrics = expected_metrics(inputs.config)
         self._sample_elements = _largest_activation(recipe, inputs.dataset.shape)
         self.advice = _advice(recipe, compute)
         self.unit_size = unit_sizes(recipe)[0] if compute.invariant else 1
@@ -241,6 +241,12 @@ class TrainingWorkload(Workload):
     def cpu_seconds(self, rank: Rank, threads: int) -> float:
         cost = cpu_cost(self._inputs.recipe, self._inputs.dataset.shape, self._compute, threads, alone=True)
         return self._seconds(cost, rank.share, rank.micro_batch)
+
+    def generating_seconds(self, card: Card | None, threads: int) -> float:
+        """Returns the time of one image's forward pass through the generator, on a card or else on the CPU."""
+        recipe = self._inputs.recipe
+        cost = self._cost(card) if card else cpu_cost(recipe, self._inputs.dataset.shape, self._compute, threads)
+        return cost.sample * cost.in_g / mean_passes(recipe)["G"]
 
     def _seconds(self, cost: StepCost, share: int, micro_batch: int) -> float:
         micro_batches = 1
@@ -436,7 +442,7 @@ def _uneven_passes_overhead(share: int, micro_batch: int, fakes: Fakes) -> float
     return _UNEVEN_PASSES_OVERHEAD if fakes and share < min(max(fakes.values()), micro_batch) else 0
 
 
-def _expected_metrics(config: RunConfig) -> tuple[Metric, ...]:
+def expected_metrics(config: RunConfig) -> tuple[Metric, ...]:
     """Returns the metrics to keep room for. A dry run with a --resolution and no data stands for a run with data."""
     if (asked := asked_metrics(config)) is not None:
         return asked

@@ -73,7 +73,8 @@ def overview_of(folder: Path) -> Overview:
         if saved := next(unchecked_checkpoints(folder), None):
             settings = saved.document
             if state in ("", "finished", "stopped"):
-                state = "finished" if saved.step >= saved.recipe.steps else "stopped"
+                state = "finished" if saved.document.is_finished else "stopped"
+                reason = saved.document.early_ending or reason
     except InputError as error:
         state, reason = "unknown", str(error)
     return Overview(folder, state or "unknown", reason, kimg, _speed(folder), best_scores(folder), settings, manifest)

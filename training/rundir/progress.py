@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dnnlib.errors import RunError
+from dnnlib.text import counted
 
 # A run has diverged once this many gradients of one phase in a row are not finite.
 _MAX_NOT_FINITE_STREAK = 16
@@ -18,6 +19,25 @@ class Diverged(RunError):
 def diverged(finding: str) -> Diverged:
     """Returns the error for a run that has diverged, with advice."""
     return Diverged(f"{finding} Try a lower --glr and --dlr, a higher --gamma, or --precision fp32.")
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How a run stands by the metric that --patience goes by, as of the scored snapshot at `kimg`."""
+
+    metric: str
+    kimg: float | None = None
+    # So many snapshots in a row have had no better score than `best`, which is that of the file `snapshot`.
+    waited: int = 0
+    best: float | None = None
+    snapshot: str = ""
+
+    def exhausts(self, patience: int | None) -> bool:
+        return 0 < (patience or 0) <= self.waited
+
+    @property
+    def summary(self) -> str:
+        return f"Its --patience ran out, after {counted(self.waited, 'snapshot')} without a better {self.metric}."
 
 
 @dataclass
@@ -35,6 +55,10 @@ class Progress:
     # A step's checkpoint is written before its snapshot and its metrics, so it has to say whether those are to follow.
     snapshot_due: bool = False
     metrics_due: bool = False
+    # This is false for the scores that a stop adds. They use up no patience, or a requeued run would end sooner.
+    metrics_scheduled: bool = False
+    # This is kept without --patience too, so that the flag can be added later.
+    standing: Standing | None = None
     # Each statistic's count, sum and sum of squares in this tick.
     statistics: dict[str, list[int | float]] = field(default_factory=dict)
     # For each phase, how many gradients were not finite in this tick, and how many of the latest in a row.

@@ -52,6 +52,7 @@ class Options(Record, frozen=True, kw_only=True):
     holdout: int | None = None
     resolution: int | str | None = None
     resume_kimg: float = 0
+    patience: int | None = None
     desc: str | None = None
     transfer: Transfer | None = None
     # The --resume that the run began with, as it was typed.
@@ -141,6 +142,16 @@ class Counters(Record, frozen=True, kw_only=True):
 class CheckpointDocument(Settings, frozen=True, kw_only=True):
     counters: Counters
     progress: Progress
+
+    @property
+    def early_ending(self) -> str:
+        """Why the run has finished at this step whatever its --kimg, or "" if it has not."""
+        standing = self.progress.standing
+        return standing.summary if standing and standing.exhausts(self.options.patience) else ""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.counters.step >= self.recipe.steps or bool(self.early_ending)
 
 
 class CardEntry(Record, frozen=True, kw_only=True, omit_defaults=True):

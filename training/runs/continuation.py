@@ -14,6 +14,7 @@ from training.data.contents import Contents
 from training.data.dataset import Dataset
 from training.inputs import asked_metrics
 from training.rundir.logs import scored_kimgs
+from training.rundir.progress import Standing
 from training.rundir.record import DatasetRecord, Settings, history
 from training.runs.datasets import differences, places_of_dataset, shape_differences
 from training.runs.start import Point, Start, has_description
@@ -90,6 +91,24 @@ def check_steps_remain(point: Point, recipe: Recipe, changes: dict[str, str]) ->
         )
 
 
+def spent_patience(point: Point, config: RunConfig) -> Standing | None:
+    """Returns the run's standing at that point if it leaves none of the command's --patience, or else of its own."""
+    standing = point.checkpoint.document.progress.standing if point.checkpoint else None
+    patience = point.options.patience if config.patience is None else config.patience
+    asked = asked_metrics(config)
+    deciding = [DEFAULT] if asked is None else [metric.name for metric in asked[:1]]
+    return standing if standing and standing.exhausts(patience) and standing.metric in deciding else None
+
+
+def check_patience_remains(start: Start, point: Point, config: RunConfig, changes: dict[str, str]) -> None:
+    """Refuses a branch or a change where --patience would end the run before its first step."""
+    if (standing := spent_patience(point, config)) and (changes.keys() - {"kimg"} or not start.continues):
+        raise InputError(
+            f"Going on from {point.folder} at {point.kimg:g} kimg would train nothing. {standing.summary} "
+            f"Give --patience {standing.waited + 1} or more, or --patience 0, or branch from an earlier point."
+        )
+
+
 def check_place(config: RunConfig, point: Point, changes: dict[str, str]) -> list[str]:
     """Refuses to change a run in place if --outdir or --desc suggests a new one. Returns notes on unused flags."""
     folder = point.folder
@@ -116,7 +135,10 @@ def check_place(config: RunConfig, point: Point, changes: dict[str, str]) -> lis
 def has_finished(start: Start, recipe: Recipe, config: RunConfig) -> bool:
     """Says whether the command continues a run that has made its last step, with that step's snapshot and metrics."""
     point = start.point
-    if not (point and point.checkpoint and start.continues) or point.step < recipe.steps:
+    if not (point and point.checkpoint and start.continues):
+        return False
+    # Under a newly lowered --patience the ranks still start, to record in the checkpoint that the run has ended.
+    if point.step < recipe.steps and not (point.checkpoint.document.early_ending and spent_patience(point, config)):
         return False
     metrics = asked_metrics(config)
     if metrics is None:

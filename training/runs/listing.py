@@ -40,7 +40,9 @@ def as_table(outdir: Path) -> str:
         }
         for place, run in enumerate(runs)
     ]
-    notes = [f"{run.name}: {run.reason}" for run in runs if run.state in ("failed", "unknown") and run.reason]
+    notes = [
+        f"{run.name}: {run.reason}" for run in runs if run.state in ("finished", "failed", "unknown") and run.reason
+    ]
     title = printable(f"{counted(len(runs), 'run')} in {outdir}")
     return text_table(title, rows, notes, words={"Run", "State", *settings})
 

@@ -24,7 +24,8 @@ from training.launch.task import Attempt
 from training.planning.planner import Planner
 from training.rundir.folder import RunFolder
 from training.rundir.outdir import check_outdir
-from training.runs.continuation import has_finished
+from training.rundir.patience import describe_best
+from training.runs.continuation import has_finished, spent_patience
 from training.runs.datasets import check_unchanged
 from training.runs.preparation import find_inputs
 from training.runs.results import DryRun
@@ -40,7 +41,7 @@ def run_training(
     config: RunConfig, nodes: Nodes, claim: Claim, callback: Subscriber | None = None
 ) -> tuple[int, Path | None]:
     """Starts or continues a run. Returns the exit status, and the run's folder if this machine has it."""
-    limit = TimeLimit.from_now(limit_seconds(config.max_time)) if config.max_time else TimeLimit()
+    limit = _limit_of(config)
     with RunFolder() as folder:
         with nodes.together():
             start = find_start(config, nodes, folder)
@@ -58,7 +59,7 @@ def run_training(
                 copy = dataclasses.replace(attempt.checkpoint, path=folder.copy_in(attempt.checkpoint.path))
                 attempt = dataclasses.replace(attempt, checkpoint=copy)
             planner = Planner(_waiting_until(limit.end, inputs), nodes, claim, start.home_node)
-            placement = planner.place()
+            placement = planner.with_forecast(planner.place(), limit)
             # The wait for cards may have taken days, and the images may have been edited meanwhile.
             if config.wait and inputs.contents:
                 check_unchanged(inputs.dataset, inputs.contents, attempt.checkpoint)
@@ -73,7 +74,8 @@ def run_dry(config: RunConfig, nodes: Nodes, as_if_free: bool = False) -> DryRun
             check_outdir(user_path(config.outdir))
         inputs = find_inputs(config, nodes, start)
         notes = list(filter(None, [_finished_note(start, inputs, nodes)]))
-        placement = Planner(inputs, nodes, None, start.home_node, as_if_free=as_if_free).place()
+        planner = Planner(inputs, nodes, None, start.home_node, as_if_free=as_if_free)
+        placement = planner.with_forecast(planner.place(), _limit_of(config))
     try:
         check_torch(placement.cards)
     except InputError as error:
@@ -128,11 +130,22 @@ def benchmark_tables(document: dict[str, Any]) -> str:
     return text_table(title, rows, notes, words={"Card", "Numerics"})
 
 
+def _limit_of(config: RunConfig) -> TimeLimit:
+    return TimeLimit.from_now(limit_seconds(config.max_time)) if config.max_time else TimeLimit()
+
+
 def _finished_note(start: Start, inputs: Inputs, nodes: Nodes) -> str:
     """Returns a sentence that says that the run has finished, or "" if there is work to do."""
-    if start.point and any(nodes.gather(has_finished(start, inputs.recipe, inputs.config))):
-        return f"{start.point.folder} has finished. A higher --kimg would continue it."
-    return ""
+    point = start.point
+    if not point or not any(nodes.gather(has_finished(start, inputs.recipe, inputs.config))):
+        return ""
+    if standing := spent_patience(point, inputs.config):
+        also = " with a higher --kimg" if point.step >= inputs.recipe.steps else ""
+        return (
+            f"{point.folder} has finished. {standing.summary} A higher --patience, or --patience 0,{also} "
+            f"would continue it. {describe_best(standing, point.folder)}"
+        )
+    return f"{point.folder} has finished. A higher --kimg would continue it."
 
 
 def _first_attempt(inputs: Inputs, start: Start) -> Attempt:

@@ -23,9 +23,17 @@ from training.extension.opening import open_extension
 from training.inputs import CYCLE_STEPS, WARM_UP_STEPS, Inputs, asked_metrics
 from training.launch.nodes import Nodes
 from training.logs.weights_and_biases import check_wandb
+from training.planning.workload import expected_metrics
 from training.rundir.points import is_run_folder
 from training.rundir.record import MANIFEST_NAME, Transfer
-from training.runs.continuation import changes_from, check_place, check_steps_remain, continued, has_finished
+from training.runs.continuation import (
+    changes_from,
+    check_patience_remains,
+    check_place,
+    check_steps_remain,
+    continued,
+    has_finished,
+)
 from training.runs.datasets import open_data, with_dataset_of
 from training.runs.start import Point, Start, has_description
 from training.scoring.settings import Scoring, prepare_scoring
@@ -63,6 +71,8 @@ def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inp
     scoring, metric_notes = (
         (Scoring(), []) if is_finished else _find_metrics(config, inputs.dataset, recipe.seed, nodes)
     )
+    if config.patience and not is_finished:
+        metric_notes.append(_describe_patience(config, scoring, metric_notes))
     lead = (*start.notes, *_describe_start(start), *inputs.changes)
     notes = [*lead, _describe_data(inputs.dataset), _describe_recipe(recipe), *notes, *metric_notes]
     return dataclasses.replace(inputs, recipe=recipe, scoring=scoring, notes=tuple(notes))
@@ -119,6 +129,7 @@ def _continued_inputs(asked: RunConfig, start: Start, point: Point) -> Inputs:
         if not (asked.desc and (asked.name or has_description(point.folder, point.options, asked.desc))):
             config = dataclasses.replace(config, desc=point.options.desc)
     check_steps_remain(point, recipe, changes)
+    check_patience_remains(start, point, config, changes)
     return Inputs(
         config=config,
         recipe=recipe,
@@ -212,6 +223,22 @@ def _find_metrics(config: RunConfig, dataset: Dataset, seed: int, nodes: Nodes) 
     if problem := next(filter(None, nodes.gather(problem)), None):
         return Scoring(), [f"No metrics: {problem}"]
     return found
+
+
+def _describe_patience(config: RunConfig, scoring: Scoring, metric_notes: Sequence[str]) -> str:
+    """Says which metric --patience goes by, and refuses it if there is none."""
+    metrics = tuple(scoring.weights)
+    if not trains(config):
+        # A dry run has looked for no weights. There, simulated GPUs stand for real cards.
+        has_card = config.gpus != "cpu" and discover(config.rig, window=0).visible
+        metrics = expected_metrics(config) if has_card else asked_metrics(config) or ()
+    if not metrics:
+        why = "".join(f"\n{note}" for note in metric_notes)
+        raise InputError(
+            f"--patience {config.patience} goes by a metric, and this run would compute none. "
+            f"Name one with --metrics, or give --patience 0.{why}"
+        )
+    return f"Patience: {counted(config.patience or 0, 'snapshot')} without a better {metrics[0].name} will end the run."
 
 
 def _remarks_on_data(dataset: Dataset, is_sample: bool) -> list[str]:

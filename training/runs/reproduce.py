@@ -90,7 +90,13 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
     remembered = with_remembered(config, settings, original)
     transfer = _first_weights(settings.options.transfer, config.resume, original)
     # A reproduction computes no metrics, prunes no snapshots, and takes its batch from each segment's recipe.
-    overrides: dict[str, Any] = {"num_images": None, "keep": None, "wandb": config.wandb, "batch": None}
+    overrides: dict[str, Any] = {
+        "num_images": None,
+        "keep": None,
+        "patience": None,
+        "wandb": config.wandb,
+        "batch": None,
+    }
     remembered = dataclasses.replace(remembered, metrics="none", desc=REPRODUCTION, **overrides)
     datasets = _PastDatasets(remembered, manifest, original)
     if extension:

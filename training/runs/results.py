@@ -52,9 +52,9 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """Whether the run's latest checkpoint has reached its --kimg."""
+        """Whether the run's latest checkpoint has reached its --kimg, or the end of its --patience."""
         saved = next(unchecked_checkpoints(self.folder), None)
-        return bool(saved and saved.step >= saved.recipe.steps)
+        return bool(saved and saved.document.is_finished)
 
     @property
     def stats(self) -> list[dict[str, Any]]:

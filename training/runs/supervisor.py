@@ -25,8 +25,9 @@ from training.launch.launcher import Launcher, publishing
 from training.launch.nodes import Nodes
 from training.launch.task import MOVED, OUT_OF_TIME, Attempt, Placement
 from training.logs.subscribers import lasting_subscribers, usual_subscribers
+from training.planning.forecast import describe_forecast
 from training.planning.planner import Planner
-from training.rundir.checkpoint import Checkpoint, newest_checkpoint
+from training.rundir.checkpoint import Checkpoint, newest_checkpoint, unchecked_checkpoints
 from training.rundir.folder import RESCUED, TIME_RAN_OUT, OpenFolder, RunFolder, writing
 from training.rundir.outdir import describe_run
 from training.rundir.points import last_good_checkpoint, snapshots_of, take_back
@@ -50,7 +51,9 @@ _log = logging.getLogger(__name__)
 def summary(inputs: Inputs, placement: Placement, notes: Sequence[str] = ()) -> str:
     """Describes the settings and the plan, as a run does first and a dry run does alone."""
     lines = map(printable, (*notes, *inputs.notes, *placement.notes))
-    return "\n".join([*lines, "", plan_table(placement.plan), ""])
+    plan = placement.plan
+    forecast = ["", describe_forecast(plan.forecast, inputs, plan)] if plan.forecast else []
+    return "\n".join([*lines, "", plan_table(plan), *forecast, ""])
 
 
 def memory_advice(failure: Failure, inputs: Inputs) -> str:
@@ -136,7 +139,7 @@ class Supervisor:
                 folder.log(why)
                 folder.record("stopped", why)
             else:
-                folder.record("finished")
+                folder.record("finished", _why_finished(folder.opened))
             return status
 
     def _until_ended(
@@ -184,6 +187,7 @@ class Supervisor:
 
         with ExitStack() as stack:
             subscribers: list[Subscriber] = [note_start]
+            attempt = dataclasses.replace(attempt, end=self._limit.latest)
             if task.folder:
                 if saved := attempt.checkpoint:
                     saved = dataclasses.replace(saved, path=task.folder.handle / saved.path.name)
@@ -287,6 +291,11 @@ def _newest_if_readable(folder: OpenFolder) -> Checkpoint | None:
     with suppress(InputError, OSError):
         return newest_checkpoint(folder.handle)[0]
     return None
+
+
+def _why_finished(folder: OpenFolder | None) -> str:
+    saved = next(unchecked_checkpoints(folder.handle), None) if folder else None
+    return saved.document.early_ending if saved else ""
 
 
 def _why_stopped(status: int) -> str:

@@ -28,9 +28,19 @@ class TimeLimit(NamedTuple):
         return cls(seconds, time.monotonic() + seconds)
 
     @property
+    def margin(self) -> float:
+        return min(max(self.seconds / 10, _MIN_MARGIN_SECONDS), _MAX_MARGIN_SECONDS)
+
+    @property
     def latest(self) -> float:
         """When the work must be over, for the command to end in time."""
-        return self.end - min(max(self.seconds / 10, _MIN_MARGIN_SECONDS), _MAX_MARGIN_SECONDS)
+        return self.end - self.margin
+
+
+def reserve_for_scoring(scoring_seconds: float, job_seconds: float) -> float:
+    """Returns the time to keep back for metrics: none if theirs is unknown (NaN), or would exceed the training's."""
+    seconds = _SCORING_ALLOWANCE * scoring_seconds
+    return seconds if seconds <= job_seconds / 2 else 0.0
 
 
 class Deadline:
@@ -44,7 +54,7 @@ class Deadline:
         self._stop = stop
         self._latest = limit.latest
         self._recent_seconds: dict[str, collections.deque[float]] = {}
-        self._max_reserved = (self._latest - time.monotonic()) / 2
+        self._job_seconds = self._latest - time.monotonic()
         self._reserved = 0.0
         stop.deadline = self._latest
 
@@ -54,9 +64,8 @@ class Deadline:
         return self._reserved > 0 and time.monotonic() >= self._stop.deadline - self._reserved
 
     def reserve(self, scoring_seconds: float) -> None:
-        """Keeps time back for the metrics, unless their time is unknown (NaN) or would exceed the training's."""
-        seconds = _SCORING_ALLOWANCE * scoring_seconds
-        self._reserved = seconds if seconds <= self._max_reserved else 0.0
+        """Keeps time back for metrics that have taken so long."""
+        self._reserved = reserve_for_scoring(scoring_seconds, self._job_seconds)
 
     @contextmanager
     def timing(self, work: str) -> Iterator[None]:

@@ -22,12 +22,14 @@ class Request(enum.IntEnum):
     """What one rank asks for after a step. An all-reduce gives every rank the highest request of any."""
 
     NONE = 0
-    CHECKPOINT = 1
+    # The ranks are to pause, so that rank 0 can draw a sample grid. It may do so in any other pause too.
+    GRID = 1
+    CHECKPOINT = 2
     # The ranks are to save and exit, so that the launcher can start others, on other cards or with a new loader.
-    MOVE = 2
+    MOVE = 3
     # Training is to end now, while --max-time still leaves enough for the metrics.
-    SCORE_AND_STOP = 3
-    STOP = 4
+    SCORE_AND_STOP = 4
+    STOP = 5
 
 
 class Outcome(enum.Enum):
@@ -62,6 +64,7 @@ class Status(NamedTuple):
     gradients_finite: bool = True
     has_checkpoint: bool = False
     has_snapshot: bool = False
+    out_of_patience: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Decision:
     score: bool
     # A checkpoint was wanted but must wait, so it is to be tried again after the next step.
     checkpoint_postponed: bool = False
+    # Rank 0 has asked for a pause in which to draw a sample grid.
+    timed_grid: bool = False
 
     @property
     def rebalance(self) -> bool:
@@ -82,8 +87,8 @@ class Decision:
 
     @property
     def pause(self) -> bool:
-        """Whether the ranks stop for a tick or a checkpoint. Otherwise the host runs ahead of the card."""
-        return self.due.tick or self.checkpoint
+        """Whether the ranks stop for a tick, a checkpoint or a grid. Otherwise the host runs ahead of the card."""
+        return self.due.tick or self.checkpoint or self.timed_grid
 
     @property
     def snapshot(self) -> bool:
@@ -117,6 +122,7 @@ def what_is_due(step: int, progress: Progress, inputs: Inputs, snapshot_steps: C
 
 _OUTCOMES = {
     Request.NONE: Outcome.CONTINUE,
+    Request.GRID: Outcome.CONTINUE,
     Request.CHECKPOINT: Outcome.CONTINUE,
     Request.MOVE: Outcome.MOVE,
     Request.SCORE_AND_STOP: Outcome.OUT_OF_TIME,
@@ -129,8 +135,9 @@ def decide(request: Request, due: Due) -> Decision:
     return Decision(
         due,
         then=Outcome.FINISH if due.finish else _OUTCOMES[request],
-        checkpoint=due.snapshot or request is not Request.NONE,
+        checkpoint=due.snapshot or request >= Request.CHECKPOINT,
         score=due.metrics or request is Request.SCORE_AND_STOP,
+        timed_grid=request is Request.GRID,
     )
 
 
@@ -150,6 +157,8 @@ def revise(decision: Decision, status: Status) -> Decision:
 
 def confirm(intended: Outcome, status: Status) -> Outcome:
     """Returns how a pause ends, once its files have been written, or have failed to be, and its metrics are over."""
+    if status.out_of_patience:
+        return Outcome.FINISH
     if intended.ends_run:
         return intended
     # A stop that came during the pause needs no further step if this one is saved. Any metrics that it has cut short

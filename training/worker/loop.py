@@ -122,7 +122,7 @@ class Loop:
         status = self._gather_status()
         # Changed settings reach a checkpoint only after one more step. A step is also made however short --max-time is,
         # or a job that requeues itself might never get any further.
-        needs_step = self._group.gather(has_changes or stop.status == OUT_OF_TIME)[0]
+        needs_step = self._group.gather(has_changes or (stop.status == OUT_OF_TIME and not status.out_of_patience))[0]
         self._worker.clock.restart()
         return intended if needs_step else confirm(intended, status)
 
@@ -148,7 +148,9 @@ class Loop:
             return Request.SCORE_AND_STOP
         if self._elastic.should_move():
             return Request.MOVE
-        return Request.CHECKPOINT if time.monotonic() >= self._next_checkpoint else Request.NONE
+        if time.monotonic() >= self._next_checkpoint:
+            return Request.CHECKPOINT
+        return Request.GRID if self._master and self._master.is_grid_overdue else Request.NONE
 
     def _due(self) -> Due:
         return what_is_due(self._state.step, self._progress, self._inputs, self._snapshot_steps)
@@ -178,7 +180,7 @@ class Loop:
             self._add_statistics(statistics)
             drifted = repair_drift(self._state, self._group)
             with self._rank.heartbeat.patience():
-                self._report(decision.due, figures, drifted)
+                self._report(decision, figures, drifted)
                 decision = revise(decision, self._gather_status())
                 self._checkpoint(decision)
                 self._snapshot_and_score()
@@ -193,14 +195,17 @@ class Loop:
         total = combine([earlier, *self._group.gather(own)])
         self._progress.statistics = {name: list(sums) for name, sums in total.items()}
 
-    def _report(self, due: Due, own_figures: dict[str, Moments], drifted: list[int]) -> None:
+    def _report(self, decision: Decision, own_figures: dict[str, Moments], drifted: list[int]) -> None:
         """Has rank 0 warn of what went wrong since the last pause, and ends the tick if that is due."""
+        due = decision.due
         unreadable, figures = zip(*self._group.gather((self._worker.feed.unreadable, own_figures)), strict=True)
         if self._master:
             self._master.timer.pause()
             self._master.warn_of(drifted, unreadable)
             if due.grid:
-                self._master.checkpointer.save_grid()
+                self._master.save_grid()
+            elif self._master.is_grid_overdue and not decision.snapshot:
+                self._master.save_timed_grid()
             if due.tick:
                 self._master.report_tick(figures)
         if due.tick:
@@ -210,7 +215,11 @@ class Loop:
         own = Status(self._rank.stop.is_set(), self._progress.gradients_finite)
         if self._master:
             saved = self._master.checkpointer
-            own = own._replace(has_checkpoint=saved.has_checkpoint, has_snapshot=saved.has_snapshot)
+            own = own._replace(
+                has_checkpoint=saved.has_checkpoint,
+                has_snapshot=saved.has_snapshot,
+                out_of_patience=self._master.is_out_of_patience,
+            )
         statuses = self._group.gather(own)
         return statuses[0]._replace(stop_requested=any(status.stop_requested for status in statuses))
 
@@ -218,6 +227,7 @@ class Loop:
         # The checkpoint lists the snapshot and metrics that follow it, so that a run that is cut off catches up.
         self._progress.snapshot_due = decision.snapshot
         self._progress.metrics_due = decision.score
+        self._progress.metrics_scheduled = decision.due.metrics
         if decision.checkpoint_postponed:
             self._next_checkpoint = time.monotonic()
         elif decision.checkpoint:

@@ -3,6 +3,7 @@
 No other rank runs this code, so nothing here may call a collective.
 """
 
+import os
 import time
 from collections.abc import Sequence
 
@@ -13,15 +14,18 @@ from training.config.resume_command import to_continue
 from training.data.loader import Loader
 from training.events import TRAINING, ProgressUpdate, Started
 from training.launch.task import OUT_OF_TIME
-from training.rundir.folder import OpenFolder
+from training.rundir.folder import OpenFolder, writing
 from training.rundir.logs import scored_kimgs, scoring_seconds
-from training.rundir.progress import Progress
+from training.rundir.patience import describe_best, judged
+from training.rundir.progress import Progress, Standing
 from training.worker.checkpointer import Checkpointer, finish
 from training.worker.deadline import Deadline
 from training.worker.setup import Worker
 from training.worker.ticks import TickTimer
 
 _PROGRESS_BAR_SECONDS = 0.25
+# The report takes up to two minutes more to show a grid, which makes half an hour.
+_GRID_SECONDS = 28 * 60
 
 
 class Master:
@@ -36,6 +40,9 @@ class Master:
         self._progress = progress
         self._deadline = deadline
         self._next_progress_bar = 0.0
+        self._last_grid = time.monotonic()
+        # --patience goes by this metric.
+        self._deciding_metric = next(iter(worker.inputs.scoring.weights), None)
         self._log_setup()
         self.checkpointer = Checkpointer(worker.inputs, worker, folder, loader)
         self.timer = TickTimer(progress)
@@ -47,6 +54,9 @@ class Master:
     def begin(self, ends_at_once: bool) -> None:
         """Writes an attempt's first files, and works out whether the step that it starts from lacks a snapshot."""
         progress = self._progress
+        metric = self._deciding_metric
+        if metric and not (progress.standing and progress.standing.metric == metric.name):
+            progress.standing = Standing(metric.name)
         self.checkpointer.begin(progress)
         progress.snapshot_due = (progress.snapshot_due or ends_at_once) and not self.checkpointer.has_snapshot
         self._reserve_time_to_score()
@@ -85,6 +95,27 @@ class Master:
     def save_snapshot(self) -> None:
         with self._deadline.timing("snapshot"):
             self.checkpointer.save_snapshot()
+        self._note_plain_grid()
+
+    @property
+    def is_grid_overdue(self) -> bool:
+        return not self._inputs.config.img_snap and time.monotonic() >= self._last_grid + _GRID_SECONDS
+
+    def save_grid(self) -> None:
+        self.checkpointer.save_grid()
+        self._note_plain_grid()
+
+    def save_timed_grid(self) -> None:
+        """Names the grid after its exact kimg if that whole kimg has one already, which may be a snapshot's."""
+        kimg = self.checkpointer.kimg
+        is_taken = os.path.exists(self._folder.handle / f"fakes{int(kimg):06}.png")
+        self.checkpointer.save_grid(f"fakes{kimg:010.3f}.png" if is_taken else None)
+        self._last_grid = time.monotonic()
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        standing = self._progress.standing
+        return bool(standing and standing.exhausts(self._inputs.config.patience)) and self.checkpointer.has_snapshot
 
     def metrics_to_compute(self) -> list[Metric]:
         """Returns the metrics that are due at this step, less those whose results the run folder has already."""
@@ -95,7 +126,11 @@ class Master:
         return [metric for metric in metrics if kimg not in scored_kimgs(self._folder.handle, metric)]
 
     def after_scoring(self, metrics: Sequence[Metric]) -> None:
-        """Removes the snapshots that --keep no longer spares, and plans the time for the next metrics."""
+        """Notes any new score, removes the snapshots that --keep no longer spares, and plans for the next metrics."""
+        progress, metric = self._progress, self._deciding_metric
+        if metric and progress.standing and self.checkpointer.has_snapshot:
+            kimg = self.checkpointer.kimg
+            progress.standing = judged(progress.standing, metric, self._folder, kimg, progress.metrics_scheduled)
         if self._progress.gradients_finite:
             self.checkpointer.prune()
         # If --max-time leaves no time to score a later snapshot, the run ends with the one that has just been scored.
@@ -111,7 +146,14 @@ class Master:
         if self._finished and not self.metrics_to_compute():
             self._deadline.lift()
         with rank.heartbeat.patience():
+            # This step's checkpoint was written before its score, and so does not yet say that the run has ended.
+            if self.is_out_of_patience:
+                checkpointer.save_checkpoint(self._progress)
             finish(checkpointer, self._progress, self._deadline.limit.end)
+        if self.is_out_of_patience and (standing := self._progress.standing):
+            best = describe_best(standing, self._folder.path)
+            RUN_LOG.info(f"\nFinished at {checkpointer.kimg:g} kimg. {standing.summary} {best}")
+            return
         if self._finished:
             RUN_LOG.info(f"\nFinished at {checkpointer.kimg:g} kimg: {checkpointer.snapshot_path}")
             return
@@ -122,7 +164,14 @@ class Master:
 
     @property
     def _finished(self) -> bool:
-        return self._worker.trainer.state.step >= self._inputs.recipe.steps
+        return self._worker.trainer.state.step >= self._inputs.recipe.steps or self.is_out_of_patience
+
+    def _note_plain_grid(self) -> None:
+        """A grid with a plain name replaces all the earlier ones of its whole kimg, which would sort after it."""
+        self._last_grid = time.monotonic()
+        with writing("the folder"):
+            for path in self._folder.handle.glob(f"fakes{int(self.checkpointer.kimg):06}.[0-9][0-9][0-9].png"):
+                path.unlink()
 
     def _log_setup(self) -> None:
         self._worker.log_kernels(RUN_LOG)

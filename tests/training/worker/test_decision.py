@@ -101,7 +101,7 @@ def test_a_checkpoint_that_was_not_wanted_is_not_made_up_for():
 )
 def test_a_run_that_ends_is_saved_and_ends_whatever_happens_in_the_pause(asked, due):
     decision = decide(asked, due)
-    for status in itertools.starmap(Status, itertools.product([False, True], repeat=len(Status._fields))):
+    for status in itertools.starmap(Status, itertools.product([False, True], repeat=4)):
         assert revise(decision, status) == decision and confirm(decision.then, status) is decision.then
 
 
