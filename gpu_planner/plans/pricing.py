@@ -55,7 +55,7 @@ def with_estimate(plan: Plan, chosen: Shortlist, request: Request, workload: Wor
 def price_of(step_seconds: float, batch: int, top_speed: float, workload: Workload) -> Price:
     """Returns the price of such a step. `top_speed` is the cards' summed samples a second, if each worked alone."""
     each = step_seconds / batch
-    return Price(1000 * each, each * (workload.samples or 0), min(1 / each / top_speed, 1))
+    return Price(1000 * each, each * (workload.samples or 0) + workload.extra_seconds, min(1 / each / top_speed, 1))
 
 
 class _Pricer:

@@ -40,6 +40,8 @@ class Workload:
     measured = False
     # The job has this many samples left. A job that sets this must give its times in real seconds, not relative ones.
     samples: int | None = None
+    # The job takes this much longer than its samples would at this batch, as when it begins with a smaller one.
+    extra_seconds = 0.0
     # This sentence tells the user how to make the job need less memory.
     advice = ""
     # A card must hold this many samples at once. It is the largest of the `units`.

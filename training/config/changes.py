@@ -40,6 +40,10 @@ def retuned(recipe: Recipe, config: RunConfig, step: int, present_p: float) -> R
         changes.setdefault("ada_target", Recipe.ada_target)
     if config.fp32 not in (None, own["fp32"]):
         changes |= WITHOUT_16_BITS if config.fp32 else {name: getattr(Recipe, name) for name in WITHOUT_16_BITS}
+    # A gamma or an EMA that is given anew holds as it is, even while the batch is still growing.
+    for field, follows in (("gamma", "gamma_follows"), ("ema_kimg", "ema_follows")):
+        if changes.get(field) not in (None, getattr(recipe, field)):
+            changes[follows] = False
     return replace(recipe.with_batch(config.batch or recipe.batch, step), **changes)
 
 

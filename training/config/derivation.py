@@ -20,6 +20,8 @@ WITHOUT_16_BITS = {"conv_clamp": None, "num_fp16_res": 0}
 # `auto` assumes this many cards unless --gpus states a number: which cards happen to be free must not matter.
 _RECIPE_CARDS = 8
 _FIXED_P = 0.2
+# Under --batch-start, each of the smaller batches lasts for this many kimg.
+_STAGE_KIMG = 20
 _ONLY_IN_STYLEGAN3 = ("batch_gpu", "cbase", "cmax", "glr", "dlr", "map_depth", "mbstd_group", "tick", "desc")
 
 
@@ -64,7 +66,40 @@ def make_recipe(
         raise InputError(
             f"--freezeM {recipe.frozen_mapping}: the mapping has {counted(recipe.mapping_layers, 'layer')}."
         )
-    return recipe
+    return _with_doublings(recipe, config, config.batch_start) if config.batch_start else recipe
+
+
+def _with_doublings(recipe: Recipe, config: RunConfig, start: int) -> Recipe:
+    if start > recipe.batch:
+        raise InputError(f"--batch-start {start} is above the batch of {recipe.batch}. Lower it, or raise --batch.")
+    if start < min(recipe.group, recipe.batch):
+        raise InputError(
+            f"--batch-start {start} is below the minibatch-stddev group of {recipe.group}. "
+            f"Raise it, or give --mbstd-group {start}."
+        )
+    count = ((recipe.batch - 1) // start).bit_length()
+    doublings = tuple(whole_images(_STAGE_KIMG * number) for number in range(1, count + 1))
+    if doublings and recipe.image_offset >= doublings[-1]:
+        raise InputError(
+            f"--batch-start {start} has no effect with --resume-kimg {recipe.kimg_at(0):g}, since the batch reaches "
+            f"{recipe.batch} at {doublings[-1] / 1000:g} kimg. Drop one of them."
+        )
+    follows = recipe.cfg == "auto"
+    return replace(
+        recipe,
+        doublings=doublings,
+        gamma_follows=follows and config.gamma is None,
+        ema_follows=follows and config.ema_kimg is None,
+    )
+
+
+def check_shares_can_grow(config: RunConfig, recipe: Recipe, step: int) -> None:
+    """Refuses shares by hand if the batch is still to grow after that step."""
+    if config.batch_split and step < (last := recipe.stages[-1]).step:
+        raise InputError(
+            f"--batch-split gives the shares of one batch, but under --batch-start {recipe.batch_start} the batch "
+            f"grows until {last.images / 1000:g} kimg. Give --batch {recipe.batch} in its place."
+        )
 
 
 def base_recipe(cfg: str, shape: ImageShape, batch: int) -> Recipe:

@@ -1,10 +1,11 @@
 """What is learned. A recipe and a dataset determine the result; the cards determine only the speed."""
 
 import dataclasses
+import functools
 import math
 import sys
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -24,9 +25,20 @@ _Probability = Annotated[float, Meta(ge=0, le=1)]
 _STORED_NAMES = {"g_lr": "g_rate", "d_lr": "d_rate"}
 
 
+class Stage(NamedTuple):
+    """A stretch of a run with one batch, by its first step and the count of images before that."""
+
+    step: int
+    images: int
+    batch: int
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """The hyperparameters of a run, checked when made. A new field's default must be how earlier runs trained."""
+    """The hyperparameters of a run, checked when made. A new field's default must be how earlier runs trained.
+
+    Under --batch-start, `batch`, `gamma` and `ema_kimg` are those that the run ends with. See `at_step`.
+    """
 
     cfg: str
     batch: _Count
@@ -55,12 +67,17 @@ class Recipe:
     w_dim: _Count | None = None  # None means `latent_dim`.
     mapping_rate: _Positive = 0.01  # the mapping networks' learning-rate multiplier
     d_mapping_layers: _Whole = 8
-    image_offset: int = 0  # See `images_at`. --resume-kimg sets it, and a change of batch moves it.
+    image_offset: int = 0  # See `images_at`. --resume-kimg sets it, and a new --batch moves it.
     frozen_mapping: _Whole = 0  # the generator's first mapping layers that are not trained
     frozen_embedding: bool = False  # likewise its labels' embedding
     blur_kimg: _NotNegative = 0  # The blur of the discriminator's input fades until then.
     max_p: _Probability = 1  # ADA moves p no higher.
     extension: ExtensionFile | None = None  # the file of --extend
+    batch_start: _Count | None = None
+    # The batch doubles from `batch_start` at each of these counts of images, and at the last one it becomes `batch`.
+    doublings: tuple[_Count, ...] = ()
+    gamma_follows: bool = False  # Until then, gamma is in inverse proportion to the batch.
+    ema_follows: bool = False  # Until then, the half-life is in proportion to it.
     # The rest differ from their defaults only after a transfer from an unusual snapshot.
     g_architecture: Literal["skip", "orig", "resnet"] = "skip"
     init_res: tuple[_Count, _Count] | None = None  # the first block's height and width, where the usual would not do
@@ -78,9 +95,53 @@ class Recipe:
         if unknown := set(self.transforms) - set(TRANSFORMS):
             raise InputError(f"A recipe's transforms cannot include {min(unknown)!r}.")
 
+    @functools.cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        """The batches in their order, whether or not --kimg reaches them. Each lasts for whole steps."""
+        step, images, batch = 0, self.image_offset, self.batch_start or self.batch
+        stages = []
+        for doubling in self.doublings:
+            if images < doubling:
+                stages.append(Stage(step, images, batch))
+                steps = -((images - doubling) // batch)
+                step, images = step + steps, images + steps * batch
+            batch *= 2
+        return (*stages, Stage(step, images, self.batch))
+
     @property
     def steps(self) -> int:
-        return max(1, -((self.image_offset - whole_images(self.kimg)) // self.batch))
+        return max(1, self.step_reaching(whole_images(self.kimg)))
+
+    def step_reaching(self, images: int) -> int:
+        """Returns the least number of steps after which the run's count is at least `images`."""
+        stage = next((stage for stage in reversed(self.stages) if stage.images <= images), self.stages[0])
+        return stage.step - (stage.images - images) // stage.batch
+
+    def stage_at(self, step: int) -> Stage:
+        return next((stage for stage in reversed(self.stages) if stage.step <= step), self.stages[0])
+
+    def stages_from(self, step: int) -> list[tuple[int, range]]:
+        """Returns the batch of each stage that has steps left from `step` on, with the counts of images it covers."""
+        firsts = [max(stage.step, step) for stage in self.stages]
+        ends = [min(end, self.steps) for end in (*firsts[1:], self.steps)]
+        return [
+            (stage.batch, range(self.images_at(first), self.images_at(end)))
+            for stage, first, end in zip(self.stages, firsts, ends, strict=True)
+            if first < end
+        ]
+
+    def at_step(self, step: int) -> "Recipe":
+        """Returns the recipe by which that step is made. Its batch is constant, so it holds for that stage only."""
+        stage = self.stage_at(step)
+        factor = self.batch / stage.batch
+        return dataclasses.replace(
+            self,
+            batch=stage.batch,
+            image_offset=stage.images - stage.step * stage.batch,
+            gamma=self.gamma * factor if self.gamma_follows else self.gamma,
+            ema_kimg=self.ema_kimg / factor if self.ema_follows else self.ema_kimg,
+            doublings=(),
+        )
 
     def resolution_for(self, shape: ImageShape) -> int:
         """Returns the nominal side of the networks' last block."""
@@ -97,15 +158,21 @@ class Recipe:
         return {side: (width, shape.height * side // last, shape.width * side // last) for side, width in widths}
 
     def images_at(self, step: int) -> int:
-        """Returns the run's count of images before that step, for any step since the batch last changed."""
-        return step * self.batch + self.image_offset
+        """Returns the run's count of images before that step, for any step since --batch last changed."""
+        stage = self.stage_at(step)
+        return stage.images + (step - stage.step) * stage.batch
 
     def kimg_at(self, step: int) -> float:
         return self.images_at(step) / 1000
 
     def with_batch(self, batch: int, step: int) -> "Recipe":
-        """Returns the recipe with another batch from `step` on. The count of images goes on from where it is."""
-        return dataclasses.replace(self, batch=batch, image_offset=self.images_at(step) - step * batch)
+        """Returns the recipe with that --batch. A new one holds from `step` on, and so ends any doubling.
+
+        The count of images goes on from where it is.
+        """
+        if batch == self.batch:
+            return self
+        return dataclasses.replace(self, batch=batch, image_offset=self.images_at(step) - step * batch, doublings=())
 
     def p_after(self, earlier: "Recipe", present_p: float) -> float:
         """Returns p for going on from an earlier recipe. ADA keeps the present one, unless it is to start elsewhere."""

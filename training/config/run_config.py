@@ -130,6 +130,9 @@ class RunConfig(CardSettings):
     batch: int | None = _run(
         BATCH_RANGE, "The batch over all cards. By default, the recipe's.", "retunable", recipe="batch"
     )
+    batch_start: int | None = _run(
+        BATCH_RANGE, "Start with this batch, and double it up to --batch at fixed kimg.", "fixed", recipe="batch_start"
+    )
     max_time: str | None = _run(
         _time_limit, "Save and stop within 90m, 11:50:00 or 2d, with status 124.", "not remembered", metavar="TIME"
     )
@@ -409,8 +412,8 @@ class RunConfig(CardSettings):
             raise InputError(
                 f"{'--benchmark' if self.benchmark else '--reproduce'} has no use for {', '.join(unused)}."
             )
-        if self.benchmark and self.resume_kimg:
-            raise InputError("--benchmark has no use for --resume-kimg.")
+        if self.benchmark and (self.resume_kimg or self.batch_start):
+            raise InputError(f"--benchmark has no use for {'--resume-kimg' if self.resume_kimg else '--batch-start'}.")
         if self.branch and self.resume is None:
             raise InputError("--branch needs --resume RUN, or --resume RUN@KIMG.")
         if self.name and self.resume == "latest" and not self.branch:

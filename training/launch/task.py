@@ -88,6 +88,13 @@ class Placement:
     kernel_fault: str = ""
     # These are warnings about this machine's resources.
     notes: tuple[str, ...] = ()
+    # While the batch is smaller than --batch, this is the plan for that. Its cards stay claimed, even if they sit out.
+    later_plan: Plan | None = None
+
+    @property
+    def full_plan(self) -> Plan:
+        """The plan for --batch, which has all the run's cards."""
+        return self.later_plan or self.plan
 
     @property
     def local_ranks(self) -> list[int]:
@@ -155,6 +162,10 @@ class Attempt:
     # If the kernels crashed an earlier process, this says how, and they are not used.
     kernel_fault: str = ""
 
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class RankContext:
@@ -219,6 +230,8 @@ class Task:
 
 # Ranks return this when they have saved the run and exit so that it can go on with other cards.
 MOVED = "moved"
+# They return this when they do so for the next batch of --batch-start.
+GROWN = "grown"
 
 
 class ShouldMove(NamedTuple):

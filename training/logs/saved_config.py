@@ -64,4 +64,7 @@ def _recipe_settings(inputs: Inputs, asked: dict[str, Any]) -> dict[str, Any]:
     # --max-p may have been lowered since the run began, and a start above it would be refused.
     if settings["initstrength"]:
         settings["initstrength"] = min(settings["initstrength"], recipe.max_p)
+    # The same goes for --batch, and a --batch-start above it.
+    if recipe.batch_start:
+        settings["batch_start"] = min(recipe.batch_start, recipe.batch)
     return {name: value for name, value in settings.items() if name in needed or value != derived[name]}

@@ -40,7 +40,7 @@ def usual_subscribers(
                 rewind(folder.handle, step, progress.tick, event.kimg)
 
     # This is the kimg of the last tick before the checkpoint. TensorBoard must drop the points after it.
-    logged_kimg = (recipe.images_at(step) - progress.tick_images(step, recipe.batch)) // 1000
+    logged_kimg = (recipe.images_at(step) - progress.tick_images(step, recipe)) // 1000
     with _progress_bar(placement.plan.simulated) as advance_bar:
         yield [
             rewind_logs,

@@ -84,7 +84,7 @@ class TickLog:
     def _warnings(self, tick: Tick) -> Iterator[str]:
         # The first tick of a process is spent on building and tuning. A run that rebalances names slow cards itself.
         if self._last_kimg is not None and self._placement.plan.cards and not self._attempt.rebalances:
-            steps = round((tick.kimg - self._last_kimg) * 1000 / self._recipe.batch)
+            steps = round((tick.kimg - self._last_kimg) * 1000 / self._placement.plan.batch)
             for rank, factor in self._slowdowns.slowed(self._by_rank(tick, "work_sec"), steps).items():
                 slowed = f"{self._placement.name_rank(rank)} takes {factor:.1f} times as long as it did."
                 yield f"{slowed} {as_typed(self._slowdown_advice(rank))}"

@@ -14,6 +14,7 @@ from training.inputs import Inputs
 _NO_EFFECT_ON_COST = (
     *("cfg", "batch", "kimg", "seed", "g_lr", "d_lr", "ema_kimg", "ema_ramp"),
     *("augment_p", "ada_target", "ada_kimg", "max_p", "image_offset"),
+    *("batch_start", "doublings", "gamma_follows", "ema_follows"),
 )
 
 

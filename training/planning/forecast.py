@@ -7,7 +7,8 @@ import bisect
 import itertools
 import math
 import statistics
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,12 +45,15 @@ class Course(NamedTuple):
 
     start: int
     end: int
+    # This is the batch of the next step.
     batch: int
     # The next snapshot that --snap calls for and that is scored, and the images from one to the next.
     next_snapshot: int
     snapshot_period: int
     # A new run has a snapshot after its first step too, which is not scored.
     is_new: bool
+    # At these counts the batch grows, which takes a snapshot that is not scored, and new ranks.
+    doublings: tuple[int, ...] = ()
 
 
 class Costs(NamedTuple):
@@ -71,12 +75,17 @@ def play(course: Course, costs: Costs, seconds: float) -> Forecast:
     def snapshots_before(images: int) -> int:
         return len(range(course.next_snapshot, images, course.snapshot_period))
 
+    def starts_before(images: int) -> int:
+        return 1 + bisect.bisect_left(course.doublings, images)
+
     def scoring(count: int) -> float:
         return count * each + (reals if count else 0)
 
     def time_when_saved(images: int) -> float:
         count = snapshots_before(images)
-        return costs.start + costs.training(images) + (course.is_new + count + 1) * costs.save + scoring(count)
+        starts = starts_before(images)
+        saves = course.is_new + count + starts
+        return starts * costs.start + costs.training(images) + saves * costs.save + scoring(count)
 
     def reserve(images: int) -> float:
         count = snapshots_before(images)
@@ -97,7 +106,7 @@ def play(course: Course, costs: Costs, seconds: float) -> Forecast:
         kimg=images / 1000,
         finishes=images == course.end,
         seconds=time_when_saved(images) + spent,
-        snapshots=count + 1 + (course.is_new and images > stops[0]),
+        snapshots=count + starts_before(images) + (course.is_new and images > stops[0]),
         scored=count + (0 < wanted == spent) if each else 0,
         scoring_seconds=each,
         metrics_seconds=scoring(count) + spent,
@@ -105,18 +114,30 @@ def play(course: Course, costs: Costs, seconds: float) -> Forecast:
 
 
 def forecast_of(
-    inputs: Inputs, placement: Placement, workload: TrainingWorkload, limit: TimeLimit, spent: float
+    inputs: Inputs,
+    placement: Placement,
+    workload: TrainingWorkload,
+    paces: Mapping[int, float],
+    limit: TimeLimit,
+    spent: float,
 ) -> Forecast | None:
-    """Returns the run's forecast once `spent` seconds of the limit have gone, or None if it has nothing to train."""
+    """Returns the run's forecast once `spent` seconds of the limit have gone, or None if it has nothing to train.
+
+    `paces` has the plan's seconds per kimg for each batch.
+    """
     plan = placement.plan
     recipe = inputs.recipe
-    course = _course_of(inputs)
-    if not plan.estimate or course.start >= course.end:
+    if not (stages := workload.stages):
         return None
-    folder, pace = _own_timings(inputs, plan)
+    course = _course_of(inputs)
+    folder, pace = _own_timings(inputs, plan, course.batch)
     weights = weight_count(recipe, inputs.dataset.shape)
     checkpoint = weights * _CHECKPOINT_BYTES / _BYTES_PER_SECOND
-    per_image = (pace or plan.estimate.price.sec_per_kimg) / 1000 * (1 + checkpoint / inputs.checkpoint_seconds)
+    # Where the estimate is off for the present batch, it is taken to be as far off for the later ones.
+    factor = (pace / paces[course.batch] if pace else 1) * (1 + checkpoint / inputs.checkpoint_seconds)
+
+    def training(images: int) -> float:
+        return factor * sum(len(span[: max(images - span.start, 0)]) / 1000 * paces[batch] for batch, span in stages)
 
     metrics = _metrics_of(inputs, plan)
     timed = {metric: scoring_seconds(folder, metric, len(plan.cards)) for metric in metrics if folder}
@@ -130,7 +151,7 @@ def forecast_of(
     ]
     costs = Costs(
         start=_START_SECONDS_ON_CARDS if plan.cards else _START_SECONDS_ON_CPU,
-        training=lambda images: (images - course.start) * per_image,
+        training=training,
         save=checkpoint + weights * _SNAPSHOT_BYTES / _BYTES_PER_SECOND + _GRID_SECONDS,
         scoring=ScoringTime(sum(time.each for time in times), sum(time.reals for time in times)),
         has_timed_scoring=len(timed) == len(metrics) and not inputs.parent,
@@ -171,20 +192,23 @@ def _course_of(inputs: Inputs) -> Course:
     progress = inputs.checkpoint.progress_for(recipe) if inputs.checkpoint else Progress()
     start = recipe.images_at(step)
 
-    def in_whole_steps(images: int) -> int:
-        return max(math.ceil(images / recipe.batch), 1) * recipe.batch
+    batch = recipe.stage_at(step).batch
+
+    def in_whole_steps(images: int, batch: int = recipe.batch) -> int:
+        return max(math.ceil(images / batch), 1) * batch
 
     # Tick 0 is a single step, and the snapshots come at the ticks whose number --snap divides.
     tick = whole_images(inputs.tick_kimg)
-    rest_of_tick = in_whole_steps(tick - progress.tick_images(step, recipe.batch) if progress.tick else 1)
+    rest_of_tick = in_whole_steps(tick - progress.tick_images(step, recipe) if progress.tick else 1, batch)
     further_ticks = -progress.tick % inputs.snapshot_ticks if progress.tick else inputs.snapshot_ticks
     return Course(
         start=start,
         end=recipe.images_at(recipe.steps),
-        batch=recipe.batch,
+        batch=batch,
         next_snapshot=start + rest_of_tick + further_ticks * in_whole_steps(tick),
         snapshot_period=inputs.snapshot_ticks * in_whole_steps(tick),
         is_new=not progress.tick,
+        doublings=tuple(stage.images for stage in recipe.stages if stage.step > step),
     )
 
 
@@ -195,19 +219,22 @@ def _metrics_of(inputs: Inputs, plan: Plan) -> tuple[Metric, ...]:
     return expected_metrics(inputs.config) if plan.cards else asked_metrics(inputs.config) or ()
 
 
-def _own_timings(inputs: Inputs, plan: Plan) -> tuple[Path | None, float | None]:
+def _own_timings(inputs: Inputs, plan: Plan, batch: int) -> tuple[Path | None, float | None]:
     """Returns the folder that the run goes on from, and its recent seconds per kimg, if those apply to this plan.
 
-    They do if the run last trained with this batch on cards of these models.
+    They do if the run last trained with the next step's batch on cards of these models.
     """
     if not inputs.checkpoint:
         return None, None
     folder = inputs.checkpoint.path.parent
-    now = sorted(rank.card.name if rank.card else "CPU" for rank in plan.ranks), plan.batch, plan.simulated
+    models = Counter(rank.card.name if rank.card else "CPU" for rank in plan.ranks)
 
     def is_alike(entry: PlanEntry) -> bool:
-        ranks = entry.plan.ranks
-        return (sorted(rank.name for rank in ranks), sum(rank.batch for rank in ranks), entry.plan.simulated) == now
+        then = Counter(rank.name for rank in entry.plan.ranks)
+        # Some of the plan's cards may sit out a smaller batch.
+        has_same_cards = then == models if batch == plan.batch else then <= models
+        has_same_batch = sum(rank.batch for rank in entry.plan.ranks) == batch
+        return has_same_cards and has_same_batch and entry.plan.simulated == plan.simulated
 
     alike = list(itertools.takewhile(is_alike, reversed(read_manifest(folder).plans)))
     if not alike:

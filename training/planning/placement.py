@@ -145,10 +145,21 @@ def _cpu_estimate(plan: Plan, request: Request, workload: TrainingWorkload, thre
 
 def _sec_per_kimg(like: Plan, chosen: Shortlist, request: Request, workload: TrainingWorkload, threads: int) -> float:
     """Plans another workload for the same batch, on the same cards or machines, and returns its estimated speed."""
+    return pace_of(plan_like(like, like.batch, chosen, request, workload), request, workload, threads)
+
+
+def plan_like(like: Plan, batch: int, chosen: Shortlist, request: Request, workload: TrainingWorkload) -> Plan:
+    """Returns a plan for that batch on the chosen cards, or else on the CPUs of the machines that `like` uses."""
     if like.cards:
-        return 1000 * timing_of(share_out(chosen, request, like.batch, workload).division, workload).step / like.batch
+        return share_out(chosen, request, batch, workload)
     nodes = [rank.node for rank in like.ranks]
-    plan = plan_for_cpus(chosen, dataclasses.replace(request, split=None), like.batch, nodes, workload)
+    return plan_for_cpus(chosen, dataclasses.replace(request, split=None), batch, nodes, workload)
+
+
+def pace_of(plan: Plan, request: Request, workload: TrainingWorkload, threads: int) -> float:
+    """Returns the plan's estimated seconds per kimg."""
+    if plan.cards:
+        return 1000 * timing_of(plan.division, workload).step / plan.batch
     return _cpu_estimate(plan, request, workload, threads).price.sec_per_kimg
 
 

@@ -5,7 +5,8 @@ alternates between the two until every rank has passed at its planned micro-batc
 and tries its own cards, and all adopt one plan.
 
 The same object plans again later: after a rank has run out of memory or lost its card, when the rebalancer proposes
-other shares, and when the run gains or releases cards.
+other shares, and when the run gains or releases cards. All that is for --batch. Under --batch-start, `for_step` then
+shares each smaller batch among the same cards, which needs no further claim and no trial.
 """
 
 import copy
@@ -34,7 +35,7 @@ from training.launch.nodes import Nodes, torchrun_setting
 from training.launch.task import Placement, Sharing
 from training.planning.fingerprint import shared_settings
 from training.planning.forecast import forecast_of
-from training.planning.placement import PlacementBuilder
+from training.planning.placement import PlacementBuilder, pace_of, plan_like
 from training.planning.trials import TrialRunner
 from training.planning.workload import TrainingWorkload, Trial
 from training.worker.deadline import TimeLimit
@@ -94,6 +95,8 @@ class Planner:
         # These are the cards as they were last seen, and those from which the last plan was made.
         self._inventory = Inventory(())
         self._chosen = Shortlist(())
+        # These are the estimated seconds per kimg on those cards, for --batch and for each smaller batch to come.
+        self._paces: dict[int, float] = {}
         self._network: Link | None = None
         self._timed_link: tuple[frozenset[Card], Link] | None = None
 
@@ -126,8 +129,21 @@ class Planner:
             return placement
         # A run has used some of its time already, perhaps by waiting for cards.
         spent = limit.seconds - (limit.end - time.monotonic()) if self._claim else 0
-        forecast = forecast_of(self._inputs, placement, self._workload, limit, spent)
+        forecast = forecast_of(self._inputs, placement, self._workload, self._paces, limit, spent)
         return dataclasses.replace(placement, plan=dataclasses.replace(placement.plan, forecast=forecast))
+
+    def for_step(self, placement: Placement, step: int) -> Placement:
+        """Returns the placement for the batch of that step. It is the given one, if that has the right batch."""
+        batch = self._inputs.recipe.stage_at(step).batch
+        if batch == placement.plan.batch:
+            return placement
+        self._workload.set_steps_done(step)
+        full = placement.full_plan
+        full = dataclasses.replace(full, ranks=tuple(map(self._workload.within_limit, full.ranks)))
+        if batch == full.batch:
+            return self._priced(self._placement_builder.placement(full, self._chosen))
+        plan = self._nodes.decide(lambda: self._smaller_plan(full, batch))
+        return dataclasses.replace(self._placement_builder.placement(plan, self._chosen), later_plan=full)
 
     def place_without_trials(self) -> Placement:
         """Places the run by estimates alone, after a trial has crashed. The cards are claimed all the same."""
@@ -142,7 +158,7 @@ class Planner:
         plan = placement.plan
         node = self._nodes.number
         ranks = list(plan.ranks)
-        gone = {card: "gone" for part in self._nodes.gather(self._lost_cards(plan)) for card in part}
+        gone = {card: "gone" for part in self._nodes.gather(self._lost_cards(placement.full_plan)) for card in part}
         if out_of_memory is not None and not gone:
             rank = ranks[out_of_memory]
             if placement.compute.invariant and rank.card and self._workload.give_second_chance(rank.card):
@@ -166,7 +182,7 @@ class Planner:
             return placement, []
 
         changes = [f"Going on without {card}, which is {why}." for card, why in gone.items()]
-        left = [card for card in plan.cards if card not in gone]
+        left = [card for card in placement.full_plan.cards if card not in gone]
         home_node = self._home_node = ranks[0].node
         if not any(card.node == home_node for card in left):
             causes = first_few([f"{card} is {why}" for card, why in gone.items()])
@@ -179,6 +195,8 @@ class Planner:
     def reprice_with_link(self, placement: Placement, link: Link) -> Plan:
         """Learns the link that the placement's ranks have timed, and returns their plan as priced with it."""
         self._timed_link = frozenset(placement.plan.cards), link
+        if placement.later_plan:
+            return placement.plan
         return self._placement_builder.priced(placement, self._chosen, self._sharing_request, self._linked_workload)
 
     def timeline(self, plan: Plan) -> Timeline:
@@ -264,10 +282,34 @@ class Planner:
             self._claim.keep_only(
                 {card: rank for rank, card in enumerate(plan.cards) if card.node == self._nodes.number}
             )
-        placement = self._placement_builder.placement(plan, chosen)
         self._chosen = chosen
-        plan = self._placement_builder.priced(placement, chosen, self._sharing_request, self._linked_workload)
+        return self._priced(self._placement_builder.placement(plan, chosen))
+
+    def _priced(self, placement: Placement) -> Placement:
+        """Gives a placement for --batch its estimate, which allows for any smaller batches that come first."""
+        full = placement.plan
+        request = self._sharing_request
+        stages = self._workload.stages
+        plans = [full, *(self._smaller_plan(full, batch) for batch, _ in stages if batch != full.batch)]
+        paces = {plan.batch: pace_of(plan, request, self._linked_workload, placement.threads) for plan in plans}
+        self._paces = paces
+        extra = sum(len(images) / 1000 * (paces[batch] - paces[full.batch]) for batch, images in stages)
+        self._workload.extra_seconds = extra
+        plan = self._placement_builder.priced(placement, self._chosen, request, self._linked_workload)
         return dataclasses.replace(placement, plan=plan)
+
+    def _smaller_plan(self, full: Plan, batch: int) -> Plan:
+        """Shares a smaller batch among the plan's cards. None takes more at once than it has been tried with."""
+        chosen = Shortlist(tuple(full.cards), full.skipped, simulated=full.simulated, why_master="it stays")
+        plan = plan_like(full, batch, chosen, self._sharing_request, self._planning_workload)
+        ranks = plan.ranks
+        if not self._inputs.config.invariant:
+            most = {(rank.node, rank.card): rank.micro_batch for rank in full.ranks}
+            ranks = tuple(
+                dataclasses.replace(rank, micro_batch=min(rank.micro_batch, most[rank.node, rank.card]))
+                for rank in ranks
+            )
+        return dataclasses.replace(plan, ranks=ranks, notes=(), forecast=full.forecast)
 
     @property
     def _linked_workload(self) -> TrainingWorkload:

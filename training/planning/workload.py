@@ -140,7 +140,8 @@ class TrainingWorkload(Workload):
 
     def set_steps_done(self, steps_done: int) -> None:
         """Sets how far the run has come, so that time estimates cover only the rest."""
-        self.samples = max(self._inputs.recipe.steps - steps_done, 0) * self._inputs.recipe.batch
+        self.stages = self._inputs.recipe.stages_from(steps_done)
+        self.samples = sum(len(images) for _, images in self.stages)
 
     def while_running(self) -> "TrainingWorkload":
         """Returns a copy for planning while the ranks train, when no further trial is possible."""
@@ -179,6 +180,11 @@ class TrainingWorkload(Workload):
         self._micro_batch_limits[card.node, card.uuid] = size
         need = self.need_mib(card, rank.share, size, master, rank.fakes)
         return dataclasses.replace(rank, micro_batch=size, predicted_mib=need)
+
+    def within_limit(self, rank: Rank) -> Rank:
+        """Returns the rank of an earlier plan, with any smaller micro-batch that its card has been held to since."""
+        limit = rank.card and self._micro_batch_limits.get((rank.card.node, rank.card.uuid))
+        return dataclasses.replace(rank, micro_batch=min(rank.micro_batch, limit or rank.micro_batch))
 
     def give_second_chance(self, card: Card) -> bool:
         """Notes that a unit has run out of memory on the card, and returns whether that is the first time.

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dnnlib.text import first_few
+from training.config.recipe import Recipe
 from training.config.run_config import names_that_are
 from training.report.overview import Overview, compared_settings
 from training.rundir.record import CardPlan, Settings, changes_along
@@ -69,6 +70,7 @@ def history_of(run: Overview) -> tuple[str, ...]:
     # --blur-percent is a part of the first --kimg, so the same percentage can mean different schedules.
     blur = run.stored.recipe.blur_kimg if run.stored else 0
     return (
+        *(_fixed_while_growing(run.stored.recipe) if run.stored else []),
         *(f"At {change.kimg:g} kimg: {change.text}" for change in changes),
         *([f"The blur ends at {blur:g} kimg."] if blur else []),
     )
@@ -114,6 +116,14 @@ def names_of(groups: Sequence[Group]) -> list[str]:
             for name, group in zip(names, groups, strict=True)
         ]
     return names
+
+
+def _fixed_while_growing(recipe: Recipe) -> list[str]:
+    """A given gamma or EMA may equal the one that `auto` ends with, and still mean another run under --batch-start."""
+    if recipe.cfg != "auto" or not recipe.doublings:
+        return []
+    follows = {"--gamma": recipe.gamma_follows, "--ema-kimg": recipe.ema_follows}
+    return [f"{flag} does not follow the batch." for flag in follows if not follows[flag]]
 
 
 def _common_name(group: Group) -> str:

@@ -90,7 +90,7 @@ class Checkpoint:
         """Returns the progress for going on under `recipe`, whose batch may be another."""
         progress = copy.deepcopy(self.document.progress)
         if recipe.batch != self.recipe.batch:
-            progress.tick_carry = progress.tick_images(self.step, self.recipe.batch)
+            progress.tick_carry = progress.tick_images(self.step, self.recipe)
             progress.tick_start = self.step
         return progress
 

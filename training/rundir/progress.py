@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dnnlib.errors import RunError
 from dnnlib.text import counted
+from training.config.recipe import Recipe
 
 # A run has diverged once this many gradients of one phase in a row are not finite.
 _MAX_NOT_FINITE_STREAK = 16
@@ -44,7 +45,7 @@ class Standing:
 class Progress:
     """How far a run's log has got, and what it has yet to report. A checkpoint keeps it."""
 
-    # The tick under way, and its first step. If the batch changed during the tick, `tick_start` is the first step at
+    # The tick under way, and its first step. If --batch changed during the tick, `tick_start` is the first step at
     # the present batch, and `tick_carry` counts the tick's images before that.
     tick: int = 0
     tick_start: int = 0
@@ -83,8 +84,8 @@ class Progress:
             if self.streaks[phase] >= _MAX_NOT_FINITE_STREAK:
                 raise diverged(f"The gradient of {phase} was not finite {_MAX_NOT_FINITE_STREAK} times in a row.")
 
-    def tick_images(self, step: int, batch: int) -> int:
-        return self.tick_carry + (step - self.tick_start) * batch
+    def tick_images(self, step: int, recipe: Recipe) -> int:
+        return self.tick_carry + recipe.images_at(step) - recipe.images_at(self.tick_start)
 
     def start_tick(self, step: int) -> None:
         self.tick = self.tick + 1

@@ -16,12 +16,12 @@ from dnnlib.errors import InputError
 from dnnlib.settings import flag_of
 from dnnlib.text import counted
 from gpu_planner.plans.arithmetic import Split
-from training.config.recipe import Recipe, whole_images
+from training.config.recipe import whole_images
 from training.config.run_config import ComputeSettings
 from training.engine.phases import split_of
 from training.rundir.codec import MISMATCH, Finite, Json
 from training.rundir.logs import STATS_NAME, TickLine, read_lines
-from training.rundir.record import Manifest, PlanEntry, RankEntry, SnapshotEntry, read_manifest
+from training.rundir.record import Manifest, PlanEntry, SnapshotEntry, read_manifest
 from training.runs.verdict import LIMITS, Cause, Evidence, Gap, judge
 
 # This loss has one value for each image of a tick, so its count says where the tick began.
@@ -76,12 +76,13 @@ def compare_runs(original: Path, again: Path) -> tuple[bool, str]:
     return False, "\n".join([*lines, str(judge(evidence, _is_invariant(plans)))])
 
 
-def recorded_split(recipe: Recipe, ranks: Sequence[RankEntry]) -> Split:
+def recorded_split(entry: PlanEntry) -> Split:
     """Returns the shares of a manifest's plan. Where it records no fakes, they were in proportion to the reals."""
+    ranks = entry.plan.ranks
     if any(rank.fakes.keys() != ranks[0].fakes.keys() for rank in ranks):
         raise InputError("The manifest is damaged: the ranks of one plan have their fakes under different phases.")
     fakes = {phase: [rank.fakes[phase] for rank in ranks] for phase in ranks[0].fakes}
-    return split_of(recipe, [rank.batch for rank in ranks], fakes)
+    return split_of(entry.recipe.at_step(entry.step), [rank.batch for rank in ranks], fakes)
 
 
 def loss_gap(first: Json, second: Json) -> float:
@@ -116,7 +117,7 @@ def _gaps(original: Path, again: Path, manifests: Sequence[Manifest]) -> Iterato
     for span in sorted(then.keys() & now.keys()):
         end = span[1]
         recipe = [plan.recipe for plan in manifests[1].plans if whole_images(plan.kimg) < end][-1]
-        yield Gap((end - recipe.image_offset) // recipe.batch, end / 1000, loss_gap(then[span], now[span]))
+        yield Gap(recipe.step_reaching(end), end / 1000, loss_gap(then[span], now[span]))
 
 
 def _ticks(folder: Path, manifest: Manifest) -> dict[tuple[int, int], Json]:
@@ -147,7 +148,7 @@ def _plans_side_by_side(manifests: Sequence[Manifest], last_step: int) -> dict[i
 def _set_up(entry: PlanEntry) -> dict[Cause, dict[str, Any]]:
     """Returns all that a plan records of how it computed, under the kind of difference that each part can make."""
     ranks = entry.plan.ranks
-    split = recorded_split(entry.recipe, ranks)
+    split = recorded_split(entry)
     # An earlier release did not record the settings that came later, and a reproduction gives those their defaults.
     settings = dataclasses.asdict(ComputeSettings()) | entry.computing.settings
     return {

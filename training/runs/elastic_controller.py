@@ -74,13 +74,13 @@ class ElasticController:
         rebalances = several and (request.frees_reals or request.frees_fakes) and not placement.compute.deterministic
         # Cards that were dropped because they failed or were too slow now look free, and must not be taken again.
         if self._free_cards:
-            staying = {card.uuid for card in (*placement.plan.cards, *self._leaving)}
-            self._free_cards.decline([card for card in self.placement.plan.cards if card.uuid not in staying])
+            staying = {card.uuid for card in (*placement.full_plan.cards, *self._leaving)}
+            self._free_cards.decline([card for card in self.placement.full_plan.cards if card.uuid not in staying])
         self.placement = placement
         self._rebalancer = self._new_rebalancer() if rebalances else None
         self._leaving = []
         self._cancel_joining()
-        may_move = bool(self._claim and (several or self._free_cards))
+        may_move = bool(self._claim and (len(placement.full_plan.cards) > 1 or self._free_cards))
         return dataclasses.replace(attempt, rebalances=rebalances, may_move=may_move)
 
     def answer(self, question: ShouldMove | LinkTiming | RankTiming) -> bool | Rebalancing | None:
@@ -96,7 +96,7 @@ class ElasticController:
         Returns the new placement, and the change in words.
         """
         assert self._claim is not None
-        plan = self.placement.plan
+        plan = self.placement.full_plan
         staying = [card for card in plan.cards if card not in self._leaving]
         joining, self._joining = self._joining, []
         # This gives the other cards back. `python -m gpu_planner release` is waiting to see them gone from the claim.
@@ -124,7 +124,7 @@ class ElasticController:
         """Says whether any card is to leave or join, and notes which. A run never gives back its last card."""
         if time.monotonic() > self._end - _MIN_SECONDS_LEFT_TO_MOVE:
             return False
-        cards = self.placement.plan.cards
+        cards = self.placement.full_plan.cards
         asked = cards_asked_for(self._planner.inventory)
         self._leaving = [card for card in cards if card.uuid in asked][: len(cards) - 1]
         if not self._leaving and not self._joining:
@@ -138,7 +138,7 @@ class ElasticController:
         if not self._free_cards or not self._claim or len(cards) == self._planner.request.most_cards:
             return []
         free = self._free_cards.free(cards)
-        wanted = self._planner.worth_adding(self.placement.plan, free) if free else []
+        wanted = self._planner.worth_adding(self.placement.full_plan, free) if free else []
         if not wanted:
             self._free_cards.decline(free)
             return []
@@ -152,7 +152,7 @@ class ElasticController:
     def _cancel_joining(self) -> None:
         """Gives up any cards that were claimed for a move that has not come about."""
         if self._claim and self._joining:
-            self._claim.keep_only({card: rank for rank, card in enumerate(self.placement.plan.cards)})
+            self._claim.keep_only({card: rank for rank, card in enumerate(self.placement.full_plan.cards)})
         self._joining = []
 
     def _new_rebalancer(self) -> Rebalancer:

@@ -12,7 +12,7 @@ from dnnlib.text import counted
 from gpu_planner.cards.discovery import discover
 from gpu_planner.plans.request import request_of
 from metrics.catalogue import DEFAULT, METRICS, Metric
-from training.config.derivation import make_recipe, settings_for, upstream_difference
+from training.config.derivation import check_shares_can_grow, make_recipe, settings_for, upstream_difference
 from training.config.recipe import Recipe
 from training.config.run_config import RunConfig, for_augmentation, trains
 from training.data.contents import read_contents
@@ -62,6 +62,8 @@ def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inp
         notes.insert(0, f"Extension: {extension.path}: {', '.join(sorted(extension.names))}")
     if config.precision in ("fp16", "bf16") and not recipe.num_fp16_res:
         raise InputError(f"--fp32 rules out --precision {config.precision}. Drop one, or give --precision auto.")
+    step = inputs.checkpoint.step if inputs.checkpoint else 0
+    check_shares_can_grow(config, recipe, step)
     if config.invariant:
         notes.append(_describe_units(recipe, config.batch_gpu))
 
@@ -74,7 +76,14 @@ def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inp
     if config.patience and not is_finished:
         metric_notes.append(_describe_patience(config, scoring, metric_notes))
     lead = (*start.notes, *_describe_start(start), *inputs.changes)
-    notes = [*lead, _describe_data(inputs.dataset), _describe_recipe(recipe), *notes, *metric_notes]
+    notes = [
+        *lead,
+        _describe_data(inputs.dataset),
+        _describe_recipe(recipe),
+        *_describe_stages(recipe),
+        *notes,
+        *metric_notes,
+    ]
     return dataclasses.replace(inputs, recipe=recipe, scoring=scoring, notes=tuple(notes))
 
 
@@ -152,10 +161,11 @@ def _transfer_from(snapshot: Path, augment_p: float | None = None) -> Transfer:
 def _describe_units(recipe: Recipe, most_at_once: int | None) -> str:
     """Says how --invariant divides the batch, and refuses a --batch-gpu that is below a unit."""
     sizes = unit_sizes(recipe)
-    if most_at_once and most_at_once < sizes[0]:
+    largest = max(unit_sizes(recipe.at_step(stage.step))[0] for stage in recipe.stages)
+    if most_at_once and most_at_once < largest:
         raise InputError(
-            f"--batch-gpu {most_at_once}: --invariant computes each minibatch-stddev group of {sizes[0]} samples at "
-            f"once. Give --batch-gpu {sizes[0]} or more, or start a run with --mbstd-group {most_at_once}."
+            f"--batch-gpu {most_at_once}: --invariant computes each minibatch-stddev group of {largest} samples at "
+            f"once. Give --batch-gpu {largest} or more, or start a run with --mbstd-group {most_at_once}."
         )
     each = " or ".join(map(str, sorted(set(sizes))))
     return f"Invariant: the batch is {counted(len(sizes), 'unit')} of {each}, and a card takes whole units."
@@ -261,6 +271,21 @@ def _describe_data(dataset: Dataset) -> str:
         f"labels of width {dataset.labels.width}" if dataset.labels.width else "no labels",
     ]
     return f"Data:   {dataset.archive.path.name}: {', '.join(facts)}"
+
+
+def _describe_stages(recipe: Recipe) -> list[str]:
+    if len(recipe.stages) == 1:
+        return []
+    first, *later = recipe.stages
+    schedule = ", ".join(f"{stage.batch} from {stage.images / 1000:.4g} kimg" for stage in later)
+    following = [
+        name for name, follows in (("gamma", recipe.gamma_follows), ("the EMA", recipe.ema_follows)) if follows
+    ]
+    line = f"Batch:  {first.batch} at first, {schedule}"
+    line += f", with {' and '.join(following)} following" if following else ""
+    if recipe.steps <= later[-1].step:
+        return [line, f"The run ends at {recipe.kimg:g} kimg, before its batch has reached {recipe.batch}."]
+    return [line]
 
 
 def _describe_recipe(recipe: Recipe) -> str:

@@ -24,6 +24,7 @@ from gpu_planner.cards.discovery import discover
 from gpu_planner.claims.claims import Claim, with_holders
 from gpu_planner.plans.arithmetic import Split
 from training.config.changes import refuse_changes
+from training.config.derivation import check_shares_can_grow
 from training.config.recipe import Recipe, whole_images
 from training.config.run_config import RunConfig, given
 from training.data.contents import Contents, read_contents
@@ -86,6 +87,7 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
     refuse_changes(f"--reproduce {original}", config, recipe, settings.options.settings, ["kimg"])
     steps = _snapshot_steps(manifest.snapshots, dataclasses.replace(recipe, kimg=config.kimg or recipe.kimg), original)
     segments = _segments(manifest.plans_from_the_beginning, steps[-1], original)
+    check_shares_can_grow(config, segments[0].recipe, 0)
     config, extension = open_extension(config, (original, recipe))
     remembered = with_remembered(config, settings, original)
     transfer = _first_weights(settings.options.transfer, config.resume, original)
@@ -127,11 +129,13 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
     with RunFolder() as folder, private_folder("sg2-rig-") as scratch:
         supervisor = Supervisor(all_inputs[0], nodes, folder)
         for segment, inputs in zip(segments, all_inputs, strict=True):
+            # A segment has one batch, and its cards are planned for that alone.
+            stage = dataclasses.replace(inputs, recipe=inputs.recipe.at_step(inputs.recipe.steps - 1))
             if _CARD_SETTINGS.intersection(given(config)):
-                planner = Planner(inputs, nodes, claim)
+                planner = Planner(stage, nodes, claim)
                 placement = planner.place()
             else:
-                planner, placement = _as_before(inputs, segment, scratch / "rig.json", nodes, claim)
+                planner, placement = _as_before(stage, segment, scratch / "rig.json", nodes, claim)
             checkpoint = newest_checkpoint(folder.path)[0] if folder.path else None
             attempt = Attempt(checkpoint=checkpoint, reason=f"Reproducing {original}.")
             if status := supervisor.run(inputs, planner, placement, attempt, frozenset(steps)):
@@ -191,7 +195,7 @@ def _segments(plans: Sequence[PlanEntry], last_step: int, original: Path) -> lis
             data=entry.data,
             compute=entry.computing.settings,
             ranks=[_Rank(rank.name, rank.uuid, rank.memory_mib, rank.micro_batch) for rank in entry.plan.ranks],
-            split=recorded_split(recipe, entry.plan.ranks),
+            split=recorded_split(entry),
             simulated=entry.plan.simulated,
             rig_device=entry.rig_device,
             threads=entry.threads,

@@ -1,4 +1,4 @@
-"""Sees a run through: when its ranks fail or its cards change, it starts them again from the last checkpoint.
+"""Sees a run through: when its ranks fail or its cards or batch change, it starts them from the last checkpoint.
 
 If the run ends while no rank can say so, the supervisor tells the user where it is saved and how to continue it.
 """
@@ -23,7 +23,7 @@ from training.inputs import Inputs
 from training.launch.health import Cause, Failure
 from training.launch.launcher import Launcher, publishing
 from training.launch.nodes import Nodes
-from training.launch.task import MOVED, OUT_OF_TIME, Attempt, Placement
+from training.launch.task import GROWN, MOVED, OUT_OF_TIME, Attempt, Placement
 from training.logs.subscribers import lasting_subscribers, usual_subscribers
 from training.planning.forecast import describe_forecast
 from training.planning.planner import Planner
@@ -90,6 +90,8 @@ class Supervisor:
         self._last_failure: Failure | None = None
         # This is true from when ranks begin to train until some end in order, which saves the run.
         self._has_unsaved_steps = False
+        # The latest ranks took this long to start.
+        self._start_seconds = 0.0
 
     def make_folder(self, inputs: Inputs) -> None:
         """Makes the run's folder on this machine, unless it has one."""
@@ -149,8 +151,19 @@ class Supervisor:
         elastic = ElasticController(planner, placement, self._claim, self._folder, self._limit.end)
         try:
             while True:
+                with self._nodes.together():
+                    placement = _for_attempt(task.inputs, planner, placement, attempt)
                 outcome = self._launch(task, placement, elastic.begin(placement, attempt), lasting, elastic)
                 if not isinstance(outcome, Failure):
+                    # Only rank 0's machine has the result.
+                    if task.inputs.recipe.doublings and GROWN in self._nodes.gather(self._launcher.result):
+                        with self._nodes.together():
+                            if status := outcome or self._status_if_too_late():
+                                if task.folder:
+                                    announce_stop(task.folder, task.inputs, self._nodes.number)
+                                return status
+                            attempt = self._grow(task.inputs, placement)
+                        continue
                     if self._launcher.result != MOVED:
                         return outcome
                     # A stop came when the ranks had already saved the run and were exiting for the move.
@@ -180,9 +193,12 @@ class Supervisor:
         lasting: list[Subscriber],
         elastic: ElasticController,
     ) -> int | Failure:
+        began = time.monotonic()
+
         def note_start(event: Event | ProgressUpdate) -> None:
             if isinstance(event, Started):
                 self._has_unsaved_steps = True
+                self._start_seconds = time.monotonic() - began
                 self._folder.record("running")
 
         with ExitStack() as stack:
@@ -203,16 +219,33 @@ class Supervisor:
                 self._has_unsaved_steps = False
             return outcome
 
-    def _move(self, inputs: Inputs, elastic: ElasticController) -> tuple[Placement, Attempt]:
-        """Returns the next placement and attempt, after the ranks have saved the run and left for other cards."""
+    def _status_if_too_late(self) -> int:
+        """Returns 0 if new ranks have time to start, and as long again for their first step, or else OUT_OF_TIME."""
+        is_late = time.monotonic() + 2 * self._start_seconds > self._limit.latest
+        return OUT_OF_TIME if any(self._nodes.gather(is_late)) else 0
+
+    def _grow(self, inputs: Inputs, placement: Placement) -> Attempt:
+        """Returns the next attempt, after the ranks have saved the run and left for a larger batch."""
+        checkpoint = self._checkpoint_to_go_on_from(inputs, placement)
+        batch = inputs.recipe.stage_at(checkpoint.step).batch
+        return Attempt(checkpoint=checkpoint, reason=f"The batch grows to {batch}.")
+
+    def _checkpoint_to_go_on_from(self, inputs: Inputs, placement: Placement) -> Checkpoint:
+        """Returns, on every machine, the checkpoint that ranks have written before leaving for others."""
         opened = self._folder.opened
-        checkpoint = newest_checkpoint(opened.handle)[0] if opened else None
+        own = newest_checkpoint(opened.handle)[0] if opened else None
+        checkpoint = self._nodes.gather(own)[placement.plan.ranks[0].node or 0]
         if checkpoint is None:
-            raise ReportedError("The checkpoint from which the run was to go on with other cards has gone.")
-        placement, reason = elastic.change_cards(checkpoint.step)
+            raise ReportedError("The checkpoint from which the run was to go on with other ranks has gone.")
         self._last_failure = None
         if inputs.contents:
             check_unchanged(inputs.dataset, inputs.contents, checkpoint)
+        return checkpoint
+
+    def _move(self, inputs: Inputs, elastic: ElasticController) -> tuple[Placement, Attempt]:
+        """Returns the next placement and attempt, after the ranks have saved the run and left for other cards."""
+        checkpoint = self._checkpoint_to_go_on_from(inputs, elastic.placement)
+        placement, reason = elastic.change_cards(checkpoint.step)
         RUN_LOG.info(f"\n{printable(reason)} Going on from {checkpoint.kimg:g} kimg.\n\n{plan_table(placement.plan)}\n")
         return placement, Attempt(checkpoint=checkpoint, reason=reason)
 
@@ -256,6 +289,17 @@ class Supervisor:
         if changes:
             RUN_LOG.info(f"\n{plan_table(placement.plan)}\n")
         return placement, Attempt(checkpoint=checkpoint, reason=" ".join([failure.text, *changes]), restarted=True)
+
+
+def _for_attempt(inputs: Inputs, planner: Planner, placement: Placement, attempt: Attempt) -> Placement:
+    """Returns the placement for the batch that the attempt starts with, and announces it if it is a new one."""
+    fitted = planner.for_step(placement, attempt.step)
+    if fitted is not placement:
+        recipe = inputs.recipe.at_step(attempt.step)
+        facts = f"{recipe.batch}, with gamma {recipe.gamma:g} and an EMA of {recipe.ema_kimg:g} kimg"
+        table = f"\n\n{plan_table(fitted.plan)}\n" if len(fitted.full_plan.ranks) > 1 else ""
+        RUN_LOG.info(f"From {recipe.kimg_at(attempt.step):g} kimg the batch is {facts}.{table}")
+    return fitted
 
 
 def announce_stop(folder: OpenFolder, inputs: Inputs, node: int | None) -> None:

@@ -37,13 +37,15 @@ class Outcome(enum.Enum):
 
     CONTINUE = enum.auto()
     MOVE = enum.auto()
+    # The next step has a larger batch, so the ranks save and exit, and the launcher starts others with a new plan.
+    GROW = enum.auto()
     STOP = enum.auto()
     OUT_OF_TIME = enum.auto()
     FINISH = enum.auto()
 
     @property
     def ends_run(self) -> bool:
-        return self not in (Outcome.CONTINUE, Outcome.MOVE)
+        return self not in (Outcome.CONTINUE, Outcome.MOVE, Outcome.GROW)
 
 
 class Due(NamedTuple):
@@ -55,6 +57,7 @@ class Due(NamedTuple):
     snapshot: bool = False
     metrics: bool = False
     finish: bool = False
+    larger_batch: bool = False
 
 
 class Status(NamedTuple):
@@ -100,7 +103,7 @@ def what_is_due(step: int, progress: Progress, inputs: Inputs, snapshot_steps: C
     """Returns the schedule after `step` steps. If `snapshot_steps` are given, they take the place of --snap."""
     finish = step >= inputs.recipe.steps
     is_first_tick = progress.tick == 0
-    is_tick_full = progress.tick_images(step, inputs.recipe.batch) >= whole_images(inputs.tick_kimg)
+    is_tick_full = progress.tick_images(step, inputs.recipe) >= whole_images(inputs.tick_kimg)
     tick = finish or is_first_tick or is_tick_full
     if snapshot_steps is None:
         snapshot = finish or (tick and progress.tick % inputs.snapshot_ticks == 0)
@@ -117,6 +120,7 @@ def what_is_due(step: int, progress: Progress, inputs: Inputs, snapshot_steps: C
         # The first snapshot is of networks that have learned nothing yet, and is not worth scoring.
         metrics=finish or (snapshot and not is_first_tick),
         finish=finish,
+        larger_batch=0 < step == inputs.recipe.stage_at(step).step,
     )
 
 
@@ -132,10 +136,11 @@ _OUTCOMES = {
 
 def decide(request: Request, due: Due) -> Decision:
     """Returns what follows a step, from the ranks' highest request and the schedule."""
+    then = Outcome.FINISH if due.finish else _OUTCOMES[request]
     return Decision(
         due,
-        then=Outcome.FINISH if due.finish else _OUTCOMES[request],
-        checkpoint=due.snapshot or request >= Request.CHECKPOINT,
+        then=Outcome.GROW if due.larger_batch and not then.ends_run else then,
+        checkpoint=due.snapshot or due.larger_batch or request >= Request.CHECKPOINT,
         score=due.metrics or request is Request.SCORE_AND_STOP,
         timed_grid=request is Request.GRID,
     )
@@ -149,8 +154,9 @@ def revise(decision: Decision, status: Status) -> Decision:
     if status.stop_requested:
         return replace(decision, then=Outcome.STOP, checkpoint=True)
     # Checkpoints are put off while gradients are not finite, so that the last good one stays. A move needs a
-    # checkpoint, so it waits too. Either the gradients recover, or the run soon ends as diverged.
-    if not status.gradients_finite:
+    # checkpoint, so it waits too. Either the gradients recover, or the run soon ends as diverged. A larger batch
+    # cannot wait, since its step is part of the recipe.
+    if not status.gradients_finite and decision.then is not Outcome.GROW:
         return replace(decision, then=Outcome.CONTINUE, checkpoint=False, checkpoint_postponed=decision.checkpoint)
     return decision
 
@@ -168,4 +174,4 @@ def confirm(intended: Outcome, status: Status) -> Outcome:
     # The next ranks start from the newest checkpoint, so a move without one of this step would lose work.
     if intended is Outcome.MOVE and status.has_checkpoint:
         return Outcome.MOVE
-    return Outcome.CONTINUE
+    return Outcome.GROW if intended is Outcome.GROW else Outcome.CONTINUE

@@ -17,7 +17,7 @@ from torch_utils.statistics import Moments, combine
 from training.data.loader import Loader
 from training.engine.state import TrainingState
 from training.inputs import Inputs
-from training.launch.task import MOVED, OUT_OF_TIME, RankContext
+from training.launch.task import GROWN, MOVED, OUT_OF_TIME, RankContext
 from training.rundir.folder import OpenFolder
 from training.rundir.progress import Diverged, Progress
 from training.worker.algorithms import apart_from_training
@@ -38,7 +38,7 @@ def train(
     limit: TimeLimit,
     snapshot_steps: frozenset[int] | None,
 ) -> str | None:
-    """Trains as one rank. Returns MOVED if the run is to go on with other cards."""
+    """Trains as one rank. Returns MOVED if the run is to go on with other cards, or GROWN with a larger batch."""
     worker = set_up_worker(inputs, rank, loader)
     with worker.threads:
         loop = Loop(worker, folder, limit, snapshot_steps)
@@ -52,7 +52,7 @@ def train(
     # ranks, so it is not raised if the run has ended anyway.
     if (failure := loop.loader_failure) and not (failure.transient and outcome.ends_run):
         raise failure
-    return MOVED if outcome is Outcome.MOVE else None
+    return {Outcome.MOVE: MOVED, Outcome.GROW: GROWN}.get(outcome)
 
 
 class Loop:
@@ -270,6 +270,8 @@ class Loop:
             self._rank.stop.set(OUT_OF_TIME)
         if self._master and outcome.ends_run:
             self._master.end()
+        if self._master and outcome is Outcome.GROW:
+            self._master.hand_over()
 
 
 def repair_drift(state: TrainingState, process_group: ProcessGroup) -> list[int]:

@@ -139,6 +139,12 @@ class Master:
         elif metrics:
             self._reserve_time_to_score()
 
+    def hand_over(self) -> None:
+        """Makes sure that the next ranks have this step's checkpoint to start from, or else fails as a stop would."""
+        if not self.checkpointer.has_checkpoint:
+            with self._worker.rank.heartbeat.patience():
+                finish(self.checkpointer, self._progress, self._deadline.limit.end)
+
     def end(self) -> None:
         """Makes sure that a run that has finished or stopped is saved, and says where it is."""
         rank = self._worker.rank

@@ -11,6 +11,7 @@ import torch
 from gpu_planner.cards.links import Link
 from torch_utils.collectives import ProcessGroup
 from torch_utils.kernels.dispatch import backend_for
+from training.config.recipe import Recipe
 from training.data.loader import Loader
 from training.engine.schedule import choose_micro_batch_sizes
 from training.engine.trainer import Trainer, build_trainer
@@ -33,6 +34,8 @@ class Worker:
     """All that one rank needs to make training steps."""
 
     inputs: Inputs
+    # This is the recipe at the present batch, which stays the same for as long as this rank runs.
+    recipe: Recipe
     rank: RankContext
     loader: Loader | None
     # The bytes that torch may take on the card.
@@ -61,7 +64,7 @@ class Worker:
     def _prepare(self) -> None:
         """Prepares what depends on the shares, besides the trainer."""
         placement = self.rank.placement
-        recipe = self.inputs.recipe
+        recipe = self.recipe
         dataset = self.inputs.dataset
         shares = placement.shares
         problem = ""
@@ -102,7 +105,7 @@ class Worker:
         self.rank = rank = replace(self.rank, placement=self.rank.placement.with_sharing(sharing))
         shape = self.inputs.dataset.shape
         sizes = choose_micro_batch_sizes(
-            self.inputs.recipe,
+            self.recipe,
             shape,
             rank.micro_batch,
             rank.has_spare_memory,
@@ -177,8 +180,9 @@ def set_up_worker(inputs: Inputs, rank: RankContext, loader: Loader | None) -> W
     # Only rank 0 reads a snapshot or a checkpoint, so that other machines need neither.
     checkpoint = rank.attempt.checkpoint if rank.number == 0 else None
     snapshot = inputs.transfer_snapshot if rank.number == 0 and not checkpoint else None
+    recipe = inputs.recipe.at_step(rank.attempt.step)
     trainer = build_trainer(
-        inputs.recipe,
+        recipe,
         dataset.shape,
         dataset.labels,
         device=device,
@@ -200,6 +204,7 @@ def set_up_worker(inputs: Inputs, rank: RankContext, loader: Loader | None) -> W
     trainer.state.copy_from_master(process_group)
     return Worker(
         inputs=inputs,
+        recipe=recipe,
         rank=rank,
         loader=loader,
         budget=budget,

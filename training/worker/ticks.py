@@ -61,7 +61,7 @@ class TickTimer:
             "Timing/total_hours": progress.seconds / 3600,
             "Timing/total_days": progress.seconds / 86400,
             "Timing/sec_per_tick": progress.tick_seconds,
-            "Timing/sec_per_kimg": progress.tick_seconds / progress.tick_images(state.step, recipe.batch) * 1000,
+            "Timing/sec_per_kimg": progress.tick_seconds / progress.tick_images(state.step, recipe) * 1000,
             "Timing/maintenance_sec": self._maintenance,
             **({"Resources/simulated": 1} if simulated else {}),
         }

@@ -1,10 +1,12 @@
 """What the loop does after a step."""
 
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from training.config.recipe import PRESETS
 from training.engine.phases import PHASES
 from training.rundir.progress import Progress
 from training.worker.decision import Due, Outcome, Request, Status, confirm, decide, revise, what_is_due
@@ -17,7 +19,7 @@ NOT_FINITE = Status(gradients_finite=False)
 
 def schedule(steps, snapshot_steps=None, img_snap=None):
     """Returns the steps at which each thing is due, with four steps to a tick and three ticks to a snapshot."""
-    recipe, config = SimpleNamespace(steps=steps, batch=8), SimpleNamespace(img_snap=img_snap)
+    recipe, config = replace(PRESETS["demo"], batch=8, kimg=steps * 0.008), SimpleNamespace(img_snap=img_snap)
     inputs = SimpleNamespace(recipe=recipe, config=config, tick_kimg=0.032, snapshot_ticks=3)
     progress, dues = Progress(), {}
     for step in range(1, steps + 1):
@@ -39,6 +41,7 @@ def test_the_first_and_the_last_step_end_a_tick_with_a_snapshot_and_the_first_is
         "snapshot": [1, 13, 19],
         "metrics": [13, 19],
         "finish": [19],
+        "larger_batch": [],
     }
 
 
