@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from dnnlib.errors import InputError
@@ -20,8 +21,8 @@ WITHOUT_16_BITS = {"conv_clamp": None, "num_fp16_res": 0}
 # `auto` assumes this many cards unless --gpus states a number: which cards happen to be free must not matter.
 _RECIPE_CARDS = 8
 _FIXED_P = 0.2
-# Under --batch-start, each of the smaller batches lasts for this many kimg.
-_STAGE_KIMG = 20
+# Under --batch-start, each of the smaller batches lasts for this many steps. See docs/internals/learning.md.
+_STAGE_STEPS = 2000
 _ONLY_IN_STYLEGAN3 = ("batch_gpu", "cbase", "cmax", "glr", "dlr", "map_depth", "mbstd_group", "tick", "desc")
 
 
@@ -78,16 +79,11 @@ def _with_doublings(recipe: Recipe, config: RunConfig, start: int) -> Recipe:
             f"Raise it, or give --mbstd-group {start}."
         )
     count = ((recipe.batch - 1) // start).bit_length()
-    doublings = tuple(whole_images(_STAGE_KIMG * number) for number in range(1, count + 1))
-    if doublings and recipe.image_offset >= doublings[-1]:
-        raise InputError(
-            f"--batch-start {start} has no effect with --resume-kimg {recipe.kimg_at(0):g}, since the batch reaches "
-            f"{recipe.batch} at {doublings[-1] / 1000:g} kimg. Drop one of them."
-        )
+    lengths = (_STAGE_STEPS * start * 2**number for number in range(count))
     follows = recipe.cfg == "auto"
     return replace(
         recipe,
-        doublings=doublings,
+        doublings=tuple(recipe.image_offset + images for images in accumulate(lengths)),
         gamma_follows=follows and config.gamma is None,
         ema_follows=follows and config.ema_kimg is None,
     )

@@ -52,11 +52,16 @@ class Options(Record, frozen=True, kw_only=True):
     holdout: int | None = None
     resolution: int | str | None = None
     resume_kimg: float = 0
-    patience: int | None = None
     desc: str | None = None
     transfer: Transfer | None = None
     # The --resume that the run began with, as it was typed.
     source: str | None = None
+
+    @property
+    def patience(self) -> int:
+        """This is no field, so that the options of an earlier release are written back as they were."""
+        value = self.extra.get("patience")
+        return value if isinstance(value, int) else 0
 
     @property
     def settings(self) -> dict[str, Any]:

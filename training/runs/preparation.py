@@ -277,7 +277,7 @@ def _describe_stages(recipe: Recipe) -> list[str]:
     if len(recipe.stages) == 1:
         return []
     first, *later = recipe.stages
-    schedule = ", ".join(f"{stage.batch} from {stage.images / 1000:.4g} kimg" for stage in later)
+    schedule = ", ".join(f"{stage.batch} from {stage.images / 1000:.10g} kimg" for stage in later)
     following = [
         name for name, follows in (("gamma", recipe.gamma_follows), ("the EMA", recipe.ema_follows)) if follows
     ]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 
 import pytest
 from hypothesis import given
@@ -23,7 +22,6 @@ from tests.support.commands import (
     planner_for,
     python,
     statistics,
-    train,
     with_faults,
 )
 from tests.support.run_files import write_run
@@ -61,6 +59,13 @@ def test_each_step_has_the_batch_that_is_due_at_its_count_of_images(start, doubl
     assert Recipe.from_document(json.loads(json.dumps(recipe.to_document()))) == recipe
 
 
+def test_the_schedule_counts_from_the_start_of_the_run(monkeypatch):
+    monkeypatch.setattr(derivation, "_STAGE_STEPS", 1000)
+    notes = inputs_for(f"{AUTO} --batch-start 8 --batch 64 --resume-kimg 12000").notes
+    schedule = "8 at first, 16 from 12008 kimg, 32 from 12024 kimg, 64 from 12056 kimg"
+    assert f"Batch:  {schedule}, with gamma and the EMA following" in notes
+
+
 def test_each_stage_has_what_auto_gives_for_its_batch_and_the_last_may_be_less_than_a_doubling():
     recipe = recipe_for("--batch-start 8 --batch 48")
     assert [stage.batch for stage in recipe.stages] == [8, 16, 32, 48]
@@ -92,7 +97,6 @@ def test_a_continued_run_keeps_its_schedule_unless_it_gets_another_batch_or_gamm
         ("--batch-start 64 --batch 32", "above the batch of 32"),
         ("--batch-start 2 --batch 32", "give --mbstd-group 2"),
         ("--batch-start 8 --batch-split 16,16 --rig 2xp100", "Give --batch 32 in its place"),
-        ("--batch-start 8 --batch 32 --resume-kimg 9000", "no effect with --resume-kimg"),
         ("--batch-start 8 --benchmark", "no use for --batch-start"),
         ("--batch-start 4 --batch 9 --invariant --batch-gpu 3", "Give --batch-gpu 4"),
     ],
@@ -168,35 +172,39 @@ def test_the_run_equals_one_whose_batch_was_raised_by_hand_wherever_it_is_stoppe
 
         return stop
 
-    # The batch is 4 up to 12 images, 8 up to 28, and then 10.
-    monkeypatch.setattr(derivation, "_STAGE_KIMG", 0.012)
+    # The batch is 4 up to 12 images, 8 up to 36, and then 10.
+    monkeypatch.setattr(derivation, "_STAGE_STEPS", 3)
     shared = SPECK_HERE | {"tick": 0.016, "outdir": tmp_path}
     by_hand = training.train(**shared, name="by hand", kimg=0.012)
-    for batch, kimg in ((8, 0.028), (10, 0.048)):
+    for batch, kimg in ((8, 0.036), (10, 0.056)):
         run(resume=by_hand, batch=batch, kimg=kimg, gamma=0.0002 * 64 / batch, ema_kimg=batch * 10 / 32)
 
-    shared |= {"batch": 10, "batch_start": 4, "kimg": 0.048}
+    shared |= {"batch": 10, "batch_start": 4, "kimg": 0.056}
     whole = training.train(**shared, name="whole")
     assert last_digest(whole.folder) == last_digest(by_hand.folder)
-    assert [line["Progress/kimg"]["mean"] for line in statistics(whole.folder)] == [0.004, 0.02, 0.038, 0.048]
+    assert [line["Progress/kimg"]["mean"] for line in statistics(whole.folder)] == [0.004, 0.02, 0.036, 0.056]
 
     for kimg in (0.012, 0.02):
         assert training.train(**shared, name="stopped", on_event=stop_at(kimg)).kimg == kimg
     stopped = run(resume=tmp_path / "stopped")
-    branch = run(resume=f"{whole.folder}@0.028", branch=True, name="branch")
+    branch = run(resume=f"{whole.folder}@0.036", branch=True, name="branch")
     again = run(config=whole.folder / "config.toml", name="again")
     assert {last_digest(each.folder) for each in (stopped, branch, again)} == {last_digest(whole.folder)}
     assert len(grouped([overview_of(each.folder) for each in (whole, stopped, branch, again)])) == 1
 
 
 @pytest.mark.thorough
-def test_an_invariant_run_grows_onto_its_second_card_through_a_crash_and_is_reproduced_on_one(tmp_path):
-    first = recipe_for("--batch-start 4 --batch 8").doublings[0] / 1000
-    flags = (
-        f"--batch-start 4 --batch 8 --invariant --resume-kimg {first - 0.008:.3f} --kimg {first + 0.016:.3f}".split()
-    )
-    folder = train(tmp_path / "runs", *MINIMAL, *flags, "--rig", "2xp100", env=with_faults(tmp_path, "1 3 die"))
+def test_an_invariant_run_grows_onto_a_second_card_survives_a_crash_and_is_reproduced_on_one(
+    tmp_path, monkeypatch, run
+):
+    monkeypatch.setattr(derivation, "_STAGE_STEPS", 2)
+    for name, value in with_faults(tmp_path, "1 3 die").items():
+        monkeypatch.setenv(name, value)
+    flags = "--batch-start 4 --batch 8 --invariant --resume-kimg 1 --kimg 1.024 --rig 2xp100 --name run".split()
+    result = run("train", *MINIMAL, *flags)
+    assert result.returncode == 0, result.stdout + result.stderr
+    folder = tmp_path / "training-runs/run"
     assert [[rank["batch"] for rank in entry["plan"]["ranks"]] for entry in manifest(folder)["plans"]] == [[4], [4, 4]]
-    assert re.search(f"Restart 1 of 10, from {first:g} kimg", (folder / "log.txt").read_text())
+    assert "Restart 1 of 10, from 1.008 kimg" in (folder / "log.txt").read_text()
     result = python("train.py", "--reproduce", folder, "--outdir", tmp_path / "again", "--rig", "p100")
     assert result.returncode == 0, result.stdout + result.stderr
