@@ -20,8 +20,9 @@ from dnnlib.files import append, remove_unfinished, rewrite
 from metrics.catalogue import Metric, parse_metrics
 from training.events import MetricComputed
 from training.rundir.checkpoint import checkpoint_files, step_of
-from training.rundir.codec import MISMATCH, Finite, Json, Record, encode, parse_object, salvage
+from training.rundir.codec import MISMATCH, Finite, Json, Record, encode, parse_object, read_lines, salvage
 from training.rundir.folder import LOG_NAME
+from training.rundir.health import HEALTH_NAME, HealthLine, read_health
 
 STATS_NAME = "stats.jsonl"
 
@@ -131,15 +132,14 @@ class Journal:
                     yield document
 
 
-def read_lines(path: Path, last_bytes: int | None = None) -> list[Json]:
-    """Returns the objects of a .jsonl file, or only those within its last bytes. A missing file has none."""
-    try:
-        with path.open("rb") as file:
-            if last_bytes:
-                file.seek(max(0, path.stat().st_size - last_bytes))
-            return list(filter(None, map(parse_object, file.read().splitlines())))
-    except OSError:
-        return []
+def snapshot_name(kimg: float) -> str:
+    """Returns the plain name, which belongs to the latest snapshot within that whole kimg."""
+    return f"network-snapshot-{int(kimg):06}.pkl"
+
+
+def exact_snapshot_name(kimg: float) -> str:
+    """Returns the name that a snapshot gets if it must be kept when a later one takes its plain name."""
+    return f"network-snapshot-{kimg:010.3f}.pkl"
 
 
 def last_ticks(folder: Path) -> list[TickLine]:
@@ -195,13 +195,23 @@ def metric_files(folder: Path) -> dict[Metric, Path]:
 
 
 def best_scores(folder: Path) -> dict[str, Score]:
-    """Returns the best score by each metric, keyed by the metric's name."""
+    """Returns the best score by each metric's name. A collapsed snapshot is best only if all scored ones are."""
     best = {}
-    for metric, path in metric_files(folder).items():
+    files = metric_files(folder)
+    collapsed = collapsed_snapshots(folder) if files else set()
+    for metric, path in files.items():
         if scores := _latest_scores(path, metric):
-            name = (min if metric.lower_is_better else max)(scores, key=scores.__getitem__)
+            candidates = [name for name in scores if name not in collapsed] or list(scores)
+            name = (min if metric.lower_is_better else max)(candidates, key=scores.__getitem__)
             best[metric.name] = Score(name, scores[name])
     return best
+
+
+def collapsed_snapshots(folder: Path) -> set[str]:
+    """Returns the file names that the snapshots may have in which the run has found a collapse."""
+    namings = snapshot_name, exact_snapshot_name
+    holders = {name(line.kimg or 0): line for line in read_health(folder) for name in namings}
+    return {name for name, line in holders.items() if "collapse" in line.findings}
 
 
 def best_snapshots(folder: Path) -> dict[str, str]:
@@ -243,6 +253,7 @@ def rewind(folder: Path, step: int, tick: int, kimg: float) -> None:
             path.replace(path.with_suffix(".damaged"))
     rewrite(folder / LOG_NAME, lambda log: _LOGGED_TICK.sub(lambda hit: hit[0] if int(hit[1]) < tick else b"", log))
     _drop_lines(folder / STATS_NAME, lambda line: TickLine(line).tick >= tick)
+    _drop_lines(folder / HEALTH_NAME, lambda line: (salvage(line, HealthLine).kimg or 0) > kimg)
     for path in folder.glob(_METRIC_FILES):
         _drop_lines(path, lambda line: (salvage(line, MetricLine).kimg or 0) > kimg)
 
