@@ -16,18 +16,24 @@ def judged(standing: Standing, metric: Metric, folder: OpenFolder, kimg: float, 
     """
     if kimg == standing.kimg or kimg not in scored_kimgs(folder.handle, metric):
         return standing
-    # The folder's best is not always the run's, since a branch has its parent's scores to beat too.
     best = best_scores(folder.handle).get(metric.name)
-    sign = 1 if metric.lower_is_better else -1
-    if best and (standing.best is None or sign * best.value < sign * standing.best):
-        return Standing(metric.name, kimg, 0, best.value, str(folder.path.absolute() / best.snapshot))
+    if best and _takes_the_lead(best.value, standing, metric, folder.path):
+        return Standing(metric.name, kimg, 0, best.value, str(folder.path.resolve() / best.snapshot))
     return dataclasses.replace(standing, kimg=kimg, waited=standing.waited + counts)
+
+
+def _takes_the_lead(score: float, standing: Standing, metric: Metric, folder: Path) -> bool:
+    """Says whether the folder's best score is a new one. It may be worse than the last, if that snapshot collapsed."""
+    if standing.best is None or Path(standing.snapshot).parent == folder.resolve():
+        return score != standing.best
+    # The best so far is that of the run that this one has branched from.
+    return score < standing.best if metric.lower_is_better else score > standing.best
 
 
 def describe_best(standing: Standing, folder: Path) -> str:
     """Names the best snapshot. One of the run's own may have been renamed or moved since it was scored."""
     if standing.best is None:
-        return "None of them is fit to be the best."
+        return "No score is finite, so none is the best."
     own = best_scores(folder).get(standing.metric)
     path = folder / own.snapshot if own and own.value == standing.best else standing.snapshot
     return f"The best, with {standing.best:.6g}, is {path}"

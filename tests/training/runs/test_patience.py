@@ -9,10 +9,11 @@ import training
 from dnnlib.errors import InputError
 from metrics.catalogue import MetricError, parse_metrics
 from tests.support.commands import SPECK_HERE, inputs_for, manifest
-from tests.support.run_files import add_score
+from tests.support.run_files import add_score, snapshot_name
 from tests.support.weights import add_vgg16
 from training.data.dataset import SAMPLE
 from training.report.overview import overview_of
+from training.rundir import logs
 from training.rundir.folder import RunFolder, run_state
 from training.rundir.patience import judged
 from training.rundir.progress import Standing
@@ -47,6 +48,11 @@ def test_a_higher_recall_is_better(tmp_path):
 
 def test_the_score_that_a_stop_adds_uses_no_patience_but_may_be_the_best(tmp_path):
     assert waits(tmp_path, "fid50k_full", [9, 10, 10, 8, 8.5], unscheduled={3, 4}) == [0, 1, 1, 0, 1]
+
+
+def test_a_collapsed_snapshots_score_is_not_the_one_to_beat(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "collapsed_snapshots", lambda folder: {snapshot_name(1), snapshot_name(4)})
+    assert waits(tmp_path, "fid50k_full", [5, 9, 8, 4]) == [0, 0, 0, 1]
 
 
 def test_a_branch_has_its_parents_best_to_beat(tmp_path):
