@@ -28,10 +28,11 @@ from tests.support.run_files import write_run
 from training.config import derivation
 from training.config.changes import retuned
 from training.config.recipe import PRESETS, Recipe
-from training.launch.task import Attempt
+from training.launch.task import Attempt, ShouldMove
 from training.report.groups import grouped
 from training.report.overview import differing, overview_of
 from training.rundir.folder import RunFolder
+from training.runs import elastic_controller
 from training.runs.elastic_controller import ElasticController
 from training.worker.decision import Due, Outcome, Request, Status, confirm, decide, revise
 
@@ -141,7 +142,7 @@ def test_tables_tell_runs_apart_by_the_schedule_and_group_their_seeds(tmp_path):
 
 
 @pytest.mark.thorough
-def test_cards_that_sit_out_stay_the_runs_own_and_a_halved_micro_batch_stays_halved():
+def test_cards_that_sit_out_stay_the_runs_own_to_release_and_a_halved_micro_batch_stays_halved(monkeypatch):
     rig = "p40,5xp100"
     with Claim() as claim, RunFolder() as folder:
         planner = planner_for(f"{AUTO} --rig {rig} --gpus all --batch-start 4 --batch 48 --balance-fakes 0", claim)
@@ -151,6 +152,13 @@ def test_cards_that_sit_out_stay_the_runs_own_and_a_halved_micro_batch_stays_hal
         elastic = ElasticController(planner, full, claim, folder, end=float("inf"))
         assert elastic.begin(small, Attempt()).may_move
         assert all(card.holders for card in with_holders(discover(rig, window=0)).cards)
+
+        idle = next(card for card in full.plan.cards if card not in small.plan.cards)
+        monkeypatch.setattr(elastic_controller, "cards_asked_for", lambda inventory: {idle.uuid})
+        assert elastic.answer(ShouldMove())
+        full, _ = elastic.change_cards(1)
+        small = planner.for_step(full, 1)
+        assert (small.shares, len(full.shares), len(claim.uuids)) == ([1] * 4, 5, 5) and idle.uuid not in claim.uuids
 
         stages = recipe_for("--batch-start 4 --batch 48").stages
         middle = planner.for_step(small, stages[-2].step)
