@@ -51,7 +51,7 @@ _PROBABILITY = Real(0, 1)
 _MAX_KIMG = 4_000_000
 _KIMG = Real(0, _MAX_KIMG, min_open=True)
 _MAX_WORD_BYTES = 100
-_ONLY_IN_A_RUN = ("name", "max_time", "branch", "accept_data_change", "wandb")
+_ONLY_IN_A_RUN = ("name", "max_time", "branch", "accept_data_change", "wandb", "patience")
 
 
 def _dataset_path(text: str) -> str:
@@ -129,6 +129,9 @@ class RunConfig(CardSettings):
     )
     batch: int | None = _run(
         BATCH_RANGE, "The batch over all cards. By default, the recipe's.", "retunable", recipe="batch"
+    )
+    batch_start: int | None = _run(
+        BATCH_RANGE, "Start with this batch, and double it up to --batch at fixed kimg.", "fixed", recipe="batch_start"
     )
     max_time: str | None = _run(
         _time_limit, "Save and stop within 90m, 11:50:00 or 2d, with status 124.", "not remembered", metavar="TIME"
@@ -325,7 +328,9 @@ class RunConfig(CardSettings):
 
     tick: float | None = _output(_KIMG, "The kimg between log lines; 4 by default.", "remembered")
     snap: int | None = _output(_COUNT, "The ticks between snapshots; 50 by default, and 1 for demo.", "remembered")
-    img_snap: int | None = _output(_COUNT, "The ticks between sample grids. Every snapshot has one too.", "remembered")
+    img_snap: int | None = _output(
+        _COUNT, "The ticks between sample grids; by default, half an hour. Every snapshot has one too.", "remembered"
+    )
     snap_res: str | None = _output(("1080p", "4k", "8k"), "Fill a screen of that size with each grid.", "fixed")
     keep: int | None = _output(
         _WHOLE, "Keep only the last N snapshots, and the best by each metric. 0 keeps all.", "remembered"
@@ -351,6 +356,12 @@ class RunConfig(CardSettings):
         form="list",
     )
     num_images: int | None = _metrics(INT, "Quick metrics on N images, under other names.", "remembered", metavar="N")
+    patience: int | None = _metrics(
+        _WHOLE,
+        "Finish after N snapshots in a row without a better score by the first metric. 0 never does.",
+        "remembered",
+        metavar="N",
+    )
     weights: str | None = _metrics(
         str, "Take the metrics' networks from here; download none.", "remembered", metavar="DIR"
     )
@@ -401,8 +412,8 @@ class RunConfig(CardSettings):
             raise InputError(
                 f"{'--benchmark' if self.benchmark else '--reproduce'} has no use for {', '.join(unused)}."
             )
-        if self.benchmark and self.resume_kimg:
-            raise InputError("--benchmark has no use for --resume-kimg.")
+        if self.benchmark and (self.resume_kimg or self.batch_start):
+            raise InputError(f"--benchmark has no use for {'--resume-kimg' if self.resume_kimg else '--batch-start'}.")
         if self.branch and self.resume is None:
             raise InputError("--branch needs --resume RUN, or --resume RUN@KIMG.")
         if self.name and self.resume == "latest" and not self.branch:

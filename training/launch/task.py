@@ -88,6 +88,13 @@ class Placement:
     kernel_fault: str = ""
     # These are warnings about this machine's resources.
     notes: tuple[str, ...] = ()
+    # While the batch is smaller than --batch, this is the plan for that. Its cards stay claimed, even if they sit out.
+    later_plan: Plan | None = None
+
+    @property
+    def full_plan(self) -> Plan:
+        """The plan for --batch, which has all the run's cards."""
+        return self.later_plan or self.plan
 
     @property
     def local_ranks(self) -> list[int]:
@@ -143,6 +150,8 @@ class Attempt:
     reason: str = "Started."
     # Whether the attempt before this one failed.
     restarted: bool = False
+    # When --max-time ends the work at the latest, by time.monotonic.
+    end: float = math.inf
     # Whether rank 0 reports the ranks' times, and may be given new shares.
     rebalances: bool = False
     # Whether rank 0 asks if the ranks should save and exit, so that the run can go on with other cards.
@@ -152,6 +161,10 @@ class Attempt:
     address: Address | None = None
     # If the kernels crashed an earlier process, this says how, and they are not used.
     kernel_fault: str = ""
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,6 +230,8 @@ class Task:
 
 # Ranks return this when they have saved the run and exit so that it can go on with other cards.
 MOVED = "moved"
+# They return this when they do so for the next batch of --batch-start.
+GROWN = "grown"
 
 
 class ShouldMove(NamedTuple):

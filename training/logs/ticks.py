@@ -2,6 +2,7 @@
 
 import collections
 import statistics
+import time
 from collections.abc import Iterator, Sequence
 
 from dnnlib.spelling import as_typed
@@ -71,18 +72,19 @@ class TickLog:
         )
 
     def _time_left(self, tick: Tick) -> str:
-        """Estimates the time left from the latest ticks. Tick 0 gives no estimate, as it is mostly start-up."""
+        """Estimates the time until --kimg or --max-time. Tick 0 gives no estimate, as it is mostly start-up."""
         self._recent.append((tick.stats["Timing/total_sec"]["mean"], tick.kimg))
         if not tick.tick:
             return "-"
         (began, first), (now, last) = self._recent[0], self._recent[-1]
         pace = (now - began) / (last - first) if last > first else tick.stats["Timing/sec_per_kimg"]["mean"]
-        return rough_duration(max(self._recipe.kimg - tick.kimg, 0) * pace)
+        seconds = min((self._recipe.kimg - tick.kimg) * pace, self._attempt.end - time.monotonic())
+        return rough_duration(max(seconds, 0))
 
     def _warnings(self, tick: Tick) -> Iterator[str]:
         # The first tick of a process is spent on building and tuning. A run that rebalances names slow cards itself.
         if self._last_kimg is not None and self._placement.plan.cards and not self._attempt.rebalances:
-            steps = round((tick.kimg - self._last_kimg) * 1000 / self._recipe.batch)
+            steps = round((tick.kimg - self._last_kimg) * 1000 / self._placement.plan.batch)
             for rank, factor in self._slowdowns.slowed(self._by_rank(tick, "work_sec"), steps).items():
                 slowed = f"{self._placement.name_rank(rank)} takes {factor:.1f} times as long as it did."
                 yield f"{slowed} {as_typed(self._slowdown_advice(rank))}"

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dnnlib.errors import RunError
+from dnnlib.text import counted
+from training.config.recipe import Recipe
 
 # A run has diverged once this many gradients of one phase in a row are not finite.
 _MAX_NOT_FINITE_STREAK = 16
@@ -20,11 +22,30 @@ def diverged(finding: str) -> Diverged:
     return Diverged(f"{finding} Try a lower --glr and --dlr, a higher --gamma, or --precision fp32.")
 
 
+@dataclass(frozen=True)
+class Standing:
+    """How a run stands by the metric that --patience goes by, as of the scored snapshot at `kimg`."""
+
+    metric: str
+    kimg: float | None = None
+    # So many snapshots in a row have had no better score than `best`, which is that of the file `snapshot`.
+    waited: int = 0
+    best: float | None = None
+    snapshot: str = ""
+
+    def exhausts(self, patience: int | None) -> bool:
+        return 0 < (patience or 0) <= self.waited
+
+    @property
+    def summary(self) -> str:
+        return f"Its --patience ran out, after {counted(self.waited, 'snapshot')} without a better {self.metric}."
+
+
 @dataclass
 class Progress:
     """How far a run's log has got, and what it has yet to report. A checkpoint keeps it."""
 
-    # The tick under way, and its first step. If the batch changed during the tick, `tick_start` is the first step at
+    # The tick under way, and its first step. If --batch changed during the tick, `tick_start` is the first step at
     # the present batch, and `tick_carry` counts the tick's images before that.
     tick: int = 0
     tick_start: int = 0
@@ -35,6 +56,10 @@ class Progress:
     # A step's checkpoint is written before its snapshot and its metrics, so it has to say whether those are to follow.
     snapshot_due: bool = False
     metrics_due: bool = False
+    # This is false for the scores that a stop adds. They use up no patience, or a requeued run would end sooner.
+    metrics_scheduled: bool = False
+    # This is kept without --patience too, so that the flag can be added later.
+    standing: Standing | None = None
     # Each statistic's count, sum and sum of squares in this tick.
     statistics: dict[str, list[int | float]] = field(default_factory=dict)
     # For each phase, how many gradients were not finite in this tick, and how many of the latest in a row.
@@ -59,8 +84,8 @@ class Progress:
             if self.streaks[phase] >= _MAX_NOT_FINITE_STREAK:
                 raise diverged(f"The gradient of {phase} was not finite {_MAX_NOT_FINITE_STREAK} times in a row.")
 
-    def tick_images(self, step: int, batch: int) -> int:
-        return self.tick_carry + (step - self.tick_start) * batch
+    def tick_images(self, step: int, recipe: Recipe) -> int:
+        return self.tick_carry + recipe.images_at(step) - recipe.images_at(self.tick_start)
 
     def start_tick(self, step: int) -> None:
         self.tick = self.tick + 1

@@ -58,6 +58,12 @@ class Options(Record, frozen=True, kw_only=True):
     source: str | None = None
 
     @property
+    def patience(self) -> int:
+        """This is no field, so that the options of an earlier release are written back as they were."""
+        value = self.extra.get("patience")
+        return value if isinstance(value, int) else 0
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The values, under the names of RunConfig's fields."""
         return {name: value for name, value in encode(self).items() if name not in ("transfer", "source")}
@@ -141,6 +147,16 @@ class Counters(Record, frozen=True, kw_only=True):
 class CheckpointDocument(Settings, frozen=True, kw_only=True):
     counters: Counters
     progress: Progress
+
+    @property
+    def early_ending(self) -> str:
+        """Why the run has finished at this step whatever its --kimg, or "" if it has not."""
+        standing = self.progress.standing
+        return standing.summary if standing and standing.exhausts(self.options.patience) else ""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.counters.step >= self.recipe.steps or bool(self.early_ending)
 
 
 class CardEntry(Record, frozen=True, kw_only=True, omit_defaults=True):

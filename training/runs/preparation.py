@@ -12,7 +12,7 @@ from dnnlib.text import counted
 from gpu_planner.cards.discovery import discover
 from gpu_planner.plans.request import request_of
 from metrics.catalogue import DEFAULT, METRICS, Metric
-from training.config.derivation import make_recipe, settings_for, upstream_difference
+from training.config.derivation import check_shares_can_grow, make_recipe, settings_for, upstream_difference
 from training.config.recipe import Recipe
 from training.config.run_config import RunConfig, for_augmentation, trains
 from training.data.contents import read_contents
@@ -23,9 +23,17 @@ from training.extension.opening import open_extension
 from training.inputs import CYCLE_STEPS, WARM_UP_STEPS, Inputs, asked_metrics
 from training.launch.nodes import Nodes
 from training.logs.weights_and_biases import check_wandb
+from training.planning.workload import expected_metrics
 from training.rundir.points import is_run_folder
 from training.rundir.record import MANIFEST_NAME, Transfer
-from training.runs.continuation import changes_from, check_place, check_steps_remain, continued, has_finished
+from training.runs.continuation import (
+    changes_from,
+    check_patience_remains,
+    check_place,
+    check_steps_remain,
+    continued,
+    has_finished,
+)
 from training.runs.datasets import open_data, with_dataset_of
 from training.runs.start import Point, Start, has_description
 from training.scoring.settings import Scoring, prepare_scoring
@@ -54,6 +62,8 @@ def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inp
         notes.insert(0, f"Extension: {extension.path}: {', '.join(sorted(extension.names))}")
     if config.precision in ("fp16", "bf16") and not recipe.num_fp16_res:
         raise InputError(f"--fp32 rules out --precision {config.precision}. Drop one, or give --precision auto.")
+    step = inputs.checkpoint.step if inputs.checkpoint else 0
+    check_shares_can_grow(config, recipe, step)
     if config.invariant:
         notes.append(_describe_units(recipe, config.batch_gpu))
 
@@ -63,8 +73,17 @@ def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inp
     scoring, metric_notes = (
         (Scoring(), []) if is_finished else _find_metrics(config, inputs.dataset, recipe.seed, nodes)
     )
+    if config.patience and not is_finished:
+        metric_notes.append(_describe_patience(config, scoring, metric_notes))
     lead = (*start.notes, *_describe_start(start), *inputs.changes)
-    notes = [*lead, _describe_data(inputs.dataset), _describe_recipe(recipe), *notes, *metric_notes]
+    notes = [
+        *lead,
+        _describe_data(inputs.dataset),
+        _describe_recipe(recipe),
+        *_describe_stages(recipe),
+        *notes,
+        *metric_notes,
+    ]
     return dataclasses.replace(inputs, recipe=recipe, scoring=scoring, notes=tuple(notes))
 
 
@@ -119,6 +138,7 @@ def _continued_inputs(asked: RunConfig, start: Start, point: Point) -> Inputs:
         if not (asked.desc and (asked.name or has_description(point.folder, point.options, asked.desc))):
             config = dataclasses.replace(config, desc=point.options.desc)
     check_steps_remain(point, recipe, changes)
+    check_patience_remains(start, point, config, changes)
     return Inputs(
         config=config,
         recipe=recipe,
@@ -141,10 +161,11 @@ def _transfer_from(snapshot: Path, augment_p: float | None = None) -> Transfer:
 def _describe_units(recipe: Recipe, most_at_once: int | None) -> str:
     """Says how --invariant divides the batch, and refuses a --batch-gpu that is below a unit."""
     sizes = unit_sizes(recipe)
-    if most_at_once and most_at_once < sizes[0]:
+    largest = max(unit_sizes(recipe.at_step(stage.step))[0] for stage in recipe.stages)
+    if most_at_once and most_at_once < largest:
         raise InputError(
-            f"--batch-gpu {most_at_once}: --invariant computes each minibatch-stddev group of {sizes[0]} samples at "
-            f"once. Give --batch-gpu {sizes[0]} or more, or start a run with --mbstd-group {most_at_once}."
+            f"--batch-gpu {most_at_once}: --invariant computes each minibatch-stddev group of {largest} samples at "
+            f"once. Give --batch-gpu {largest} or more, or start a run with --mbstd-group {most_at_once}."
         )
     each = " or ".join(map(str, sorted(set(sizes))))
     return f"Invariant: the batch is {counted(len(sizes), 'unit')} of {each}, and a card takes whole units."
@@ -214,6 +235,22 @@ def _find_metrics(config: RunConfig, dataset: Dataset, seed: int, nodes: Nodes) 
     return found
 
 
+def _describe_patience(config: RunConfig, scoring: Scoring, metric_notes: Sequence[str]) -> str:
+    """Says which metric --patience goes by, and refuses it if there is none."""
+    metrics = tuple(scoring.weights)
+    if not trains(config):
+        # A dry run has looked for no weights. There, simulated GPUs stand for real cards.
+        has_card = config.gpus != "cpu" and discover(config.rig, window=0).visible
+        metrics = expected_metrics(config) if has_card else asked_metrics(config) or ()
+    if not metrics:
+        why = "".join(f"\n{note}" for note in metric_notes)
+        raise InputError(
+            f"--patience {config.patience} goes by a metric, and this run would compute none. "
+            f"Name one with --metrics, or give --patience 0.{why}"
+        )
+    return f"Patience: {counted(config.patience or 0, 'snapshot')} without a better {metrics[0].name} will end the run."
+
+
 def _remarks_on_data(dataset: Dataset, is_sample: bool) -> list[str]:
     if is_sample:
         return ["No --data: using the built-in sample, 2,000 Fashion-MNIST images (Zalando Research, MIT)."]
@@ -234,6 +271,21 @@ def _describe_data(dataset: Dataset) -> str:
         f"labels of width {dataset.labels.width}" if dataset.labels.width else "no labels",
     ]
     return f"Data:   {dataset.archive.path.name}: {', '.join(facts)}"
+
+
+def _describe_stages(recipe: Recipe) -> list[str]:
+    if len(recipe.stages) == 1:
+        return []
+    first, *later = recipe.stages
+    schedule = ", ".join(f"{stage.batch} from {stage.images / 1000:.10g} kimg" for stage in later)
+    following = [
+        name for name, follows in (("gamma", recipe.gamma_follows), ("the EMA", recipe.ema_follows)) if follows
+    ]
+    line = f"Batch:  {first.batch} at first, {schedule}"
+    line += f", with {' and '.join(following)} following" if following else ""
+    if recipe.steps <= later[-1].step:
+        return [line, f"The run ends at {recipe.kimg:g} kimg, before its batch has reached {recipe.batch}."]
+    return [line]
 
 
 def _describe_recipe(recipe: Recipe) -> str:

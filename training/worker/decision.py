@@ -22,12 +22,14 @@ class Request(enum.IntEnum):
     """What one rank asks for after a step. An all-reduce gives every rank the highest request of any."""
 
     NONE = 0
-    CHECKPOINT = 1
+    # The ranks are to pause, so that rank 0 can draw a sample grid. It may do so in any other pause too.
+    GRID = 1
+    CHECKPOINT = 2
     # The ranks are to save and exit, so that the launcher can start others, on other cards or with a new loader.
-    MOVE = 2
+    MOVE = 3
     # Training is to end now, while --max-time still leaves enough for the metrics.
-    SCORE_AND_STOP = 3
-    STOP = 4
+    SCORE_AND_STOP = 4
+    STOP = 5
 
 
 class Outcome(enum.Enum):
@@ -35,13 +37,15 @@ class Outcome(enum.Enum):
 
     CONTINUE = enum.auto()
     MOVE = enum.auto()
+    # The next step has a larger batch, so the ranks save and exit, and the launcher starts others with a new plan.
+    GROW = enum.auto()
     STOP = enum.auto()
     OUT_OF_TIME = enum.auto()
     FINISH = enum.auto()
 
     @property
     def ends_run(self) -> bool:
-        return self not in (Outcome.CONTINUE, Outcome.MOVE)
+        return self not in (Outcome.CONTINUE, Outcome.MOVE, Outcome.GROW)
 
 
 class Due(NamedTuple):
@@ -53,6 +57,7 @@ class Due(NamedTuple):
     snapshot: bool = False
     metrics: bool = False
     finish: bool = False
+    larger_batch: bool = False
 
 
 class Status(NamedTuple):
@@ -62,6 +67,7 @@ class Status(NamedTuple):
     gradients_finite: bool = True
     has_checkpoint: bool = False
     has_snapshot: bool = False
+    out_of_patience: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,8 @@ class Decision:
     score: bool
     # A checkpoint was wanted but must wait, so it is to be tried again after the next step.
     checkpoint_postponed: bool = False
+    # Rank 0 has asked for a pause in which to draw a sample grid.
+    timed_grid: bool = False
 
     @property
     def rebalance(self) -> bool:
@@ -82,8 +90,8 @@ class Decision:
 
     @property
     def pause(self) -> bool:
-        """Whether the ranks stop for a tick or a checkpoint. Otherwise the host runs ahead of the card."""
-        return self.due.tick or self.checkpoint
+        """Whether the ranks stop for a tick, a checkpoint or a grid. Otherwise the host runs ahead of the card."""
+        return self.due.tick or self.checkpoint or self.timed_grid
 
     @property
     def snapshot(self) -> bool:
@@ -95,7 +103,7 @@ def what_is_due(step: int, progress: Progress, inputs: Inputs, snapshot_steps: C
     """Returns the schedule after `step` steps. If `snapshot_steps` are given, they take the place of --snap."""
     finish = step >= inputs.recipe.steps
     is_first_tick = progress.tick == 0
-    is_tick_full = progress.tick_images(step, inputs.recipe.batch) >= whole_images(inputs.tick_kimg)
+    is_tick_full = progress.tick_images(step, inputs.recipe) >= whole_images(inputs.tick_kimg)
     tick = finish or is_first_tick or is_tick_full
     if snapshot_steps is None:
         snapshot = finish or (tick and progress.tick % inputs.snapshot_ticks == 0)
@@ -112,11 +120,13 @@ def what_is_due(step: int, progress: Progress, inputs: Inputs, snapshot_steps: C
         # The first snapshot is of networks that have learned nothing yet, and is not worth scoring.
         metrics=finish or (snapshot and not is_first_tick),
         finish=finish,
+        larger_batch=0 < step == inputs.recipe.stage_at(step).step,
     )
 
 
 _OUTCOMES = {
     Request.NONE: Outcome.CONTINUE,
+    Request.GRID: Outcome.CONTINUE,
     Request.CHECKPOINT: Outcome.CONTINUE,
     Request.MOVE: Outcome.MOVE,
     Request.SCORE_AND_STOP: Outcome.OUT_OF_TIME,
@@ -126,11 +136,13 @@ _OUTCOMES = {
 
 def decide(request: Request, due: Due) -> Decision:
     """Returns what follows a step, from the ranks' highest request and the schedule."""
+    then = Outcome.FINISH if due.finish else _OUTCOMES[request]
     return Decision(
         due,
-        then=Outcome.FINISH if due.finish else _OUTCOMES[request],
-        checkpoint=due.snapshot or request is not Request.NONE,
+        then=Outcome.GROW if due.larger_batch and not then.ends_run else then,
+        checkpoint=due.snapshot or due.larger_batch or request >= Request.CHECKPOINT,
         score=due.metrics or request is Request.SCORE_AND_STOP,
+        timed_grid=request is Request.GRID,
     )
 
 
@@ -142,14 +154,17 @@ def revise(decision: Decision, status: Status) -> Decision:
     if status.stop_requested:
         return replace(decision, then=Outcome.STOP, checkpoint=True)
     # Checkpoints are put off while gradients are not finite, so that the last good one stays. A move needs a
-    # checkpoint, so it waits too. Either the gradients recover, or the run soon ends as diverged.
-    if not status.gradients_finite:
+    # checkpoint, so it waits too. Either the gradients recover, or the run soon ends as diverged. A larger batch
+    # cannot wait, since its step is part of the recipe.
+    if not status.gradients_finite and decision.then is not Outcome.GROW:
         return replace(decision, then=Outcome.CONTINUE, checkpoint=False, checkpoint_postponed=decision.checkpoint)
     return decision
 
 
 def confirm(intended: Outcome, status: Status) -> Outcome:
     """Returns how a pause ends, once its files have been written, or have failed to be, and its metrics are over."""
+    if status.out_of_patience:
+        return Outcome.FINISH
     if intended.ends_run:
         return intended
     # A stop that came during the pause needs no further step if this one is saved. Any metrics that it has cut short
@@ -159,4 +174,4 @@ def confirm(intended: Outcome, status: Status) -> Outcome:
     # The next ranks start from the newest checkpoint, so a move without one of this step would lose work.
     if intended is Outcome.MOVE and status.has_checkpoint:
         return Outcome.MOVE
-    return Outcome.CONTINUE
+    return Outcome.GROW if intended is Outcome.GROW else Outcome.CONTINUE
