@@ -7,11 +7,9 @@ ENV PIP_BREAK_SYSTEM_PACKAGES=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 # torch is named so that the build fails, rather than let an extra replace it with one that has no code for Pascal.
-# The metrics need a torchvision that matches it.
 COPY . /opt/stylegan2-hetero
 RUN torch="$(python3 -c 'from importlib.metadata import version; print(version("torch"))')" \
-    && python3 -m pip install --no-cache-dir "torch==$torch" "/opt/stylegan2-hetero[lmdb,metrics,tensorboard]" \
-    && python3 -c "import torchvision"
+    && python3 -m pip install --no-cache-dir "torch==$torch" "/opt/stylegan2-hetero[lmdb,tensorboard]"
 
 # So any user has a home, and its .cache outlasts the container. Packages in a mounted .local are the host's.
 ENV HOME=/workspace \

@@ -90,7 +90,7 @@ def _pythons(arguments: "list[str]", extra: str) -> "list[Path]":
     if selects("crosscheck"):
         # torch-fidelity and lpips bring PyPI's torchvision, which loads only beside PyPI's own build of torch.
         # That is the newest CUDA build. It is pinned, or pip would replace it to suit a newer torchvision.
-        return [_environment(newest, "[test,metrics]", *newest.sources[-1])]
+        return [_environment(newest, "[test,crosscheck]", *newest.sources[-1])]
     return [_environment(_choose_build(), extra)]
 
 

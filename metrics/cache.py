@@ -9,7 +9,7 @@ from dnnlib.files import atomic_write, cache_folder, cache_key
 from metrics.scores import Array
 
 # Raise this after any change to an extractor or to what is stored, so that older entries are not used.
-_VERSION = 1
+_VERSION = 2
 
 
 class Cached:

@@ -17,17 +17,19 @@ DEFAULT = "fid50k_full"
 MIN_IMAGES = 10
 MAX_IMAGES = 50_000
 
-# Each extractor needs a fixed amount of a card's memory, for its weights and for what the scores keep there, and an
-# amount for the activations of each sample of 1024 px.
+# Each extractor needs a fixed amount of a card's memory, for its weights and its features' moments, and an amount for
+# the activations of each sample of 1024 px.
 _CARD_MIB: dict[Extractor, tuple[int, int]] = {
     "inception": (200, 20),
-    "vgg16": (850, 40),
+    "vgg16": (530, 40),
     "lpips": (60, 100),
     "dinov2-large": (1200, 25),
     "dinov2-small": (100, 25),
 }
 # cuBLAS and cuDNN need this much besides.
 _WORKSPACE_MIB = 64
+# Precision and recall need this much for their tiles of features and distances.
+_TILES_MIB = 320
 
 
 class MetricError(ReportedError):
@@ -83,7 +85,8 @@ class Metric:
     def card_bytes(self, batch: int = 1) -> int:
         """Estimates the memory that the metric takes on a card, besides the generator and its activations."""
         fixed, each = _CARD_MIB[self.extractor]
-        return (_WORKSPACE_MIB + fixed + each * batch) * 2**20
+        tiles = _TILES_MIB if self.score == "neighbours" else 0
+        return (_WORKSPACE_MIB + tiles + fixed + each * batch) * 2**20
 
     def record(
         self, results: dict[str, float], seconds: float, num_gpus: int, snapshot_pkl: str | None, **more: object
@@ -120,6 +123,8 @@ METRICS = {
         Metric("ppl_wend", "path", "lpips", walk=Walk("w", from_end=True, crop=True)),
         Metric("fd_dinov2", "frechet", "dinov2-large"),
         Metric("fd_dinov2_small", "frechet", "dinov2-small"),
+        Metric("pr_dinov2", "neighbours", "dinov2-large", 200_000),
+        Metric("pr_dinov2_small", "neighbours", "dinov2-small", 200_000),
     )
 }
 

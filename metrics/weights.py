@@ -1,7 +1,6 @@
-"""Finds an extractor's library and weights, before any long work depends on them. Needs no torch."""
+"""Finds an extractor's weights, before any long work depends on them. Needs no torch."""
 
 import importlib.metadata
-import importlib.util
 import logging
 import os
 import pickle
@@ -15,7 +14,6 @@ from pathlib import Path
 from dnnlib.downloads import local_file
 from dnnlib.errors import InputError, first_line, ran_out_of_memory
 from dnnlib.files import Memo, file_digest, user_path
-from dnnlib.spelling import keeping_torch, pip_install
 from metrics.catalogue import Extractor, Metric
 
 FOLDER_VARIABLE = "SG2_WEIGHTS_DIR"
@@ -24,6 +22,8 @@ _INCEPTION = "weights-inception-2015-12-05-6726825d.pth"
 _INCEPTION_URL = f"https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/{_INCEPTION}"
 _VGG16 = "vgg16.tv_in1k/model.safetensors"
 _LPIPS = "lpips/vgg.pth"
+# LPIPS's 1,472 linear weights are this file of the lpips package, 0.1.4, which cannot be installed without torchvision.
+_BUNDLED_LPIPS = Path(__file__).with_name("lpips_weights") / "vgg.pth"
 _HUB_TIMEOUT_SECONDS = 20
 _HUB_REPOSITORIES = {
     "vgg16.tv_in1k": "timm/vgg16.tv_in1k",
@@ -39,7 +39,6 @@ _FILES: dict[Extractor, tuple[str, ...]] = {
     "dinov2-large": ("dinov2-large/config.json", "dinov2-large/model.safetensors"),
     "dinov2-small": ("dinov2-small/config.json", "dinov2-small/model.safetensors"),
 }
-_LIBRARIES = {"inception": "torch_fidelity", "dinov2-large": "transformers", "dinov2-small": "transformers"}
 _LOADING_PROGRAM = """
 import sys
 sys.path[0] = sys.argv[1]
@@ -74,8 +73,6 @@ def locate(extractor: Extractor, folder: Path | None) -> Weights:
     """Finds or downloads an extractor's files, without loading them."""
     if folder is None and os.environ.get(FOLDER_VARIABLE):
         folder = Path(os.environ[FOLDER_VARIABLE])
-    if extractor in _LIBRARIES:
-        _package_folder(_LIBRARIES[extractor])
     files = tuple(_find_file(name, folder) for name in _FILES[extractor])
     return Weights(extractor, files, "-".join(map(_digest, files)))
 
@@ -86,7 +83,7 @@ def loading(weights: Weights) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # Unpicklers and libraries fail in many ways.
+        # Damaged files fail in many ways.
         if isinstance(error, InputError) or ran_out_of_memory(error):
             raise
         files = " and ".join(map(str, weights.files))
@@ -95,19 +92,9 @@ def loading(weights: Weights) -> Iterator[None]:
         ) from None
 
 
-def _package_folder(package: str) -> Path:
-    spec = importlib.util.find_spec(package)
-    if spec is None or spec.origin is None:
-        install = pip_install(package, *(keeping_torch() if package in ("lpips", "torch_fidelity") else ()))
-        raise InputError(f"the package {package} is missing. Install it with: {install}")
-    return Path(spec.origin).parent
-
-
 def _check_loading(weights: Weights) -> None:
-    """Loads the weights once in a child process, which reveals a damaged file or a mismatched torchvision."""
-    packages = "torch", "torchvision", *_LIBRARIES.values()
-    versions = [found.version for name in packages for found in importlib.metadata.distributions(name=name)]
-    memo = Memo("metrics", (sys.executable, versions))
+    """Loads the weights once in a child process, which reveals a damaged file without importing torch here."""
+    memo = Memo("metrics", (sys.executable, importlib.metadata.version("torch")))
     if not memo.get(weights):
         trial = subprocess.run(
             [sys.executable, "-c", _LOADING_PROGRAM, Path(__file__).parents[1]],
@@ -126,8 +113,7 @@ def _find_file(name: str, folder: Path | None) -> Path:
     if local and os.path.isfile(local):
         return local
     if name == _LPIPS:
-        # The package is found but not imported, since importing it needs torchvision.
-        return _package_folder("lpips") / "weights" / "v0.1" / "vgg.pth"
+        return _BUNDLED_LPIPS
     model, _, file = name.partition("/")
     # Only Inception's file is not on the hub.
     repository = _HUB_REPOSITORIES.get(model)
@@ -141,7 +127,6 @@ def _find_file(name: str, folder: Path | None) -> Path:
 
 
 def _from_hub(repository: str, file: str) -> Path:
-    _package_folder("huggingface_hub")
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     # Asking the hub for something newer would change the figures, and stall where there is no network.

@@ -58,9 +58,9 @@ def test_the_tests_on_fake_cards_run_under_two_builds_and_fail_if_either_does(mo
     assert bool(run._main(["test", "-m", "fake_cuda"])) == any(statuses) and not outcomes
 
 
-def test_the_crosschecks_get_the_metrics_extra_and_keep_the_torch_that_pypis_torchvision_suits(monkeypatch):
+def test_the_crosschecks_get_their_extra_and_keep_the_torch_that_pypis_torchvision_suits(monkeypatch):
     monkeypatch.setattr(run, "_environment", lambda build, *requirements: (build.name, *requirements))
-    assert run._pythons(["test", "-m", "crosscheck"], "[test]") == [("cu130", "[test,metrics]", "torch==2.14.1")]
+    assert run._pythons(["test", "-m", "crosscheck"], "[test]") == [("cu130", "[test,crosscheck]", "torch==2.14.1")]
 
 
 def test_ubuntu_18_04_is_pointed_to_docker_and_not_to_a_newer_python(monkeypatch, capsys):

@@ -24,6 +24,15 @@ def test_upstreams_names_give_upstreams_result_keys():
     assert pickle.loads(pickle.dumps(metrics)) == metrics
 
 
+@pytest.mark.parametrize("size", ["", "_small"])
+def test_precision_and_recall_on_dinov2_rank_by_recall_and_have_room_for_their_distances(size):
+    metric, frechet = parse_metrics(f"pr_dinov2{size},fd_dinov2{size}", 500)
+    assert metric.result_keys == (f"pr_dinov2{size}_quick500_precision", f"pr_dinov2{size}_quick500_recall")
+    assert metric.ranking_key.endswith("_recall") and not metric.lower_is_better
+    assert metric.extractor == frechet.extractor
+    assert metric.card_bytes() - frechet.card_bytes() > 2 * 4096 * 4096 * 4  # a tile of distances, and its copy
+
+
 @pytest.mark.parametrize("text", ["none", "None", ""])
 def test_none_means_no_metric(text):
     assert parse_metrics(text) == ()

@@ -1,8 +1,5 @@
 """The extractors, with random weights. Nothing is downloaded, not even for the comparisons with other libraries."""
 
-import sys
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -14,7 +11,7 @@ from metrics.extractors import load_extractor
 from metrics.lpips import load_lpips
 from metrics.weights import Weights, locate
 from tests.support.pickles import Call
-from tests.support.weights import add_dinov2, add_vgg16
+from tests.support.weights import INCEPTION, add_dinov2, add_inception, weights_folder
 
 
 def random_pixels(*shape):
@@ -23,11 +20,11 @@ def random_pixels(*shape):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return add_dinov2(add_vgg16(tmp_path_factory.mktemp("weights")))
+    return weights_folder(tmp_path_factory.mktemp("weights"))
 
 
 @pytest.mark.parametrize("side", [32, 512])
-def test_dinov2_sees_pillows_bicubic_resize_with_imagenets_normalisation(folder, side):
+def test_dinov2_gives_transformers_class_token_for_pillows_bicubic_resize(folder, side):
     from transformers import Dinov2Model
 
     pixels = random_pixels(3, side, side)
@@ -44,11 +41,11 @@ def test_dinov2_with_a_tensor_missing_is_refused_and_not_left_random(tmp_path):
     file = add_dinov2(tmp_path) / "dinov2-small" / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items() if name != "layernorm.bias"}
     save_file(tensors, file, {"format": "pt"})
-    with pytest.raises(InputError, match=r"no tensor layernorm\.bias"):
+    with pytest.raises(InputError, match=r"not contain tensor layernorm\.bias"):
         load_extractor(locate("dinov2-small", tmp_path))
 
 
-@pytest.mark.parametrize("name", ["dinov2-small", "vgg16"])
+@pytest.mark.parametrize("name", ["dinov2-small", "inception", "vgg16"])
 def test_grey_is_repeated_to_rgb(folder, name):
     extractor, grey = load_extractor(locate(name, folder)), random_pixels(2, 1, 16, 16)
     torch.testing.assert_close(extractor(grey), extractor(grey.repeat(1, 3, 1, 1)))
@@ -126,22 +123,30 @@ def test_inception_gives_torch_fidelitys_features_and_logits_without_bias(tmp_pa
         patch.setattr(torch, "load", lambda *_, **__: {})
         patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
         theirs = FeatureExtractorInceptionV3("random", ["2048"], feature_extractor_weights_path="nowhere")
-    for parameter in theirs.parameters():
-        if parameter.ndim == 4:
-            torch.nn.init.kaiming_normal_(parameter)
-    torch.save(theirs.state_dict(), tmp_path / "weights-inception-2015-12-05-6726825d.pth")
-    weights, grey = locate("inception", tmp_path), random_pixels(1, 1, 32, 32)
-    (features,) = theirs(grey.repeat(1, 3, 1, 1))
-    torch.testing.assert_close(load_extractor(weights)(grey), features)
-    torch.testing.assert_close(load_extractor(weights, logits=True)(grey), features @ theirs.fc.weight.T)
+    torch.manual_seed(0)
+    for name, tensor in theirs.state_dict().items():
+        if tensor.ndim == 4:
+            torch.nn.init.kaiming_normal_(tensor)
+        elif name.endswith(("bn.weight", "running_var")):
+            tensor.uniform_(0.7, 1.3)
+        elif name.endswith(("bn.bias", "running_mean")):
+            tensor.normal_(0, 0.1)
+    torch.save(theirs.state_dict(), tmp_path / INCEPTION)
+    features_of, logits_of = (load_extractor(locate("inception", tmp_path), logits) for logits in (False, True))
+    for shape in (1, 32, 32), (3, 384, 512):
+        pixels = random_pixels(1, *shape)
+        (features,) = theirs(pixels.expand(-1, 3, -1, -1))
+        for found, expected in (features_of(pixels), features), (logits_of(pixels), features @ theirs.fc.weight.T):
+            assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
-def test_an_inception_file_with_more_than_tensors_is_refused_unrun(tmp_path, monkeypatch):
-    def trusting(*_, feature_extractor_weights_path):
-        torch.load(feature_extractor_weights_path, weights_only=False)
-
-    monkeypatch.setitem(sys.modules, "torch_fidelity", SimpleNamespace(FeatureExtractorInceptionV3=trusting))
+def test_an_inception_file_with_more_than_tensors_is_refused_unrun(tmp_path):
     torch.save(Call(open, str(tmp_path / "ran"), "w"), tmp_path / "inception.pth")
     with pytest.raises(InputError, match=r"inception\.pth"):
         load_extractor(Weights("inception", (tmp_path / "inception.pth",), ""))
     assert not (tmp_path / "ran").exists()
+
+
+def test_torchvisions_inception_is_not_taken_for_the_one_that_defines_fid(tmp_path):
+    with pytest.raises(InputError, match="it has 1000 classes"):
+        load_extractor(locate("inception", add_inception(tmp_path, classes=1000)))

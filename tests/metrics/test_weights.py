@@ -1,8 +1,9 @@
 import http.server
-import sys
+import shutil
 import threading
 
 import pytest
+import torch
 
 from dnnlib.errors import InputError
 from metrics import weights
@@ -10,7 +11,7 @@ from metrics.catalogue import METRICS
 from metrics.lpips import load_lpips
 from metrics.weights import find_weights, locate
 from tests.support.commands import python
-from tests.support.weights import add_vgg16
+from tests.support.weights import INCEPTION, add_vgg16
 
 PRECISION = METRICS["pr50k3"]
 
@@ -18,21 +19,6 @@ PRECISION = METRICS["pr50k3"]
 @pytest.fixture(autouse=True)
 def _no_folder(monkeypatch):
     monkeypatch.delenv("SG2_WEIGHTS_DIR", raising=False)
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Puts a package of that name and source in front of any real one, for children too."""
-
-    def install(name, source=""):
-        (tmp_path / "site" / name).mkdir(parents=True)
-        (tmp_path / "site" / name / "__init__.py").write_text(source)
-        monkeypatch.delitem(sys.modules, name, raising=False)
-        monkeypatch.syspath_prepend(tmp_path / "site")
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-        return tmp_path / "site" / name
-
-    return install
 
 
 def test_the_variable_names_the_folder_unless_the_flag_does(tmp_path, monkeypatch):
@@ -51,17 +37,9 @@ def test_a_file_missing_from_the_folder_is_named_with_its_source(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("name", "package"), [("fid50k", "torch_fidelity"), ("ppl_wend", "lpips")])
-def test_a_missing_package_gets_the_install_line(tmp_path, monkeypatch, name, package):
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(InputError, match=f"{name}: the package {package} is missing.*pip install {package} torch=="):
-        find_weights(METRICS[name], tmp_path)
-
-
-def test_a_torchvision_that_does_not_match_is_found_beforehand(tmp_path, install):
-    install("torch_fidelity", "raise RuntimeError('operator torchvision::nms does not exist')")
-    (tmp_path / "weights-inception-2015-12-05-6726825d.pth").touch()
-    with pytest.raises(InputError, match=r"fid50k: torch_fidelity cannot be imported \(operator torchvision::nms"):
+def test_a_damaged_file_is_found_beforehand(tmp_path):
+    (tmp_path / INCEPTION).write_bytes(b"cut short")
+    with pytest.raises(InputError, match=f"fid50k: inception cannot be loaded from .*{INCEPTION}"):
         find_weights(METRICS["fid50k"], tmp_path)
 
 
@@ -82,11 +60,10 @@ def test_a_truncated_file_is_named(tmp_path, name):
         load_lpips(tmp_path)
 
 
-def test_lpips_takes_its_linear_weights_from_the_package_without_importing_it(tmp_path, install):
-    packaged = install("lpips", "import a_torchvision_that_is_absent") / "weights" / "v0.1"
-    packaged.parent.mkdir()
-    (add_vgg16(tmp_path / "weights") / "lpips").rename(packaged)
-    assert locate("lpips", tmp_path / "weights").files[0] == packaged / "vgg.pth"
+def test_a_folder_needs_no_linear_weights_for_lpips(tmp_path):
+    shutil.rmtree(add_vgg16(tmp_path) / "lpips")
+    linear = torch.load(locate("lpips", tmp_path).files[0], map_location="cpu")
+    assert [weights.numel() for weights in linear.values()] == [64, 128, 256, 512, 512]  # VGG16's stages
 
 
 def test_the_hub_is_asked_once_and_its_refusal_says_where_the_file_may_go(tmp_path):

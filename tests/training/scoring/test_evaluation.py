@@ -339,7 +339,7 @@ def test_large_images_are_cropped_to_the_face_and_averaged_down(monkeypatch):
 def test_evaluating_with_the_extractors_leaves_the_generator_and_torchs_draws_alone(reals, tmp_path):
     folder, trial = weights_folder(tmp_path / "weights"), Trial(reals)
     tensors, random = copy.deepcopy(trial.G.float().state_dict()), torch.get_rng_state()
-    for metric in parse_metrics("fd_dinov2_small,pr50k3,ppl_zend", 10):
+    for metric in parse_metrics("fid50k,fd_dinov2_small,pr_dinov2_small,pr50k3,ppl_zend", 10):
         results = trial.run(metric, weights=locate(metric.extractor, folder))
         assert tuple(results) == metric.result_keys and max(results.values()) > 0
     torch.testing.assert_close(trial.G.state_dict(), tensors, rtol=0, atol=0)
@@ -347,7 +347,7 @@ def test_evaluating_with_the_extractors_leaves_the_generator_and_torchs_draws_al
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["fd_dinov2_small", "pr50k3", "ppl_zend"])
+@pytest.mark.parametrize("name", ["fid50k", "fd_dinov2_small", "pr50k3", "ppl_zend"])
 def test_a_card_gives_the_cpus_result_and_gets_its_memory_back(reals, tmp_path, name):
     (metric,), trial = parse_metrics(name, 20), Trial(reals)
     weights = locate(metric.extractor, weights_folder(tmp_path / "weights"))
