@@ -25,6 +25,7 @@ _COMMANDS = (
     "sg2-directions sg2-metrics sg2-convert sg2-runs"
 )
 _IMPORT_ALL = "import importlib, sys; [importlib.import_module(name) for name in sys.argv[1:]]"
+_MAKE_WEIGHTS = "import pathlib, sys, tests.support.weights as tiny; tiny.weights_folder(pathlib.Path(sys.argv[1]))"
 
 
 def main() -> None:
@@ -39,10 +40,12 @@ def main() -> None:
         wrong = [source for source in shipped if installed.get(source) != file_digest(SOURCE_ROOT / source)]
         _require(not wrong, f"The wheel lacks or alters {wrong}.")
 
+        _run(sys.executable, "-c", _MAKE_WEIGHTS, folder / "work" / "weights", cwd=SOURCE_ROOT)
         _become_a_user(folder)
         modules = [source.removesuffix(".py").replace("/", ".") for source in shipped if source.endswith(".py")]
         # Importing every module shows that the wheel declares all the libraries that they need.
         _run("python", "-I", "-c", _IMPORT_ALL, *modules)
+        _run("python", "-I", "-c", "import huggingface_hub")  # Only a download imports it.
         _use_the_commands()
         _require(_digests(library) == installed, "The commands wrote in the installed copy.")
     print("The wheel works.")
@@ -117,8 +120,11 @@ def _use_the_commands() -> None:
     _use("sg2-dataset --source drawn --dest drawn.zip --resolution 8", says="8 images, 8x8")
     _use("sg2-train --data drawn.zip --cmax 8 --batch 4 --kimg 0.004", says="there is no C++ compiler")
     _use("sg2-train --data drawn.zip --cond 1", says="sg2-dataset --labels-from-folders", status=2)
-    _use(f"sg2-metrics --network {network}", says="-m pip install torch_fidelity", status=2)
-    _use(f"sg2-project --network {network} --target drawn/seed0000.png --outdir found", says="install lpips", status=2)
+    # These show that no extractor needs a library that the wheel does not declare.
+    metrics = "--metrics fid50k_full,pr_dinov2_small --num-images 10 --weights weights"
+    _use(f"sg2-metrics --network {network} {metrics}", says='"pr_dinov2_small_quick10_recall"')
+    search = "--target drawn/seed0000.png --num-steps 1 --save-video 0 --weights weights"
+    _use(f"sg2-project --network {network} {search} --outdir found", makes="found/proj.png")
 
 
 def _use(line: str, *, says: str = "", makes: str = "", status: int = 0) -> None:
