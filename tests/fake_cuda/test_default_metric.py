@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from tests.support.commands import MINIMAL, manifest, python
+from tests.support.commands import MINIMAL, python
 from tests.support.weights import INCEPTION, add_inception
 from training.data.dataset import SAMPLE
 from training.snapshots.sources import snapshot_file
@@ -41,17 +41,22 @@ def test_the_default_metric_lacks_nothing_but_its_download(rig, release, tmp_pat
     (served, url), run, machine = release, tmp_path / "run", rig()
     monkeypatch.delenv("SG2_WEIGHTS_DIR", raising=False)
     flags = (*MINIMAL, "--data", SAMPLE, "--batch", "4", "--gpus", "1", "--outdir", tmp_path, "--name", run.name)
+    flags += ("--kernels", "off", "--graphs", "0", "--precision", "fp32")  # Other tests have those, which take time.
 
     def train_until(kimg):
         result = python("-c", _TRAIN, url, *flags, "--kimg", kimg, env=machine.environment)
         output = result.stdout + result.stderr
-        assert result.returncode == 0 and "Kernels: CUDA" in output and "Warning" not in output, output
+        assert result.returncode == 0 and "Warning" not in output, output
         return output
 
     assert f"No metrics: fid50k_full: Cannot download {url}" in train_until(0.004)
     add_inception(served)
     assert "Metrics: fid50k_full" in train_until(0.008)
 
-    (score,) = map(json.loads, (run / "metric-fid50k_full.jsonl").read_text().splitlines())
-    assert score["results"]["fid50k_full"] > 0 and score["snapshot_pkl"] == manifest(run)["snapshots"][-1]["file"]
-    assert snapshot_file("--network", f"{run}@best") == run / score["snapshot_pkl"]
+    assert any(ledger.contexts for ledger in machine.ledgers())
+    # The continued run also makes up for the score that the first could not give.
+    lines = map(json.loads, (run / "metric-fid50k_full.jsonl").read_text().splitlines())
+    scores = {line["kimg"]: (line["results"]["fid50k_full"], line["snapshot_pkl"]) for line in lines}
+    assert list(scores) == [0.004, 0.008]
+    lowest, name = min(scores.values())
+    assert lowest > 0 and snapshot_file("--network", f"{run}@best") == run / name
