@@ -22,7 +22,7 @@ from dnnlib.version import SOURCE_ROOT, VERSION
 _PACKAGES = ("dnnlib", "gpu_planner", "metrics", "torch_utils", "training")
 _COMMANDS = (
     "gpu-planner sg2-train sg2-dataset sg2-generate sg2-gen-images sg2-gen-video sg2-mix sg2-project sg2-blend "
-    "sg2-directions sg2-metrics sg2-convert sg2-runs"
+    "sg2-diagnose sg2-directions sg2-metrics sg2-convert sg2-runs"
 )
 _IMPORT_ALL = "import importlib, sys; [importlib.import_module(name) for name in sys.argv[1:]]"
 _MAKE_WEIGHTS = "import pathlib, sys, tests.support.weights as tiny; tiny.weights_folder(pathlib.Path(sys.argv[1]))"

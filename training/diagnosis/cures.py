@@ -46,7 +46,7 @@ class Training:
 
 def is_young(recipe: Recipe, kimg: float, is_transfer: bool) -> bool:
     """Says whether it is too early for a finding to mean that anything is wrong."""
-    return not is_transfer and kimg * 1000 < _YOUNG_STEPS * recipe.batch
+    return not is_transfer and kimg * 1000 < _YOUNG_STEPS * (recipe.batch_start or recipe.batch)
 
 
 def describe(finding: Finding, figures: Figures) -> str:

@@ -56,8 +56,8 @@ def experiment_of(stored: Settings) -> dict[str, Any]:
     """Returns the settings that runs of one experiment share. Its images and first weights go by their contents."""
     options, dataset = stored.options, stored.dataset
     settings = compared_settings(stored) | {
-        # Under --subset the seed chooses the images, so only their path says what they were chosen from.
-        "data": options.data if options.subset else dataset.digest,
+        # Where the seed chooses the images, only their path says what they were chosen from.
+        "data": options.data if options.seed_chooses_images else dataset.digest,
         "resolution": dataset.resolution,
         "resume": options.transfer.sha256 if options.transfer else None,
     }

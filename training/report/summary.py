@@ -16,6 +16,7 @@ from training.report.charts import Ticks, snapshot_kimg
 from training.report.groups import Group, Sample, cards_of, grouped, history_of, names_of, setting_of
 from training.report.overview import Overview, differing
 from training.rundir.codec import encode
+from training.rundir.health import read_health
 from training.rundir.logs import STATS_NAME, MetricLine, metric_files, read_metric_lines
 from training.rundir.record import Settings
 
@@ -89,6 +90,7 @@ class _Scored:
         self.run = run
         self.curves: dict[Measure, _Curve] = {}
         self.not_finite: list[str] = []
+        self._collapsed = {line.kimg for line in read_health(run.folder) if "collapse" in line.findings}
         exact = {entry.file: entry.kimg for entry in run.manifest.snapshots}
         lines: dict[tuple[Measure, float], MetricLine] = {}
         for metric, path in metric_files(run.folder).items():
@@ -119,7 +121,9 @@ class _Scored:
     def best(self, measure: Measure, limit: float | None) -> dict[str, float]:
         """Returns the results of the best snapshot up to `limit`, which are empty if there is none."""
         last = math.inf if limit is None else self.near(measure, limit) or limit
-        results = [figures for kimg, figures in self.curves.get(measure, {}).items() if kimg <= last]
+        curve = {kimg: figures for kimg, figures in self.curves.get(measure, {}).items() if kimg <= last}
+        # As with RUN@best, a collapsed snapshot counts only if there is no other.
+        results = [figures for kimg, figures in curve.items() if kimg not in self._collapsed] or list(curve.values())
         choose = min if measure.metric.lower_is_better else max
         return choose(results, key=lambda figures: figures[measure.metric.ranking_key], default={})
 
@@ -307,8 +311,10 @@ def _have_same_images(one: Settings, other: Settings) -> bool:
     if one.dataset.digest == other.dataset.digest:
         return True
     places = [(each.options.data, each.dataset.resolution, each.dataset.channels) for each in (one, other)]
-    is_read_otherwise = one.options.cond != other.options.cond or one.options.subset or other.options.subset
-    return places[0] == places[1] and bool(is_read_otherwise)
+    is_read_otherwise = one.options.cond != other.options.cond or any(
+        each.options.seed_chooses_images for each in (one, other)
+    )
+    return places[0] == places[1] and is_read_otherwise
 
 
 def _describe_data(stored: Settings) -> str:

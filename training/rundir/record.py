@@ -58,6 +58,10 @@ class Options(Record, frozen=True, kw_only=True):
     source: str | None = None
 
     @property
+    def seed_chooses_images(self) -> bool:
+        return bool(self.subset or self.holdout)
+
+    @property
     def patience(self) -> int:
         """This is no field, so that the options of an earlier release are written back as they were."""
         value = self.extra.get("patience")

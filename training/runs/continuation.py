@@ -69,6 +69,11 @@ def changes_from(
             f"{another} {', '.join(misfits)}. To train those weights on it, give --resume one of the run's snapshots."
         )
     found = differences(point.dataset, point.checkpoint, dataset, contents)
+    if found and config.holdout:
+        raise InputError(
+            f"{another} {', '.join(found)}. --holdout would then hold out images that the run has trained on. "
+            "To train its weights on these images, give --resume one of its snapshots."
+        )
     if found and not config.accept_data_change:
         raise InputError(f"{another} {', '.join(found)}. To go on with it all the same, add --accept-data-change.")
     then = point.dataset

@@ -207,9 +207,9 @@ def _find_metrics(config: RunConfig, dataset: Dataset, seed: int, nodes: Nodes) 
     """Finds or downloads the metrics' weights. The default metric is skipped, with a note, if it lacks anything."""
 
     def whole_dataset() -> Dataset:
-        if config.subset is None:
+        if config.subset is None and config.holdout is None:
             return dataset.unmirrored()
-        return open_data(dataclasses.replace(config, mirror=False, mirror_y=False, subset=None), seed)
+        return open_data(dataclasses.replace(config, mirror=False, mirror_y=False, subset=None, holdout=None), seed)
 
     def prepared(metrics: Sequence[Metric]) -> tuple[Scoring, list[str]]:
         scoring = prepare_scoring(metrics, config.weights, whole_dataset, dataset.mirror, seed)
@@ -265,6 +265,7 @@ def _remarks_on_data(dataset: Dataset, is_sample: bool) -> list[str]:
 def _describe_data(dataset: Dataset) -> str:
     facts = [
         counted(len(dataset.names), "image"),
+        *([f"and {len(dataset.held_out.names):,} held out"] if dataset.held_out else []),
         *(["mirrored"] if dataset.mirror else []),
         *(["flipped"] if dataset.mirror_y else []),
         f"{dataset.shape.width}x{dataset.shape.height} {dataset.shape.kind}",

@@ -142,7 +142,7 @@ class Checkup:
 
     def _mean_score(self, dataset: Dataset) -> float | None:
         """Returns the discriminator's mean logit. Both sets of images get the same augmentations, for a fair gap."""
-        D, recipe = self._state.D, self._inputs.recipe
+        D, recipe = self._state.D, self._worker.recipe
         indices = np.resize(shuffled(recipe.seed, 0, len(dataset)), _SCORED)
         logits = []
         # The images are scored a batch at a time, so that the stddev groups are like those of training.
@@ -158,7 +158,7 @@ class Checkup:
     def _as_seen(self, pixels: Pixels, dataset: Dataset, indices: Indices, purpose: str) -> Iterator[Tensor]:
         """Yields the images as the discriminator would get them now, a micro-batch at a time."""
         like = self._state.pl_mean
-        size = self._inputs.recipe.batch
+        size = self._worker.recipe.batch
         # An extension may count on its samples being places in a batch, so more images count as several batches.
         for start in range(0, len(pixels), size):
             labels = dataset.labels.rows(indices[start : start + size])

@@ -36,7 +36,7 @@ from training.runs.sweep.grid import Grid
 # These settings decide which images are read and which metrics are computed. Finding those is slow, so it is done only
 # once for the combinations that agree in them all.
 _SLOW_TO_CHECK = (
-    *("data", "cond", "alpha", "subset", "resolution", "extend", "resume"),
+    *("data", "cond", "alpha", "subset", "holdout", "resolution", "extend", "resume"),
     *("metrics", "num_images", "weights", "wandb"),
 )
 
