@@ -46,13 +46,3 @@ def as_typed(text: str) -> str:
 def pip_install(*arguments: str) -> str:
     """Returns a `pip install` command line for the running Python, whose environment need not be active."""
     return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
-
-
-def keeping_torch() -> list[str]:
-    """Returns pip arguments that pin the installed torch, which a package that needs torchvision would replace."""
-    # This import takes 30 ms, so it is not made at the top.
-    from importlib import metadata
-
-    version = metadata.version("torch")
-    build = re.search(r"\+(cpu|cu\d+)$", version)
-    return [f"torch=={version}", *(["--extra-index-url", f"{TORCH_INDEX}/{build[1]}"] if build else [])]

@@ -95,16 +95,6 @@ def test_an_installed_copy_names_its_own_commands(monkeypatch):
     assert spelling.as_typed(hint) == "Try sg2-dataset, then gpu-planner watch"
 
 
-@pytest.mark.parametrize(
-    ("version", "pins"),
-    [
-        ("2.8.0a0+git5228986", "torch==2.8.0a0+git5228986"),
-        ("2.7.1", "torch==2.7.1"),
-        ("2.14.1+cu126", "torch==2.14.1+cu126 --extra-index-url https://download.pytorch.org/whl/cu126"),
-    ],
-)
-def test_an_install_line_is_for_the_running_python_and_keeps_its_torch(monkeypatch, version, pins):
+def test_an_install_line_is_for_the_running_python(monkeypatch):
     monkeypatch.setattr(sys, "executable", "/my env/bin/python")
-    monkeypatch.setattr("importlib.metadata.version", lambda name: version)
-    line = spelling.pip_install("lpips", *spelling.keeping_torch())
-    assert shlex.split(line) == ["/my env/bin/python", "-m", "pip", "install", "lpips", *pins.split()]
+    assert shlex.split(spelling.pip_install("lmdb")) == ["/my env/bin/python", "-m", "pip", "install", "lmdb"]

@@ -102,7 +102,8 @@ def _script(target: str, flags: list[str]) -> Entry:
         return _train(flags, given)
     if target == "training.runs" and flags[:1] == ["sweep"]:
         return _sweep(flags)
-    return _run(target, flags, ["--num-steps=3"] if target == "projector.py" else _quick_metrics(given))
+    quick = {"projector.py": ["--num-steps=3"], "diagnose.py": ["--num-images=64"]}
+    return _run(target, flags, quick.get(target) or _quick_metrics(given))
 
 
 def _train(flags: list[str], given: dict[str, Any]) -> Entry:
@@ -143,11 +144,11 @@ def _sweep(flags: list[str]) -> Entry:
 def _quick_metrics(given: dict[str, Any]) -> list[str]:
     """Returns flags that make the metrics quick, and replace them where the extractor has no random weights.
 
-    There are random weights for VGG16, LPIPS and the small DINOv2 only.
+    There are random weights for all but the large DINOv2.
     """
     if not (metrics := parse_metrics(given.get("metrics") or "none", given.get("num_images"))):
         return []
-    lacking = any(metric.extractor in ("inception", "dinov2-large") for metric in metrics)
+    lacking = any(metric.extractor == "dinov2-large" for metric in metrics)
     return ["--num-images=10", *(["--metrics=pr50k3_full"] if lacking else [])]
 
 

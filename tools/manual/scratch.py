@@ -30,7 +30,7 @@ class Scratch:
         self._folder = folder
         self._environment = environment
         self._makers: dict[str, Callable[[Path], object]] = {
-            "photos": _photos,
+            "photos": lambda path: _photos(path, 64),
             "animals": _animals,
             "pets": _pets,
             "pets.csv": lambda path: path.write_text("file,age,breed\n0.jpg,3,pug\n1.jpg,5,collie\n"),
@@ -49,7 +49,7 @@ class Scratch:
 
     def furnish(self, folder: Path, commands: str) -> None:
         """Copies into `folder` the files that `commands` name."""
-        if re.search("--metrics|--target", commands):
+        if re.search("--metrics|--target|--features", commands):
             # SG2_WEIGHTS_DIR points at this folder, so it needs no copy.
             self._made("weights")
         for name in self._makers:
@@ -97,9 +97,9 @@ def _noise(width: int, height: int) -> Image.Image:
     return Image.fromarray(np.random.default_rng(width).integers(0, 256, (height, width, 3), np.uint8))
 
 
-def _photos(folder: Path) -> None:
+def _photos(folder: Path, count: int = 12) -> None:
     folder.mkdir(parents=True)
-    for number in range(12):
+    for number in range(count):
         _noise(40 + 5 * number, 60).save(folder / f"{number}.{'png' if number % 3 else 'jpg'}")
 
 

@@ -311,10 +311,8 @@ def _have_same_images(one: Settings, other: Settings) -> bool:
     if one.dataset.digest == other.dataset.digest:
         return True
     places = [(each.options.data, each.dataset.resolution, each.dataset.channels) for each in (one, other)]
-    is_read_otherwise = one.options.cond != other.options.cond or any(
-        each.options.seed_chooses_images for each in (one, other)
-    )
-    return places[0] == places[1] and is_read_otherwise
+    is_a_part = one.options.seed_chooses_images or other.options.seed_chooses_images
+    return places[0] == places[1] and (is_a_part or one.options.cond != other.options.cond)
 
 
 def _describe_data(stored: Settings) -> str:
