@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from requests import Response
 
 _ATTEMPTS = 3
+# A run downloads its default metric's weights, and behind a silent firewall it must not wait minutes to learn that.
+_CONNECT_SECONDS = 7
 _TIMEOUT_SECONDS = 60
 # A download is tried again after these HTTP statuses, and after any from 500 up.
 _RETRIED_STATUSES = (408, 429)
@@ -87,7 +89,7 @@ def _download(url: str, path: Path, attempts: int, verbose: bool) -> None:
     )
     try:
         for attempt in retrying:
-            with attempt, requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as response:
+            with attempt, requests.get(url, stream=True, timeout=(_CONNECT_SECONDS, _TIMEOUT_SECONDS)) as response:
                 response.raise_for_status()
                 _save(response, path, verbose)
     except (OSError, ValueError) as error:

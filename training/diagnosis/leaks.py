@@ -123,7 +123,7 @@ class Layout:
         inverted, tinted = inverted[pose, each], tinted[pose, each]
         named_poses = pose.masked_fill(self._is_usual[pose], 0)
         changes = [
-            Change(*_POSES[number], bool(is_inverted), bool(is_tinted))
+            Change(_POSES[number][0], _POSES[number][1], bool(is_inverted), bool(is_tinted))
             for number, is_inverted, is_tinted in torch.stack([named_poses, inverted, tinted], 1).tolist()
         ]
         return Suspicions(changes, best - as_it_is, as_it_is, restored=posed[pose, each, 0] * signs[inverted, 0])

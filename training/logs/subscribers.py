@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,7 +44,7 @@ def usual_subscribers(
 
     # This is the kimg of the last tick before the checkpoint. TensorBoard must drop the points after it.
     logged_kimg = (recipe.images_at(step) - progress.tick_images(step, recipe)) // 1000
-    with _progress_bar(placement.plan.simulated) as advance_bar:
+    with _progress_bar(placement.plan.simulated, attempt.end) as advance_bar:
         yield [
             rewind_logs,
             TickLog(recipe, placement, attempt),
@@ -99,7 +100,7 @@ def _training_options(inputs: Inputs, placement: Placement) -> dict[str, object]
 
 
 @contextmanager
-def _progress_bar(simulated: bool) -> Iterator[Subscriber]:
+def _progress_bar(simulated: bool, end: float) -> Iterator[Subscriber]:
     """Yields a subscriber that shows a progress bar, but only under a command whose messages go to a terminal."""
     if not (terminal_is_subscribed() and sys.stdout.isatty()):
         yield lambda event: None
@@ -134,7 +135,8 @@ def _progress_bar(simulated: bool) -> Iterator[Subscriber]:
             bar.update(task.id, description=f"{event.work}: {event.images:,} of {event.total:,} images")
             return
         bar.update(task.id, completed=event.images)
-        left = "" if task.time_remaining is None else f", about {duration(task.time_remaining)} left"
+        seconds = min(task.time_remaining or 0, max(end - time.monotonic(), 0))
+        left = "" if task.time_remaining is None else f", about {duration(seconds)} left"
         bar.update(task.id, description=f"{event.images / 1000:.1f} of {event.total / 1000:.1f} kimg{left}")
 
     with showing(bar):

@@ -148,7 +148,7 @@ def file_version(path: Path) -> tuple[int, ...] | None:
 
 def grid_kimg(name: str) -> float:
     """Returns the kimg in the name of a sample grid of fakes, or NaN for any other file."""
-    match = re.fullmatch(r"fakes(?:_init|([0-9]+))\.png", name)
+    match = re.fullmatch(r"fakes(?:_init|([0-9]+(?:\.[0-9]{3})?))\.png", name)
     return float(match[1] or 0) if match else math.nan
 
 

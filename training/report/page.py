@@ -68,7 +68,7 @@ class Report:
             "state": _state(self._folder),
             "changes": changes_of(manifest),
             "simulated": cards.simulated or options.simulated or ticks.latest("Resources/simulated") > 0,
-            "progress": _progress(ticks, options.recipe.kimg),
+            "progress": _progress(ticks, options.recipe.kimg, run_state(self._folder).name == "finished"),
             "warning": _warning(ticks),
             "ticksPerPoint": charts.ticks_per_point,
             "training": training_charts(ticks, charts, options.recipe.ada_target),
@@ -244,7 +244,7 @@ def _history_row(period: _Period) -> Json:
     return {"kimg": period.kimg, "reason": period.reason, "cards": f"{kinds}{simulated}, with shares of {shares}"}
 
 
-def _progress(ticks: Ticks, goal_kimg: float | None) -> Json:
+def _progress(ticks: Ticks, goal_kimg: float | None, finished: bool) -> Json:
     kimg = ticks.latest("Progress/kimg")
     goal = math.nan if goal_kimg is None else goal_kimg
     seconds = ticks.latest("Timing/total_sec")
@@ -256,7 +256,7 @@ def _progress(ticks: Ticks, goal_kimg: float | None) -> Json:
         "p": ticks.latest("Progress/augment"),
         "timestamp": ticks.timestamp,
     }
-    left = (goal - kimg) * pace
+    left = 0 if finished else (goal - kimg) * pace
     return {
         **{name: value for name, value in numbers.items() if value >= 0},
         "ticks": counted(len(ticks), "tick"),

@@ -49,7 +49,6 @@ class Options(Record, frozen=True, kw_only=True):
     mirror_y: bool = False
     alpha: bool = False
     subset: int | None = None
-    holdout: int | None = None
     resolution: int | str | None = None
     resume_kimg: float = 0
     desc: str | None = None
@@ -62,9 +61,16 @@ class Options(Record, frozen=True, kw_only=True):
         return bool(self.subset or self.holdout)
 
     @property
+    def holdout(self) -> int | None:
+        return self._later_count("holdout") or None
+
+    @property
     def patience(self) -> int:
-        """This is no field, so that the options of an earlier release are written back as they were."""
-        value = self.extra.get("patience")
+        return self._later_count("patience")
+
+    def _later_count(self, name: str) -> int:
+        """These are no fields, so that the options of an earlier release are written back as they were."""
+        value = self.extra.get(name)
         return value if isinstance(value, int) else 0
 
     @property

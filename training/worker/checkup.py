@@ -65,9 +65,13 @@ class Checkup:
                 raise
             RUN_LOG.warning(f"the snapshot's health could not be checked: {first_line(error)}.")
             return
-        if line and line.kimg is not None:
+        if line:
             line = replace(line, seconds=time.monotonic() - self._began)
-            worker.rank.emit(HealthChecked(snapshot, line.kimg, tuple(line.findings), encode(line)))
+            worker.rank.emit(HealthChecked(snapshot, self._kimg, tuple(line.findings), encode(line)))
+
+    @property
+    def _kimg(self) -> float:
+        return self._inputs.recipe.kimg_at(self._state.step)
 
     @torch.no_grad()
     def _check(self, grid_fakes: Pixels) -> HealthLine | None:
@@ -76,7 +80,7 @@ class Checkup:
         # After one step the networks are still those that the run began with.
         if self._state.step <= 1 < recipe.steps:
             return None
-        kimg = recipe.kimg_at(self._state.step)
+        kimg = self._kimg
         history = [line for line in read_health(self._folder.handle) if (line.kimg or 0) < kimg]
         figures = self._examine(grid_fakes, was_leaking=any("leak" in line.findings for line in history[-1:]))
         line = HealthLine(**asdict(figures), kimg=kimg)

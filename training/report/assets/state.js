@@ -9,6 +9,7 @@ function judge({ name, reason, written, silence }) {
   const again = "It can be continued from its last checkpoint.";
   if (byId("died") || name === "died") return ["died", `The run has died: its launcher was killed. ${again}`];
   if (name === "failed") return [name, `The run has failed. ${reason}`];
+  if (name === "finished" && reason) return [name, `The run has finished. ${reason}`];
   if (name === "stopped") return [name, `The run has stopped. ${reason}`];
   if (["starting", "running"].includes(name) && Date.now() / 1000 - written > silence) {
     return ["silent", `No news since ${moment(written)}. The run has probably died, unless this page is a copy.`];
