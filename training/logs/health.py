@@ -1,4 +1,4 @@
-"""The subscriber that logs each snapshot's health, and warns of each finding once, when it begins."""
+"""The subscriber that logs each snapshot's health, and warns of each finding once, even if it comes and goes."""
 
 from dnnlib.terminal import RUN_LOG
 from training.events import Event, HealthChecked, ProgressUpdate
@@ -24,4 +24,4 @@ class HealthLog:
         for cure in line.cures:
             if cure.finding not in self._known:
                 RUN_LOG.warning(f"{cure.advice[0].lower()}{cure.advice[1:]}\n  {cure.command}")
-        self._known = {cure.finding for cure in line.cures}
+        self._known |= {cure.finding for cure in line.cures}
