@@ -35,7 +35,11 @@ def flags_to_repeat(config: RunConfig) -> list[str]:
 
 
 def resume_command(folder: Path, config: RunConfig, visible_devices: str | None) -> str:
-    command = f"{as_typed('python train.py')} {shlex.join([*flags_to_repeat(config), '--resume', str(folder)])}"
+    return train_command([*flags_to_repeat(config), "--resume", str(folder)], visible_devices)
+
+
+def train_command(flags: list[str], visible_devices: str | None) -> str:
+    command = f"{as_typed('python train.py')} {shlex.join(flags)}"
     return command if visible_devices is None else f"CUDA_VISIBLE_DEVICES={shlex.quote(visible_devices)} {command}"
 
 

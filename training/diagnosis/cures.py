@@ -1,13 +1,12 @@
 """Says what a finding means, and makes the command that would cure it."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dnnlib.spelling import as_typed
 from training.config.augpipe import spell_augpipe
 from training.config.recipe import Recipe
+from training.config.resume_command import train_command
 from training.rundir.checkpoint import unchecked_checkpoints
 from training.rundir.health import Cure, Figures, Finding, HealthLine
 from training.rundir.points import snapshots_of
@@ -38,10 +37,12 @@ class Training:
     recipe: Recipe
     # This is the recipe that --cfg stands for.
     usual: Recipe
-    p: float
+    # This is None if a lone snapshot does not say.
+    p: float | None
     folder: Path | None
     # These flags go into every command: the cards and --extend for a run, and the dataset for a lone snapshot.
     flags: Sequence[str]
+    visible_devices: str | None = None
 
 
 def is_young(recipe: Recipe, kimg: float, is_transfer: bool) -> bool:
@@ -69,13 +70,13 @@ def cures_for(figures: Figures, history: Sequence[HealthLine], training: Trainin
     for finding in figures.findings:
         # A leak confuses the discriminator, and so often brings a collapse that ends with it.
         cause = "leak" if finding == "collapse" and "leak" in figures.findings else finding
-        settings, effect = _REMEDIES[cause](figures, training)
         since, sound = _onset(finding, history)
-        start, where = _start(training, sound)
+        kimg, start, where = _start(training, sound)
+        settings, effect = _REMEDIES[cause](figures, training, kimg)
         words = [*training.flags, *start, *(word for setting in settings.items() for word in setting)]
         began = "" if since is None else f" It shows from {since:g} kimg on."
         advice = f"{describe(finding, figures)}{began} This command {where}, and {effect}"
-        command = f"{as_typed('python train.py')} {shlex.join(words)}"
+        command = train_command(words, training.visible_devices)
         cures.append(Cure(finding=finding, since_kimg=since, advice=advice, command=command))
     return cures
 
@@ -89,20 +90,21 @@ def _onset(finding: Finding, history: Sequence[HealthLine]) -> tuple[float | Non
     return since, next((line.kimg or 0 for line in reversed(lines) if not line.findings), 0)
 
 
-def _start(training: Training, sound_kimg: float) -> tuple[list[str], str]:
-    """Returns the flags that start from the last point that is left up to that kimg, and says in words what they do."""
+def _start(training: Training, sound_kimg: float) -> tuple[float, list[str], str]:
+    """Returns the last point that is left up to that kimg, with the flags that start from there, and those in words."""
     if not (folder := training.folder):
-        return [], "trains anew"
+        return 0, [], "trains anew"
     points = sorted({*snapshots_of(folder), *(checkpoint.kimg for checkpoint in unchecked_checkpoints(folder))})
     earlier = [kimg for kimg in points if 0 < kimg <= sound_kimg]
     kimg = earlier[-1] if earlier else points[0]
     flags = ["--outdir", str(folder.parent), "--resume", f"{folder}@{kimg:.3f}", "--branch"]
-    return flags, f"branches from {kimg:g} kimg, {'before it began' if earlier else 'the earliest point that is left'}"
+    which = "before it began" if earlier else "the earliest point that is left"
+    return kimg, flags, f"branches from {kimg:g} kimg, {which}"
 
 
-def _against_collapse(figures: Figures, training: Training) -> tuple[dict[str, str], str]:
+def _against_collapse(figures: Figures, training: Training, kimg: float) -> tuple[dict[str, str], str]:
     recipe, usual = training.recipe, training.usual
-    settings = {"--gamma": _stronger_gamma(training)}
+    settings = {"--gamma": _stronger_gamma(training, kimg)}
     rates = {"--glr": (recipe.g_lr, usual.g_lr), "--dlr": (recipe.d_lr, usual.d_lr)}
     if any(own != normal for own, normal in rates.values()):
         settings |= {flag: f"{normal:g}" for flag, (_, normal) in rates.items()}
@@ -112,10 +114,10 @@ def _against_collapse(figures: Figures, training: Training) -> tuple[dict[str, s
     return settings, f"raises gamma, which steadies the discriminator.{also}"
 
 
-def _against_copies(figures: Figures, training: Training) -> tuple[dict[str, str], str]:
+def _against_copies(figures: Figures, training: Training, kimg: float) -> tuple[dict[str, str], str]:
     recipe = training.recipe
     settings = {
-        "--gamma": _stronger_gamma(training),
+        "--gamma": _stronger_gamma(training, kimg),
         "--aug": "ada",
         "--target": f"{min(recipe.ada_target or 1, _STRICT_TARGET):g}",
         "--ada-kimg": f"{min(recipe.ada_kimg, _QUICK_ADA_KIMG):g}",
@@ -126,23 +128,28 @@ def _against_copies(figures: Figures, training: Training) -> tuple[dict[str, str
     )
 
 
-def _against_leak(figures: Figures, training: Training) -> tuple[dict[str, str], str]:
+def _against_leak(figures: Figures, training: Training, kimg: float) -> tuple[dict[str, str], str]:
     recipe = training.recipe
     cap = {"--max-p": f"{min(_SAFE_P, recipe.max_p):g}"}
     # A high p from the first step on leaks even below the usual limit, as nothing has yet shown which way is up.
     if recipe.augment_p >= HARMLESS_P:
         return {"--aug": "ada", "--initstrength": "0", **cap}, f"lets ADA raise p from 0, to {_SAFE_P:g} at most."
-    if training.p > _SAFE_P:
+    if training.p is None or training.p > _SAFE_P:
         return cap, f"keeps p at {_SAFE_P:g} or less."
     culprits = _LEAKING_TRANSFORMS[figures.leak_kind or ""]
+    if not culprits.intersection(recipe.transforms):
+        return {}, "changes nothing, since no augmentation of this run does that. Check that these are its images."
     others = [name for name in recipe.transforms if name not in culprits]
     settings = {"--augpipe": spell_augpipe(tuple(others))} if others else {"--aug": "noaug"}
     doubt = f" At a p of {training.p:.2f} a leak is rare, so check that these are the images that it was trained on."
     return settings, f"leaves out the transforms that do that.{doubt if training.p < HARMLESS_P else ''}"
 
 
-def _stronger_gamma(training: Training) -> str:
-    return f"{max(_GAMMA_FACTOR * training.recipe.gamma, training.usual.gamma):.3g}"
+def _stronger_gamma(training: Training, kimg: float) -> str:
+    """A given gamma holds for the whole run. Under --batch-start it must also exceed that of the batch at `kimg`."""
+    recipe = training.recipe
+    step = max((stage.step for stage in recipe.stages if stage.images <= kimg * 1000), default=0)
+    return f"{max(_GAMMA_FACTOR * recipe.gamma, 2 * recipe.at_step(step).gamma, training.usual.gamma):.3g}"
 
 
 _REMEDIES = {"collapse": _against_collapse, "copies": _against_copies, "leak": _against_leak}

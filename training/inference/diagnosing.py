@@ -151,7 +151,7 @@ class _Fakes:
         pictures = self.pictures(range(count))
         parts = (itertools.islice(pictures, len(part)) for part in in_parts(np.arange(count), self._dataset))
         described = Described.joined(examiner.describe(_as_pixels(list(part))) for part in parts)
-        return examiner.examine(described, self._labelled_as(range(count)), self._generator.p)
+        return examiner.examine(described, self._labelled_as(range(count)), self._generator.p or 0)
 
     def pictures(self, seeds: Sequence[int]) -> Iterator[Image.Image]:
         def ws_of(part: range) -> np.ndarray:

@@ -38,7 +38,7 @@ class ImageGenerator:
         # What the snapshot says of its training: the dataset, and ADA's probability and transforms.
         self.training_set: dict[str, Any] = contents.get("training_set_kwargs") or {}
         pipe = contents.get("augment_pipe")
-        self.p = float(pipe.p) if pipe else 0.0
+        self.p = float(pipe.p) if pipe else None
         self.transforms: tuple[str, ...] = tuple(pipe.transforms) if pipe else ()
         self._micro_batches = ShrinkingMicroBatches(
             batch or max(1, min(_BATCH_PIXELS[device.type] // G.image_shape.pixels, _MAX_BATCH))

@@ -40,9 +40,13 @@ def provenance_of(snapshot: Path, generator: ImageGenerator, data: Path | None) 
     path = data or Path(next(filter(os.path.exists, own_places), None) or trained_on(snapshot, stored))
     is_own = data is None or os.path.realpath(data) in map(os.path.realpath, own_places)
     is_own = is_own or bool(run and holds_images_of(str(data), run))
-    dataset = _open_like_the_fakes(path, generator, run if is_own else None)
-
     notes = []
+    # The seed chooses among all the files, so it would choose others if some have been added or removed since.
+    has_changed = bool(run and is_own and run.options.seed_chooses_images and not holds_images_of(str(path), run))
+    if has_changed:
+        notes.append("The dataset has changed since the run, so all its images count, even those that were left out.")
+    dataset = _open_like_the_fakes(path, generator, run if is_own and not has_changed else None)
+
     if not run and is_own and isinstance(count := stored.get("max_size"), int) and count < len(dataset.names):
         notes.append(
             f"It was trained on {count:,} of these {counted(len(dataset.names), 'image')}. Copies show more clearly "
@@ -60,9 +64,10 @@ def provenance_of(snapshot: Path, generator: ImageGenerator, data: Path | None) 
     else:
         recipe = make_recipe(RunConfig(), dataset.shape)
         recipe = dataclasses.replace(recipe, transforms=generator.transforms or recipe.transforms)
-        flags = _data_flags(dataset)
+        flags = _data_flags(dataset, mirror=bool(stored.get("xflip")))
     usual = base_recipe(recipe.cfg, dataset.shape, recipe.batch)
-    training = Training(recipe=recipe, usual=usual, p=generator.p, folder=folder if run else None, flags=flags)
+    p = (generator.p or 0) if run else generator.p
+    training = Training(recipe=recipe, usual=usual, p=p, folder=folder if run else None, flags=flags)
     return Provenance(dataset, training, kimg, run, manifest.snapshots if run else [], is_own, notes)
 
 
@@ -72,7 +77,8 @@ def _open_like_the_fakes(path: Path, generator: ImageGenerator, run: Settings | 
     dataset = open_dataset(
         path,
         cond=G.c_dim > 0,
-        mirror=bool(stored.get("xflip")),
+        # A file that does not say may have been trained with flips, which must not pass for a leak.
+        mirror=bool(stored.get("xflip", True)),
         mirror_y=bool(stored.get("yflip")),
         subset=run.options.subset if run else None,
         holdout=run.options.holdout if run else None,
@@ -88,11 +94,11 @@ def _open_like_the_fakes(path: Path, generator: ImageGenerator, run: Settings | 
     return dataset
 
 
-def _data_flags(dataset: Dataset) -> list[str]:
+def _data_flags(dataset: Dataset, mirror: bool) -> list[str]:
     """Returns the flags of train.py that read the dataset in this way."""
     switches = {
         "--cond": dataset.labels.width,
-        "--mirror": dataset.mirror,
+        "--mirror": mirror,
         "--mirror-y": dataset.mirror_y,
         "--alpha": dataset.shape.channels == 4,
     }

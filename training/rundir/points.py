@@ -23,6 +23,7 @@ from training.rundir.checkpoint import (
     unchecked_checkpoints,
     write_checkpoint,
 )
+from training.rundir.health import read_health
 from training.rundir.logs import (
     best_snapshots,
     exact_snapshot_name,
@@ -30,6 +31,7 @@ from training.rundir.logs import (
     last_ticks,
     rename_scores,
     retire_scores,
+    snapshot_name,
 )
 from training.rundir.options import OPTIONS_NAME
 from training.rundir.record import SnapshotEntry, history, read_manifest, steps_of_changes
@@ -61,12 +63,14 @@ def move_aside(folder: Path, entry: SnapshotEntry, ended_a_run: bool) -> Snapsho
 
 
 def prune_snapshots(folder: Path, latest: str, keep: int) -> None:
-    """Deletes all snapshots but the best ones and the last `keep` up to `latest`.
+    """Deletes all snapshots but the best ones, the last without a finding, and the last `keep` up to `latest`.
 
     Any later ones stay: they are from before a restart, and will be replaced.
     """
     names = sorted(name for name in os.listdir(folder) if SNAPSHOT_NAME.fullmatch(name) and name <= latest)
-    for name in set(names[:-keep]) - set(best_snapshots(folder).values()):
+    sound = [line.kimg or 0 for line in read_health(folder) if not line.findings][-1:]
+    spared = {*best_snapshots(folder).values(), *map(snapshot_name, sound), *map(exact_snapshot_name, sound)}
+    for name in set(names[:-keep]) - spared:
         (folder / name).unlink(missing_ok=True)
 
 

@@ -36,6 +36,7 @@ from training.rundir.checkpoint import (
 )
 from training.rundir.codec import decode
 from training.rundir.folder import PARENT_COPY, RESCUED, OpenFolder, writing
+from training.rundir.health import read_health
 from training.rundir.logs import retire_scores, snapshot_name
 from training.rundir.points import move_aside, prune_snapshots
 from training.rundir.progress import Progress, diverged
@@ -158,6 +159,13 @@ class Checkpointer:
             self._reals = None
         if not self._state.step:
             self.save_grid("fakes_init.png")
+        # A stop may have cut this snapshot's check short. It must not be scored, and perhaps be the best, without one.
+        if (
+            progress.metrics_due
+            and self.has_snapshot
+            and self.kimg not in (one.kimg for one in read_health(self._files))
+        ):
+            self._checkup.run(self.snapshot_path)
 
     def record_plan(self, reason: str) -> None:
         self._manifest.plans.append(self._plan_entry(reason))
@@ -180,7 +188,7 @@ class Checkpointer:
             self._save_manifest()
             self._worker.rank.emit(SnapshotSaved(self.snapshot_path, self.kimg))
         if self.has_snapshot:
-            self._checkup.run(fakes, self.snapshot_path)
+            self._checkup.run(self.snapshot_path, fakes)
 
     def save_grid(self, name: str | None = None) -> NDArray[np.uint8]:
         """Saves a sample grid of the present step, and returns its fakes."""

@@ -2,7 +2,8 @@
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from msgspec.structs import asdict, replace
 from torch import Tensor
 
-from dnnlib.errors import ReportedError, first_line, ran_out_of_memory
+from dnnlib.errors import InputError, ReportedError, first_line, ran_out_of_memory
 from dnnlib.terminal import RUN_LOG
 from torch_utils.upload import upload
 from training.config.derivation import base_recipe
@@ -52,7 +53,7 @@ class Checkup:
         self._grid = grid
         self._began = 0.0
 
-    def run(self, grid_fakes: Pixels, snapshot: Path) -> None:
+    def run(self, snapshot: Path, grid_fakes: Pixels | None = None) -> None:
         """Checks the present step, whose sample grid has those fakes. A check that fails does not end the run."""
         worker = self._worker
         self._began = time.monotonic()
@@ -74,7 +75,7 @@ class Checkup:
         return self._inputs.recipe.kimg_at(self._state.step)
 
     @torch.no_grad()
-    def _check(self, grid_fakes: Pixels) -> HealthLine | None:
+    def _check(self, grid_fakes: Pixels | None) -> HealthLine | None:
         self._save_augmented_reals()
         recipe = self._inputs.recipe
         # After one step the networks are still those that the run began with.
@@ -85,9 +86,13 @@ class Checkup:
         figures = self._examine(grid_fakes, was_leaking=any("leak" in line.findings for line in history[-1:]))
         line = HealthLine(**asdict(figures), kimg=kimg)
         if held_out := self._dataset.held_out:
-            line = replace(
-                line, score_trained=self._mean_score(self._dataset), score_held_out=self._mean_score(held_out)
-            )
+            # The findings count even if there is no time for the scores, or no held-out image can be read.
+            with suppress(_NoTime), writing("the held-out images' score", errors=InputError):
+                scores = {
+                    "score_trained": self._mean_score(self._dataset),
+                    "score_held_out": self._mean_score(held_out),
+                }
+                line = replace(line, **scores)
         if is_young(recipe, kimg, self._inputs.transfer is not None):
             return line
         training = Training(
@@ -96,21 +101,24 @@ class Checkup:
             p=self._state.augment_p,
             folder=self._folder.path,
             flags=flags_to_repeat(self._inputs.config),
+            visible_devices=self._inputs.visible_devices,
         )
         return replace(line, cures=cures_for(figures, [*history, line], training))
 
-    def _examine(self, grid_fakes: Pixels, was_leaking: bool) -> Figures:
+    def _examine(self, grid_fakes: Pixels | None, was_leaking: bool) -> Figures:
         worker = self._worker
         examiner = self._examiner
-        # The grid's rows may be classes, so the fakes are taken from all over it. A grid of large images has too few.
-        cells = np.linspace(0, max(len(grid_fakes), _FAKES) - 1, _FAKES).astype(np.int64)
-        drawn = cells[cells < len(grid_fakes)]
-        more = self._grid.draw(
-            range(len(grid_fakes), _FAKES), self._state.G_ema, worker.numerics, worker.rank.micro_batch
-        )
-        fakes = Described.joined([examiner.describe(grid_fakes[drawn]), *map(examiner.describe, more)])
+        # The labels must be as common as among the reals, whereas a grid gives each class a row. Without labels, the
+        # grid's fakes serve if there are enough.
+        labelled_as = np.resize(shuffled(0, 0, len(self._dataset.names)), _FAKES)
+        parts: Iterable[Pixels]
+        if grid_fakes is not None and len(grid_fakes) >= _FAKES and not self._dataset.labels.width:
+            parts = [grid_fakes[:_FAKES]]
+        else:
+            parts = self._grid.draw(labelled_as, self._state.G_ema, worker.numerics, worker.rank.micro_batch)
+        fakes = Described.joined(map(examiner.describe, parts))
         p = self._state.augment_p
-        figures = examiner.examine(fakes, self._grid.labelled_as(cells), p).figures
+        figures = examiner.examine(fakes, labelled_as, p).figures
         if p >= HARMLESS_P or was_leaking:
             return figures
         # No leak begins at so low a p. Soon after a transfer, the fakes are merely of something else.

@@ -12,7 +12,7 @@ from dnnlib.files import atomic_write
 from torch_utils.upload import upload
 from training.config.sizes import ImageShape
 from training.data.dataset import Dataset
-from training.data.loader import shuffled
+from training.data.loader import Indices, shuffled
 from training.draws import Draws
 from training.engine.schedule import grid_micro_batch, in_micro_batches
 from training.networks.generator import Generator
@@ -62,24 +62,22 @@ class Grid:
             self.indices = np.resize(order, rows * self._columns)
 
     @property
-    def corner(self) -> NDArray[np.int64]:
+    def corner(self) -> Indices:
         """The indices of the reals that the report shows, as [rows, columns]."""
         columns, rows = cells_shown((self._dataset.shape.width, self._dataset.shape.height))
         return self.indices.reshape(-1, self._columns)[:rows, :columns]
 
-    def labelled_as(self, cells: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Returns the indices of the reals whose labels those cells have. Cells past the end begin the grid again."""
-        return self.indices[cells % len(self.indices)]
-
     def fakes(self, G: Generator, numerics: Numerics, micro_batch: int) -> NDArray[np.uint8]:
-        return np.concatenate(list(self.draw(range(len(self.indices)), G, numerics, micro_batch)))
+        return np.concatenate(list(self.draw(self.indices, G, numerics, micro_batch)))
 
-    def draw(self, cells: range, G: Generator, numerics: Numerics, micro_batch: int) -> Iterator[NDArray[np.uint8]]:
-        """Yields the fakes of those cells, a micro-batch at a time."""
+    def draw(
+        self, labelled_as: Indices, G: Generator, numerics: Numerics, micro_batch: int
+    ) -> Iterator[NDArray[np.uint8]]:
+        """Yields a fake with the label of each of those reals, a micro-batch at a time."""
         like = G.mapping.w_avg
-        for part in in_micro_batches(cells, grid_micro_batch(self._dataset.shape, micro_batch)):
+        for part in in_micro_batches(range(len(labelled_as)), grid_micro_batch(self._dataset.shape, micro_batch)):
             z = Draws(self._seed, 0, "grid", part, like.device, like.dtype).normal("z", G.z_dim)
-            c = upload(self._dataset.labels.rows(self.labelled_as(np.array(part))), like.device, like.dtype)
+            c = upload(self._dataset.labels.rows(labelled_as[list(part)]), like.device, like.dtype)
             yield generate(G, z, c, numerics).cpu().numpy()
 
     def save(self, pixels: NDArray[np.uint8], path: Path, columns: int | None = None) -> None:

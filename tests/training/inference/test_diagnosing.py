@@ -75,6 +75,14 @@ def test_fakes_that_have_other_hues_than_the_reals_are_a_leak(diagnosed, tmp_pat
     assert (found["findings"], found["leak_kind"]) == (["leak"], "tinted")
 
 
+def test_a_file_that_does_not_say_whether_it_was_mirrored_may_draw_flips(diagnosed, tmp_path):
+    write_snapshot(tmp_path / "alone.pkl", load_file(RGB) | {"training_set_kwargs": None})
+    write_snapshot(tmp_path / "upright.pkl", load_file(RGB) | {"training_set_kwargs": {"xflip": False}})
+    data = save_fakes(tmp_path / "reals", range(100, 200), np.fliplr)
+    assert diagnosed("alone.pkl", data)["findings"] == []
+    assert diagnosed("upright.pkl", data)["leak_kind"] == "mirrored"
+
+
 def test_reals_of_any_size_and_an_unreadable_one_are_taken_in_stride(diagnosed, tmp_path):
     data = save_fakes(tmp_path / "reals", range(40), lambda pixels: pixels.repeat(3, 0).repeat(3, 1))
     (data / "broken.png").write_bytes(b"not a picture")

@@ -12,15 +12,18 @@ from PIL import Image
 
 import training
 from tests.support import ROOT
-from tests.support.commands import MINIMAL, going_on, last_digest, python, train
+from tests.support.commands import MINIMAL, SPECK_HERE, going_on, last_digest, python, train, write_images
 from tests.support.run_files import add_health, add_score, snapshot_name
-from training.config.derivation import base_recipe
+from training.config.derivation import base_recipe, make_recipe
+from training.config.run_config import RunConfig
 from training.config.sizes import ImageShape
 from training.data.dataset import SAMPLE, open_dataset
 from training.diagnosis.cures import Training, cures_for
+from training.diagnosis.examiner import Examiner
 from training.inference.diagnosing import _history
 from training.rundir.health import Figures, HealthLine, read_health
 from training.rundir.logs import best_snapshots, rewind
+from training.rundir.points import prune_snapshots
 from training.rundir.record import read_manifest
 from training.snapshots.reader import load_file
 from training.snapshots.writer import write_snapshot
@@ -110,6 +113,43 @@ def test_a_cure_branches_from_the_last_sound_snapshot_with_settings_that_help(ch
     assert (cure.since_kimg, start.point.kimg, start.continues) == (0.048, 0.032, False)
     assert holds(recipe, inputs.recipe)
     assert not [note for note in inputs.notes if "Warning" in note]
+
+
+def test_the_cure_raises_gamma_above_that_of_a_batch_that_is_still_small():
+    recipe = make_recipe(RunConfig(batch=64, batch_start=8), ImageShape(3, 256, 256))
+    known = Training(recipe=recipe, usual=recipe, p=0, folder=None, flags=(), visible_devices="2")
+    (cure,) = cures_for(Figures(variety=0.1, findings=["collapse"]), [], known)
+    # At batch 8, gamma is 0.0002 * 256 * 256 / 8 = 1.64.
+    assert cure.command == "CUDA_VISIBLE_DEVICES=2 python train.py --gamma 3.28"
+
+
+def test_keep_spares_the_last_snapshot_from_before_a_finding(tmp_path):
+    for kimg in (4, 8, 12, 16):
+        (tmp_path / snapshot_name(kimg)).touch()
+        add_health(tmp_path, kimg + 0.1, *(["copies"] if kimg > 8 else []))
+    prune_snapshots(tmp_path, snapshot_name(16), keep=1)
+    assert sorted(path.name for path in tmp_path.glob("*.pkl")) == [snapshot_name(8), snapshot_name(16)]
+
+
+@pytest.mark.thorough
+def test_a_snapshot_whose_check_was_cut_short_is_checked_when_the_run_continues(checked, tmp_path):
+    shutil.copytree(checked, folder := tmp_path / "run")
+    (folder / "health.jsonl").unlink()
+    train(tmp_path, "--resume", folder, "--kimg", 0.08)
+    assert [line.kimg for line in read_health(folder)] == [0.064, 0.08]
+    assert read_health(folder)[0].variety == pytest.approx(read_health(checked)[-1].variety, rel=1e-4)
+
+
+@pytest.mark.thorough
+def test_the_checked_fakes_have_each_label_as_often_as_the_reals_do(tmp_path, monkeypatch):
+    """A grid gives half of its rows to the rare class, whose pictures may well be more alike than the others."""
+    data = write_images(tmp_path / "data", range(64))
+    (data / "dataset.json").write_text(json.dumps({"labels": [[f"{n:03}.png", int(n < 4)] for n in range(64)]}))
+    seen = []
+    examine = Examiner.examine
+    monkeypatch.setattr(Examiner, "examine", lambda *arguments: seen.append(arguments[2]) or examine(*arguments))
+    training.train(data=data, cond=True, kimg=0.008, outdir=tmp_path / "runs", **SPECK_HERE | {"subset": None})
+    assert (seen[0] < 4).mean() == 4 / 64
 
 
 def test_a_collapsed_snapshot_is_the_best_only_if_there_is_no_other(tmp_path):
