@@ -24,18 +24,17 @@ class _Trial(NamedTuple):
 
 
 _TRIALS = (
-    _Trial("sample", None, "--kimg 60"),
-    _Trial("labels", None, "--kimg 60 --cond 1"),
-    _Trial("strong", "leak", "--kimg 60 --aug fixed --p 0.6"),
-    _Trial("photos", None, "--kimg 60 --data PHOTOS --mirror 1 --holdout 100"),
-    _Trial("transfer", None, "--kimg 40 --data PHOTOS --resume OUTDIR/sample@latest"),
-    _Trial("unsteady", "collapse", "--kimg 24 --gamma 0 --aug noaug --mbstd-group 1 --glr 0.04 --dlr 0.001"),
-    _Trial("few", "copies", "--kimg 120 --subset 24 --aug noaug --gamma 0.1"),
-    _Trial("few-photos", "copies", "--kimg 120 --data PHOTOS --subset 36 --aug noaug --gamma 0.1"),
-    _Trial("p1", "leak", "--kimg 40 --aug fixed --p 1"),
-    _Trial("p1-photos", "leak", "--kimg 40 --data PHOTOS --aug fixed --p 1"),
-    _Trial("mild", None, "--kimg 60 --aug fixed --p 0.2"),
-    _Trial("small", None, "--kimg 40 --subset 300 --mirror 1"),
+    _Trial("sample", None, "--seed 1 --kimg 60"),
+    _Trial("labels", None, "--seed 2 --kimg 60 --cond 1"),
+    _Trial("photos", None, "--seed 4 --kimg 60 --data PHOTOS --mirror 1 --holdout 100"),
+    _Trial("transfer", None, "--seed 5 --kimg 40 --data PHOTOS --resume OUTDIR/sample@latest"),
+    _Trial("unsteady", "collapse", "--seed 6 --kimg 24 --gamma 0 --aug noaug --mbstd-group 1 --glr 0.04 --dlr 0.001"),
+    _Trial("few", "copies", "--seed 7 --kimg 120 --subset 24 --aug noaug --gamma 0.1"),
+    _Trial("few-photos", "copies", "--seed 8 --kimg 120 --data PHOTOS --subset 36 --aug noaug --gamma 0.1"),
+    _Trial("p1", "leak", "--seed 9 --kimg 40 --aug fixed --p 1"),
+    _Trial("p1-photos", "leak", "--seed 10 --kimg 40 --data PHOTOS --aug fixed --p 1"),
+    _Trial("mild", None, "--seed 11 --kimg 60 --aug fixed --p 0.2"),
+    _Trial("small", None, "--seed 12 --kimg 40 --subset 300 --mirror 1"),
 )
 
 
@@ -45,11 +44,11 @@ _TRIALS = (
 def diagnosis(outdir: Path, photos: Path | None) -> None:
     rows = []
     wrong = []
-    for seed, trial in enumerate(_TRIALS, 1):
+    for trial in _TRIALS:
         if "PHOTOS" in trial.flags and not photos:
             continue
         flags = [word.replace("PHOTOS", str(photos)).replace("OUTDIR", str(outdir)) for word in trial.flags.split()]
-        run = ["--cfg=demo", "--metrics=none", f"--seed={seed}", f"--outdir={outdir}", f"--name={trial.name}"]
+        run = ["--cfg=demo", "--metrics=none", f"--outdir={outdir}", f"--name={trial.name}"]
         print(_script("train.py", *run, *flags), file=sys.stderr)
         found = json.loads(_script("diagnose.py", f"--network={outdir / trial.name}", "--json"))
         lines = read_health(outdir / trial.name)

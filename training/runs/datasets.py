@@ -48,9 +48,11 @@ def places_of_dataset(folder: Path, settings: Settings) -> list[str]:
 def holds_images_of(data: str, settings: Settings) -> bool:
     """Says whether a dataset, which may have been moved or zipped, holds the images of the run with those settings."""
     then = settings.options
+    # A run without --data reads the sample in its own way.
+    is_sample = then.data is None and Path(data) == SAMPLE
     try:
         reading = {name: getattr(then, name) for name in ("cond", "subset", "holdout", "resolution", "alpha")}
-        dataset = open_data(RunConfig(data=data, **reading), settings.recipe.seed)
+        dataset = open_data(RunConfig(data=None if is_sample else data, **reading), settings.recipe.seed)
     except InputError:
         return False
     return read_contents(dataset).digest == settings.dataset.digest

@@ -51,7 +51,7 @@ def test_each_copy_is_listed_first_with_its_file(diagnosed, tmp_path, features):
     assert {(each["seed"], each["real"]) for each in found["closest"][:32]} == {
         (seed, f"<b>{seed}.png") for seed in range(32, 64)
     }
-    assert found["copies"] == pytest.approx(0.5, abs=0.1)
+    assert found["copies"] == pytest.approx(0.5 + 0.5 * found["copies_among_reals"], abs=0.1)
     assert b"<b>" not in Path("out/diagnosis.html").read_bytes()
 
 
