@@ -22,7 +22,7 @@ class Setup(NamedTuple):
 
 
 def retuned(recipe: Recipe, config: RunConfig, step: int, present_p: float) -> Recipe:
-    """Returns the recipe with the settings that were given, to hold from `step` on. Derived values stay as they are."""
+    """Returns the recipe with the settings that were given, to hold from `step` on. Nothing is derived anew."""
     own = settings_for(recipe)
     mode = config.aug or own["aug"]
     held_p = present_p if mode == "fixed" and config.p is None else config.p

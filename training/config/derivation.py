@@ -89,12 +89,12 @@ def _with_doublings(recipe: Recipe, config: RunConfig, start: int) -> Recipe:
     )
 
 
-def check_shares_can_grow(config: RunConfig, recipe: Recipe, step: int) -> None:
+def check_shares_can_grow(config: RunConfig, recipe: Recipe, step: int, advice: str) -> None:
     """Refuses shares by hand if the batch is still to grow after that step."""
-    if config.batch_split and step < (last := recipe.stages[-1]).step:
+    if config.batch_split and recipe.grows_after(step):
         raise InputError(
             f"--batch-split gives the shares of one batch, but under --batch-start {recipe.batch_start} the batch "
-            f"grows until {last.images / 1000:g} kimg. Give --batch {recipe.batch} in its place."
+            f"grows until {recipe.stages[-1].images / 1000:g} kimg. {advice}"
         )
 
 

@@ -133,14 +133,23 @@ class Recipe:
     def at_step(self, step: int) -> "Recipe":
         """Returns the recipe by which that step is made. Its batch is constant, so it holds for that stage only."""
         stage = self.stage_at(step)
-        factor = self.batch / stage.batch
+        offset = stage.images - stage.step * stage.batch
+        return dataclasses.replace(self._following(stage.batch), batch=stage.batch, image_offset=offset, doublings=())
+
+    def grows_after(self, step: int) -> bool:
+        return step < self.stages[-1].step
+
+    def describe_batch_at(self, step: int) -> str:
+        own = self.at_step(step)
+        return f"the batch is {own.batch}, with gamma {own.gamma:g} and an EMA of {own.ema_kimg:g} kimg"
+
+    def _following(self, batch: int) -> "Recipe":
+        """Returns the recipe with the gamma and the EMA of that batch, where they follow it."""
+        factor = self.batch / batch
         return dataclasses.replace(
             self,
-            batch=stage.batch,
-            image_offset=stage.images - stage.step * stage.batch,
             gamma=self.gamma * factor if self.gamma_follows else self.gamma,
             ema_kimg=self.ema_kimg / factor if self.ema_follows else self.ema_kimg,
-            doublings=(),
         )
 
     def resolution_for(self, shape: ImageShape) -> int:
@@ -168,11 +177,13 @@ class Recipe:
     def with_batch(self, batch: int, step: int) -> "Recipe":
         """Returns the recipe with that --batch. A new one holds from `step` on, and so ends any doubling.
 
-        The count of images goes on from where it is.
+        The count of images goes on from where it is. Gamma and the EMA move too, if they were still following.
         """
         if batch == self.batch:
             return self
-        return dataclasses.replace(self, batch=batch, image_offset=self.images_at(step) - step * batch, doublings=())
+        followed = self._following(batch) if self.grows_after(step) else self
+        offset = self.images_at(step) - step * batch
+        return dataclasses.replace(followed, batch=batch, image_offset=offset, doublings=())
 
     def p_after(self, earlier: "Recipe", present_p: float) -> float:
         """Returns p for going on from an earlier recipe. ADA keeps the present one, unless it is to start elsewhere."""

@@ -27,7 +27,6 @@ from dnnlib.processes import private_folder
 from dnnlib.signals import DUPLICATE_SIGINT_SECONDS, handling, stop_signals
 from dnnlib.terminal import RUN_LOG
 from dnnlib.text import duration
-from gpu_planner.cards.card import Card
 from training.config.run_config import RunConfig
 from training.events import Stop, Subscriber
 from training.launch.health import Cause, Failure, HangWatch, Reading, heartbeat_file, read_heartbeat, root_of
@@ -68,13 +67,13 @@ def publishing(*subscribers: Subscriber) -> Listener:
 
 
 class Launcher:
-    """Launches tasks. Links that have failed between some cards are not tried again there, nor are faulty kernels."""
+    """Launches tasks. Faulty kernels are not tried again, nor is a link while the cards that it failed on take part."""
 
     def __init__(self, nodes: Nodes, config: RunConfig, warn: Callable[[str], None] = _log.warning) -> None:
         self._nodes = nodes
         self._config = config
         self._warn = warn
-        self._bad_links: set[tuple[Transport, frozenset[Card]]] = set()
+        self._bad_links: set[tuple[Transport, frozenset[tuple[int | None, str | None]]]] = set()
         self._kernel_fault = ""
         # This is what the last launch's task returned on rank 0. Other machines get None.
         self.result: Any = None
@@ -108,10 +107,11 @@ class Launcher:
         self, task: Task, placement: Placement, attempt: Attempt, listener: Listener, descriptors: Sequence[int]
     ) -> int | Failure:
         """Starts the ranks with one transport after another, until one passes its check, and waits for their end."""
-        cards = frozenset(placement.plan.cards)
+        cards = frozenset((card.node, card.uuid) for card in placement.plan.cards)
         nodes = self._nodes
         while True:
-            transport, *fallbacks = (one for one in _transports(task, placement) if (one, cards) not in self._bad_links)
+            bad = {one for one, among in self._bad_links if among <= cards}
+            transport, *fallbacks = (one for one in _transports(task, placement) if one not in bad)
             attempt = dataclasses.replace(attempt, transport=transport, address=nodes.fresh_address())
             processes = RankProcesses(task, placement, attempt, self._config.hang_seconds, listener)
             with running([processes], descriptors), nodes.together():

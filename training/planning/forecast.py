@@ -90,7 +90,7 @@ def play(course: Course, costs: Costs, seconds: float) -> Forecast:
     def reserve(images: int) -> float:
         count = snapshots_before(images)
         last = scoring(count) - scoring(count - 1) if count else each if costs.has_timed_scoring else math.nan
-        return reserve_for_scoring(last, seconds - costs.start)
+        return reserve_for_scoring(last, seconds)
 
     # However short the time is, a run makes one step.
     stops = range(min(course.start + course.batch, course.end), course.end + 1)

@@ -192,6 +192,11 @@ class Planner:
         self._restrict_to(own, left[0].uuid if master_stays else None)
         return self._plan_and_try(), changes
 
+    def give_up_graphs(self, placement: Placement) -> Placement:
+        """Returns the placement without CUDA graphs. Those for other batches or cards will have none either."""
+        self._workload.graphs_failed = True
+        return dataclasses.replace(placement, graphed=frozenset())
+
     def reprice_with_link(self, placement: Placement, link: Link) -> Plan:
         """Learns the link that the placement's ranks have timed, and returns their plan as priced with it."""
         self._timed_link = frozenset(placement.plan.cards), link
@@ -309,6 +314,8 @@ class Planner:
                 dataclasses.replace(rank, micro_batch=min(rank.micro_batch, most[rank.node, rank.card]))
                 for rank in ranks
             )
+            if len(ranks) == 1:
+                ranks = (self._workload.with_room_to_join(ranks[0]),)
         return dataclasses.replace(plan, ranks=ranks, notes=(), forecast=full.forecast)
 
     @property

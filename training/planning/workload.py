@@ -105,13 +105,15 @@ class TrainingWorkload(Workload):
         self._trials: dict[tuple[int | None, str | None], Trial] = {}
         self._models: dict[object, MemoryModel] = {}
         self._tensor_mib: dict[object, float] = {}
-        # A card that has run out of memory in training keeps to a smaller micro-batch from then on.
+        # A card or a CPU that has run out of memory in training keeps to a smaller micro-batch from then on.
         self._micro_batch_limits: dict[tuple[int | None, str | None], int] = {}
         recipe = inputs.recipe
         compute = inputs.compute
         self._costs: dict[object, StepCost] = {}
         # If the kernels fail on any card, all ranks fall back to plain PyTorch.
         self._kernels_work = True
+        # Once a crash has repeated itself with CUDA graphs, no later plan has them.
+        self.graphs_failed = False
         self._running = False
         self._recipes = {recipe.batch: recipe}
         # The link between machines is timed before planning. The link between cards is timed once their ranks run.
@@ -175,16 +177,28 @@ class TrainingWorkload(Workload):
         """Halves the micro-batch of a rank that has run out of memory. Later plans keep to that size too."""
         card = rank.card
         size = rank.micro_batch // 2
+        self._micro_batch_limits[_device_of(rank)] = size
         if card is None:
             return dataclasses.replace(rank, micro_batch=size)
-        self._micro_batch_limits[card.node, card.uuid] = size
         need = self.need_mib(card, rank.share, size, master, rank.fakes)
         return dataclasses.replace(rank, micro_batch=size, predicted_mib=need)
 
     def within_limit(self, rank: Rank) -> Rank:
         """Returns the rank of an earlier plan, with any smaller micro-batch that its card has been held to since."""
-        limit = rank.card and self._micro_batch_limits.get((rank.card.node, rank.card.uuid))
-        return dataclasses.replace(rank, micro_batch=min(rank.micro_batch, limit or rank.micro_batch))
+        limit = self._micro_batch_limits.get(_device_of(rank), rank.micro_batch)
+        return dataclasses.replace(rank, micro_batch=min(rank.micro_batch, limit))
+
+    def with_room_to_join(self, rank: Rank) -> Rank:
+        """Halves the micro-batch of a smaller batch's only rank, if it would join reals and fakes without the room.
+
+        The memory model and the trials are for --batch, so they know such a pass only as twice the micro-batch.
+        """
+        size = rank.micro_batch
+        sizes = choose_micro_batch_sizes(self._recipe_for(rank.share), self._inputs.dataset.shape, size)
+        doubled = min(2 * size, self._inputs.recipe.batch)
+        if not sizes.joint or not rank.card or self.fits(self.as_searched(rank.card), doubled, doubled, master=True):
+            return rank
+        return dataclasses.replace(rank, micro_batch=-(-size // 2))
 
     def give_second_chance(self, card: Card) -> bool:
         """Notes that a unit has run out of memory on the card, and returns whether that is the first time.
@@ -221,7 +235,8 @@ class TrainingWorkload(Workload):
         return bool(rank.card and self._mib_at_full_speed(rank.card, rank.share, rank.micro_batch, master, rank.fakes))
 
     def wants_graphs(self, rank: Rank) -> bool:
-        if self._compute.invariant and self._micro_batch_limits:
+        has_run_out = _device_of(rank) in self._micro_batch_limits
+        if self.graphs_failed or has_run_out or (self._compute.invariant and self._micro_batch_limits):
             return False
         if self._compute.graphs is not None:
             return self._compute.graphs
@@ -420,6 +435,10 @@ class TrainingWorkload(Workload):
         if (compute, kind) not in self._models:
             self._models[compute, kind] = MemoryModel(self._inputs.recipe, self._inputs.dataset, compute, kind)
         return self._models[compute, kind]
+
+
+def _device_of(rank: Rank) -> tuple[int | None, str | None]:
+    return (rank.card.node, rank.card.uuid) if rank.card else (rank.node, None)
 
 
 def _advice(recipe: Recipe, compute: ComputeSettings) -> str:

@@ -63,7 +63,8 @@ def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inp
     if config.precision in ("fp16", "bf16") and not recipe.num_fp16_res:
         raise InputError(f"--fp32 rules out --precision {config.precision}. Drop one, or give --precision auto.")
     step = inputs.checkpoint.step if inputs.checkpoint else 0
-    check_shares_can_grow(config, recipe, step)
+    advice = "Leave it out until then, or end the growth with shares that have another sum."
+    check_shares_can_grow(config, recipe, step, advice if point else f"Give --batch {recipe.batch} in its place.")
     if config.invariant:
         notes.append(_describe_units(recipe, config.batch_gpu))
 
@@ -81,6 +82,7 @@ def find_inputs(config: RunConfig, nodes: Nodes, start: Start = _NEW_RUN) -> Inp
         _describe_data(inputs.dataset),
         _describe_recipe(recipe),
         *_describe_stages(recipe),
+        *(_describe_growth(recipe, step) if point and point.recipe.grows_after(point.step) else []),
         *notes,
         *metric_notes,
     ]
@@ -287,6 +289,12 @@ def _describe_stages(recipe: Recipe) -> list[str]:
     if recipe.steps <= later[-1].step:
         return [line, f"The run ends at {recipe.kimg:g} kimg, before its batch has reached {recipe.batch}."]
     return [line]
+
+
+def _describe_growth(recipe: Recipe, step: int) -> list[str]:
+    """Says what holds now in a run whose batch was still growing, since the recipe's line has the final values."""
+    later = f"It goes on growing to {recipe.batch}." if recipe.grows_after(step) else "It grows no further."
+    return [f"Now {recipe.describe_batch_at(step)}. {later}"]
 
 
 def _describe_recipe(recipe: Recipe) -> str:

@@ -87,7 +87,7 @@ def reproduce(config: RunConfig, nodes: Nodes, claim: Claim) -> int:
     refuse_changes(f"--reproduce {original}", config, recipe, settings.options.settings, ["kimg"])
     steps = _snapshot_steps(manifest.snapshots, dataclasses.replace(recipe, kimg=config.kimg or recipe.kimg), original)
     segments = _segments(manifest.plans_from_the_beginning, steps[-1], original)
-    check_shares_can_grow(config, segments[0].recipe, 0)
+    check_shares_can_grow(config, segments[0].recipe, 0, "Leave it out.")
     config, extension = open_extension(config, (original, recipe))
     remembered = with_remembered(config, settings, original)
     transfer = _first_weights(settings.options.transfer, config.resume, original)

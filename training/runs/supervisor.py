@@ -117,7 +117,7 @@ class Supervisor:
         with self._nodes.together():
             if 0 in placement.local_ranks:
                 self.make_folder(inputs)
-        task = TrainingTask(inputs, folder.opened, self._limit, snapshot_steps)
+        task = TrainingTask(inputs, folder.opened, self._limit._replace(start=time.monotonic()), snapshot_steps)
         with subscribed(folder), lasting_subscribers(inputs, folder) as lasting:
             RUN_LOG.info(summary(inputs, placement))
             try:
@@ -276,7 +276,7 @@ class Supervisor:
         # CUDA graphs depend on the driver and on cuDNN, and only save time. So the run does without them before it
         # gives up.
         if repeats:
-            placement = dataclasses.replace(placement, graphed=frozenset())
+            placement = planner.give_up_graphs(placement)
             changes = [*changes, "That has happened twice, so the run goes on without CUDA graphs."]
         checkpoint, warnings = newest_checkpoint(self._folder.path) if self._folder.path else (None, [])
         # A branch may have no checkpoint of its own yet.
@@ -295,10 +295,9 @@ def _for_attempt(inputs: Inputs, planner: Planner, placement: Placement, attempt
     """Returns the placement for the batch that the attempt starts with, and announces it if it is a new one."""
     fitted = planner.for_step(placement, attempt.step)
     if fitted is not placement:
-        recipe = inputs.recipe.at_step(attempt.step)
-        facts = f"{recipe.batch}, with gamma {recipe.gamma:g} and an EMA of {recipe.ema_kimg:g} kimg"
+        recipe = inputs.recipe
         table = f"\n\n{plan_table(fitted.plan)}\n" if len(fitted.full_plan.ranks) > 1 else ""
-        RUN_LOG.info(f"From {recipe.kimg_at(attempt.step):g} kimg the batch is {facts}.{table}")
+        RUN_LOG.info(f"From {recipe.kimg_at(attempt.step):g} kimg {recipe.describe_batch_at(attempt.step)}.{table}")
     return fitted
 
 

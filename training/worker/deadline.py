@@ -22,6 +22,8 @@ class TimeLimit(NamedTuple):
 
     seconds: float = math.inf
     end: float = math.inf
+    # This is when the run's first ranks were started, which may be after a wait for cards.
+    start: float = 0
 
     @classmethod
     def from_now(cls, seconds: float) -> "TimeLimit":
@@ -54,7 +56,7 @@ class Deadline:
         self._stop = stop
         self._latest = limit.latest
         self._recent_seconds: dict[str, collections.deque[float]] = {}
-        self._job_seconds = self._latest - time.monotonic()
+        self._seconds_for_these_ranks = self._latest - time.monotonic()
         self._reserved = 0.0
         stop.deadline = self._latest
 
@@ -64,8 +66,9 @@ class Deadline:
         return self._reserved > 0 and time.monotonic() >= self._stop.deadline - self._reserved
 
     def reserve(self, scoring_seconds: float) -> None:
-        """Keeps time back for metrics that have taken so long."""
-        self._reserved = reserve_for_scoring(scoring_seconds, self._job_seconds)
+        """Keeps time back for metrics that have taken so long, unless these ranks have started too late for them."""
+        can_fit = scoring_seconds < self._seconds_for_these_ranks
+        self._reserved = reserve_for_scoring(scoring_seconds, self._latest - self.limit.start) if can_fit else 0.0
 
     @contextmanager
     def timing(self, work: str) -> Iterator[None]:

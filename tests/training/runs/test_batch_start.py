@@ -15,6 +15,7 @@ from tests.support.commands import (
     MINIMAL,
     SPECK_HERE,
     config_for,
+    going_on,
     inputs_for,
     last_digest,
     manifest,
@@ -29,6 +30,7 @@ from training.config import derivation
 from training.config.changes import retuned
 from training.config.recipe import PRESETS, Recipe
 from training.launch.task import Attempt, ShouldMove
+from training.planning.workload import TrainingWorkload
 from training.report.groups import grouped
 from training.report.overview import differing, overview_of
 from training.rundir.folder import RunFolder
@@ -105,6 +107,52 @@ def test_a_continued_run_keeps_its_schedule_unless_it_gets_another_batch_or_gamm
 def test_what_cannot_work_is_refused(flags, words):
     with pytest.raises(InputError, match=words):
         recipe_for(flags)
+
+
+def test_a_new_batch_takes_gamma_and_the_ema_along_only_while_they_follow():
+    def values(recipe):
+        return pytest.approx((recipe.batch, recipe.gamma, recipe.ema_kimg))
+
+    recipe = recipe_for("--batch-start 8 --batch 64")
+    for batch in (8, 24, 128):
+        assert values(retuned(recipe, config_for("--batch", batch), 10, 0)) == (batch, 0.0128 / batch, batch / 3.2)
+    assert values(retuned(recipe, config_for("--batch", 8, "--gamma", 3), 10, 0)) == (8, 3, 2.5)
+    assert values(retuned(recipe, config_for("--batch", 8), 6000, 0)) == (8, 0.0002, 20)
+
+
+@pytest.mark.thorough
+def test_a_run_that_is_continued_while_it_grows_says_what_holds_now(tmp_path):
+    folder = training.train(**SPECK_HERE | {"batch": 16}, batch_start=4, kimg=0.004, outdir=tmp_path).folder
+    flags = ("--resume", folder, "--kimg", 100)
+    now = "Now the batch is 4, with gamma 0.0032 and an EMA of 1.25 kimg."
+    assert f"{now} It goes on growing to 16." in going_on(*flags, "--batch", 16, "--gamma", 0.0008)[1].notes
+    assert f"{now} It grows no further." in going_on(*flags, "--batch-split", "2,2")[1].notes
+    with pytest.raises(InputError, match="Leave it out until then"):
+        going_on(*flags, "--batch-split", "8,8")
+
+
+@pytest.mark.parametrize("where", ["--gpus cpu", "--rig p100 --graphs 1"])
+def test_a_rank_that_ran_out_of_memory_keeps_its_remedies_as_the_batch_grows(where):
+    planner = planner_for(f"{AUTO} --batch-start 8 --batch 32 {where}")
+    placement, _ = planner.plan_after_failure(planner.for_step(planner.place(), 0), out_of_memory=0)
+    for step in (2000, 4000):
+        placement = planner.for_step(placement, step)
+        assert (placement.plan.ranks[0].micro_batch, placement.graphed) == (4, set())
+
+
+def test_graphs_that_were_given_up_stay_off_as_the_batch_grows():
+    planner = planner_for(f"{AUTO} --batch-start 8 --batch 32 --rig p100 --graphs 1")
+    small = planner.for_step(planner.place(), 0)
+    assert small.graphed == {0}
+    small = planner.give_up_graphs(small)
+    assert not any(planner.for_step(small, step).graphed for step in (2000, 4000))
+
+
+@pytest.mark.parametrize(("room_for", "micro_batch"), [(8, 4), (16, 8)])
+def test_a_small_batch_joins_reals_and_fakes_only_if_the_card_holds_both(monkeypatch, room_for, micro_batch):
+    monkeypatch.setattr(TrainingWorkload, "fits", lambda _, card, share, size, *more, **named: size <= room_for)
+    planner = planner_for(f"{AUTO} --batch-start 8 --batch 32 --rig p100")
+    assert planner.for_step(planner.place(), 0).plan.ranks[0].micro_batch == micro_batch
 
 
 def test_a_larger_batch_waits_for_nothing_but_the_runs_end():

@@ -74,3 +74,8 @@ def test_links_that_have_failed_are_not_tried_again_after_a_restart(monkeypatch)
     launch = launcher.Launcher(Nodes(), RunConfig()).launch
     assert (launch(Task(), placement), launch(Task(), placement)) == (DEATH, DEATH)
     assert tried == ["NCCL", "NCCL_WITHOUT_PEERS", "NCCL_WITHOUT_PEERS"]
+    # A larger batch brings in a third card, but the two with the bad link still take part.
+    ranks = placement.plan.ranks
+    third = dataclasses.replace(ranks[1], card=dataclasses.replace(ranks[1].card, uuid="another"))
+    launch(Task(), dataclasses.replace(placement, plan=dataclasses.replace(placement.plan, ranks=(*ranks, third))))
+    assert tried[3:] == ["NCCL_WITHOUT_PEERS"]

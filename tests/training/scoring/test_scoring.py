@@ -116,6 +116,17 @@ def test_no_time_is_kept_for_a_metric_that_is_unknown_or_would_crowd_out_the_tra
     assert due == [False] * (940 - reserved) + [True] * reserved
 
 
+@pytest.mark.parametrize(
+    ("first_start", "restart", "is_kept"), [(0, 9440, True), (0, 9740, False), (9440, 9440, False)]
+)
+def test_later_ranks_keep_the_time_that_the_first_kept_if_a_score_can_fit(monkeypatch, first_start, restart, is_kept):
+    monkeypatch.setattr(deadline, "time", clock := SimpleNamespace(monotonic=lambda: restart))
+    keeper = deadline.Deadline(deadline.TimeLimit(10_000, 10_000, first_start), StopFlag())
+    keeper.reserve(224)
+    clock.monotonic = lambda: 9900
+    assert keeper.is_time_to_score == is_kept
+
+
 def test_missing_weights_are_an_error_if_asked_for_and_a_notice_if_not(tmp_path, monkeypatch):
     result = python("train.py", "--outdir", tmp_path / "runs", *FLAGS, *QUICK, "--weights", tmp_path)
     assert_refused(result, "pr_quick24: there is no", "model.safetensors")
