@@ -186,9 +186,9 @@ class Checkpointer:
             self._free_the_name()
             self._manifest.snapshots.append(self._write_snapshot(self._files))
             self._save_manifest()
-            self._worker.rank.emit(SnapshotSaved(self.snapshot_path, self.kimg))
-        if self.has_snapshot:
+            # The check comes first, so that whoever hears of the snapshot can already look up its health.
             self._checkup.run(self.snapshot_path, fakes)
+            self._worker.rank.emit(SnapshotSaved(self.snapshot_path, self.kimg))
 
     def save_grid(self, name: str | None = None) -> NDArray[np.uint8]:
         """Saves a sample grid of the present step, and returns its fakes."""

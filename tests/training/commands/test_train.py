@@ -29,7 +29,7 @@ def test_the_run_folder_is_upstreams(tmp_path):
     assert {re.sub(r"^events\..*", "events", path.name) for path in folder.iterdir()} == {
         *("log.txt", "plan.json", "training_options.json", "stats.jsonl", "events", "reals.png", "fakes_init.png"),
         *("fakes000000.png", "fakes000001.png", "network-snapshot-000000.pkl", "network-snapshot-000001.pkl"),
-        *("report.html", "manifest.json", "config.toml", ".lock"),
+        *("report.html", "manifest.json", "config.toml", ".lock", "health.jsonl", "reals_augmented.png"),
         *("training-state-000000011.safetensors", "training-state-000000012.safetensors"),
     }
     dry_run = python("train.py", *TINY, *flags, "--dry-run", "--json")

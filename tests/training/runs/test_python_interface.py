@@ -41,7 +41,10 @@ def test_it_trains_as_the_command_does_twice_in_one_process_and_leaves_that_as_i
         run = training.train(**SMALL, outdir=tmp_path, kimg=0.012, deterministic=True, on_event=events.append)
     assert (run.kimg, run.finished, run.metrics) == (0.012, True, []) and run == training.Run(str(run.folder))
     kinds = [type(event).__name__ for event in events]
-    assert kinds == ["Started", "CheckpointSaved", *["Tick", "CheckpointSaved", "SnapshotSaved"] * 2]
+    assert kinds == [
+        *("Started", "CheckpointSaved", "Tick", "CheckpointSaved", "SnapshotSaved"),
+        *("Tick", "CheckpointSaved", "HealthChecked", "SnapshotSaved"),
+    ]
     assert [event.stats for event in events if isinstance(event, training.Tick)] == run.stats
     assert events[-1] == training.SnapshotSaved(run.snapshot("latest"), 0.012)
     with pytest.raises(dataclasses.FrozenInstanceError):
