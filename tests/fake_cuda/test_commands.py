@@ -8,6 +8,7 @@ from tests.support.commands import python
 from tests.support.drawn import RGB, generator, pixels
 from tests.support.fake_cuda.rig import served_rigs
 from tests.support.weights import add_vgg16
+from training.data.dataset import SAMPLE
 
 pytestmark = pytest.mark.fake_cuda
 
@@ -39,6 +40,13 @@ def test_a_card_draws_what_the_cpu_does(rig, tmp_path, command):
     (cards, _), (cpu, _) = on_cards_and_cpu(rig(), tmp_path, *arguments)
     pictures = [path.name for path in cpu.glob("*.png")]
     assert pictures and all(abs(pixels(cards / name) - pixels(cpu / name)).max() <= 1 for name in pictures)
+
+
+@pytest.mark.exhaustive
+def test_a_card_diagnoses_as_the_cpu_does(rig, tmp_path):
+    flags = ("--network", RGB, "--data", SAMPLE, "--num-images", "64", "--json")
+    cards, cpu = (json.loads(text) for _, text in on_cards_and_cpu(rig(), tmp_path, "diagnose.py", *flags))
+    assert (cards["findings"], cards["variety"]) == (cpu["findings"], pytest.approx(cpu["variety"], rel=1e-2))
 
 
 def test_two_cards_score_as_the_cpu_does(rig, tmp_path):

@@ -23,6 +23,7 @@ from tests.support.fake_cuda.rig import RIGS, served_rigs
 from tests.support.sprites import sprite_flags
 from tests.support.torchrun import on_two_nodes
 from tests.support.weights import add_vgg16
+from training.rundir.health import read_health
 
 pytestmark = pytest.mark.fake_cuda
 
@@ -117,7 +118,7 @@ def test_ranks_without_samples_in_a_pass_replay_graphs_and_give_the_cpus_weights
     """The shares are those of a manifest, which --reproduce follows. Each pass has a rank that stands by."""
     small, large = served_rigs()[0]
     machine = rig((large, small, replace(small, fastest_first=2)))
-    flags = (*exact_flags(tmp_path), "--kimg", "0.06")
+    flags = (*exact_flags(tmp_path), "--kimg", "0.06", "--holdout", "4")
     expected = on_cpu(*flags)
     record = manifest(expected)
     shares = {"batch": (6, 0, 6), "Gmain": (0, 5, 7), "Greg": (4, 2, 0), "Dmain": (4, 3, 5)}
@@ -137,6 +138,9 @@ def test_ranks_without_samples_in_a_pass_replay_graphs_and_give_the_cpus_weights
     assert_same_networks(folder, expected)
     for name in ("Loss/D/loss", "Progress/augment"):
         assert statistics(folder)[-1][name] == pytest.approx(statistics(expected)[-1][name], rel=1e-6)
+    found, wanted = (read_health(run)[-1] for run in (folder, expected))
+    assert (found.variety, found.score_held_out) == pytest.approx((wanted.variety, wanted.score_held_out), rel=1e-4)
+    assert wanted.score_held_out is not None
 
 
 @pytest.mark.parametrize(
