@@ -19,6 +19,7 @@ def train_on(machine, outdir, *flags):
     return max(outdir.iterdir()), result.stdout + result.stderr
 
 
+@pytest.mark.exhaustive
 def test_three_cards_with_graphs_give_the_weights_of_one_rank_on_the_cpu(rig, tmp_path):
     flags = ("--batch", "6", "--kimg", "0.018", "--extend", every_function(tmp_path))
     smaller, larger = served_rigs()[0]

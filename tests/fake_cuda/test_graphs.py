@@ -21,6 +21,7 @@ def replays(machine):
     return sum(ledger.graph_launches for ledger in machine.ledgers())
 
 
+@pytest.mark.exhaustive
 def test_twenty_steps_with_graphs_equal_twenty_without(rig, tmp_path):
     runs = []
     for graphs in ("0", "1"):
