@@ -6,7 +6,7 @@ docs/reference/diagnosis.md says how the limits here were chosen, and `python -m
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -124,7 +124,7 @@ class Examiner:
         self._read = read
         self._extract = extract
         # Each image comes once, in a random order, and where training flips the images, so are some of these.
-        self._order = shuffled(0, 0, count) + count * (np.arange(count) % (len(dataset) // count))
+        self._order = random_reals(dataset, range(count)) + count * (np.arange(count) % (len(dataset) // count))
         self._kept_count = count if count <= MAX_KEPT_REALS else _KEPT_OF_MANY
         self._kept = Described.joined(map(self.describe, read(self._order[: self._kept_count])))
         sample = self._kept.part(0, _SAMPLE)
@@ -222,6 +222,12 @@ class Examiner:
                     space.nearest_of_reals.add(space.vectors(reals))
         self._has_searched = True
         return searches
+
+
+def random_reals(dataset: Dataset, places: Sequence[int]) -> Indices:
+    """Returns the unflipped reals at those places of one fixed random order, which repeats without end."""
+    count = len(dataset.names)
+    return shuffled(0, 0, count)[np.array(places) % count]
 
 
 def flips_of(dataset: Dataset) -> list[Flip]:

@@ -18,7 +18,7 @@ from dnnlib.text import counted, first_few
 from metrics.extractors import load_extractor
 from metrics.weights import Weights
 from training.data.dataset import Dataset
-from training.data.loader import Indices, shuffled
+from training.data.loader import Indices
 from training.diagnosis.cures import cures_for, is_young
 from training.diagnosis.examiner import (
     MIN_REALS,
@@ -30,6 +30,7 @@ from training.diagnosis.examiner import (
     Pixels,
     flips_of,
     in_parts,
+    random_reals,
 )
 from training.diagnosis.thumbnails import thumbnails
 from training.inference.generator import ImageGenerator, as_picture
@@ -38,7 +39,7 @@ from training.report.diagnosis import Diagnosis, LeakExample, Match, Neighbour
 from training.rundir.codec import Json, encode
 from training.rundir.health import Figures, HealthLine, read_health, summarise
 from training.rundir.points import snapshots_of
-from training.scoring.sampling import opaque
+from training.scoring.sampling import READER_THREADS, opaque
 
 # These many of each are on the page.
 _MATCHES = 256
@@ -49,7 +50,6 @@ _PICTURE_SIDE = 256
 
 _FAKES_OF_EARLIER_SNAPSHOTS = 256
 _EXTRACTOR_BATCH = 16
-_READER_THREADS = 4
 
 
 def diagnose(
@@ -82,7 +82,9 @@ def diagnose(
         matches=list(_matches(examination.copies, fakes, reals)) if examination.copies else [],
         leaks=list(_leak_examples(examination, fakes, reals)) if "leak" in figures.findings else [],
         some_fakes=list(map(_small, fakes.pictures(range(_SIDE_BY_SIDE)))),
-        some_reals=[reals.picture(index) for index in shuffled(0, 0, len(reals.names))[:_SIDE_BY_SIDE].tolist()],
+        some_reals=list(
+            map(reals.picture, random_reals(reals.dataset, range(len(reals.names))[:_SIDE_BY_SIDE]).tolist())
+        ),
         history=history if len(history) > 1 else [],
         notes=[*provenance.notes, *_notes(provenance, figures, reals)],
     )
@@ -125,9 +127,9 @@ class _Reals:
 
     def read(self, indices: Indices) -> Iterator[Pixels]:
         parts = in_parts(indices, self.dataset)
-        with ThreadPoolExecutor(_READER_THREADS) as pool:
+        with ThreadPoolExecutor(READER_THREADS) as pool:
             for part in tracked(parts, len(parts), "Reals"):
-                pieces = (piece.tolist() for piece in np.array_split(part, min(_READER_THREADS, len(part))))
+                pieces = (piece.tolist() for piece in np.array_split(part, min(READER_THREADS, len(part))))
                 yield np.concatenate(list(pool.map(self._pixels, pieces)))
                 self.dataset.tolerate(self.unreadable)
 
@@ -151,12 +153,12 @@ class _Fakes:
         pictures = self.pictures(range(count))
         parts = (itertools.islice(pictures, len(part)) for part in in_parts(np.arange(count), self._dataset))
         described = Described.joined(examiner.describe(_as_pixels(list(part))) for part in parts)
-        return examiner.examine(described, self._labelled_as(range(count)), self._generator.p or 0)
+        return examiner.examine(described, random_reals(self._dataset, range(count)), self._generator.p or 0)
 
     def pictures(self, seeds: Sequence[int]) -> Iterator[Image.Image]:
         def ws_of(part: range) -> np.ndarray:
             chosen = seeds[part.start : part.stop]
-            return self._generator.ws(chosen, self._dataset.labels.rows(self._labelled_as(chosen)), psi=1)
+            return self._generator.ws(chosen, self._dataset.labels.rows(random_reals(self._dataset, chosen)), psi=1)
 
         return self._generator.generate_images(len(seeds), ws_of, title="Fakes")
 
@@ -164,12 +166,8 @@ class _Fakes:
         labels = self._dataset.labels
         if labels.values.ndim != 1:
             return None
-        number = int(labels.values[self._labelled_as([seed])[0]])
+        number = int(labels.values[random_reals(self._dataset, [seed])[0]])
         return labels.names[number] if number < len(labels.names) else str(number)
-
-    def _labelled_as(self, seeds: Sequence[int]) -> Indices:
-        count = len(self._dataset.names)
-        return shuffled(0, 0, count)[np.array(seeds) % count]
 
 
 def _extraction(weights: Weights, device: torch.device, batch: int | None) -> Callable[[Pixels], torch.Tensor]:

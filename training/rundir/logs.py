@@ -208,7 +208,7 @@ def best_scores(folder: Path) -> dict[str, Score]:
 
 
 def collapsed_snapshots(folder: Path) -> set[str]:
-    """Returns the file names that the snapshots may have in which the run has found a collapse."""
+    """Returns the file names of the snapshots that the run has found collapsed, both plain and exact."""
     namings = snapshot_name, exact_snapshot_name
     holders = {name(line.kimg or 0): line for line in read_health(folder) for name in namings}
     return {name for name, line in holders.items() if "collapse" in line.findings}

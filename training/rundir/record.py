@@ -69,7 +69,7 @@ class Options(Record, frozen=True, kw_only=True):
         return self._later_count("patience")
 
     def _later_count(self, name: str) -> int:
-        """These are no fields, so that the options of an earlier release are written back as they were."""
+        """Reads an option from `extra`. As a field, it would be added to the files of earlier releases."""
         value = self.extra.get(name)
         return value if isinstance(value, int) else 0
 

@@ -21,7 +21,7 @@ from training.networks.numerics import Numerics
 # For the path length, the two images of a pair are this fraction of their path apart.
 STEP = 1e-4
 
-_READER_THREADS = 4
+READER_THREADS = 4
 
 
 class RealImages:
@@ -33,7 +33,7 @@ class RealImages:
         self._unreadable: dict[str, str] = {}
 
     def pixels(self, samples: Samples) -> Tensor:
-        with ThreadPoolExecutor(_READER_THREADS) as pool:
+        with ThreadPoolExecutor(READER_THREADS) as pool:
             images = list(pool.map(self._read, samples))
         self._dataset.tolerate(self._unreadable)
         return opaque(torch.from_numpy(np.concatenate(images)).to(self._device))
@@ -58,7 +58,7 @@ class SavedImages:
 
     def pixels(self, samples: Samples) -> Tensor:
         """An unreadable picture is an error, because a copy of another in its place would change the score."""
-        with ThreadPoolExecutor(_READER_THREADS) as pool:
+        with ThreadPoolExecutor(READER_THREADS) as pool:
             images = list(pool.map(lambda sample: self._dataset.read([int(self._places[sample])]), samples))
         return opaque(torch.from_numpy(np.concatenate(images)).to(self.device))
 

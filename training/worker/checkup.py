@@ -20,7 +20,7 @@ from training.config.sizes import group_sizes
 from training.data.dataset import Dataset
 from training.data.loader import Indices, Loader, shuffled
 from training.diagnosis.cures import HARMLESS_P, Training, cures_for, is_young
-from training.diagnosis.examiner import Described, Examiner, Pixels, in_parts
+from training.diagnosis.examiner import Described, Examiner, Pixels, in_parts, random_reals
 from training.engine.schedule import in_micro_batches
 from training.events import HealthChecked
 from training.report.html import AUGMENTED_REALS
@@ -110,7 +110,7 @@ class Checkup:
         examiner = self._examiner
         # The labels must be as common as among the reals, whereas a grid gives each class a row. Without labels, the
         # grid's fakes serve if there are enough.
-        labelled_as = np.resize(shuffled(0, 0, len(self._dataset.names)), _FAKES)
+        labelled_as = random_reals(self._dataset, range(_FAKES))
         parts: Iterable[Pixels]
         if grid_fakes is not None and len(grid_fakes) >= _FAKES and not self._dataset.labels.width:
             parts = [grid_fakes[:_FAKES]]
