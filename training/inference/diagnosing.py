@@ -111,7 +111,9 @@ def as_text(diagnosis: Diagnosis) -> str:
     compared = f"{counted(diagnosis.fakes, 'fake')} against {counted(diagnosis.reals, 'real')}, by {diagnosis.features}"
     verdicts = [f"{cure.advice}\n  {cure.command}" for cure in diagnosis.cures]
     lines = [f"{compared}: {'  '.join(summarise(diagnosis.figures)) or 'no figures'}", *diagnosis.notes]
-    return "\n".join([*lines, *(verdicts or ["No collapse, copies or leak found."])])
+    is_complete = None not in (diagnosis.figures.variety, diagnosis.figures.copies, diagnosis.figures.leak)
+    all_clear = "No collapse, copies or leak found." if is_complete else "Nothing was found, but not all was checked."
+    return "\n".join([*lines, *(verdicts or [all_clear])])
 
 
 class _Reals:

@@ -97,6 +97,12 @@ def test_three_reals_give_a_page_that_says_what_is_missing(diagnosed, tmp_path):
     assert "at least 8 reals" in Path(found["page"]).read_text()
 
 
+def test_what_could_not_be_checked_is_not_cleared(run, tmp_path):
+    data = save_fakes(tmp_path / "reals", range(3))
+    result = run("diagnose", "--network", RGB, "--data", data, "--outdir", "out", "--num-images", 64)
+    assert "not all was checked" in result.stdout and "No collapse" not in result.stdout
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
